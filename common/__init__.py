@@ -1,0 +1,1 @@
+"""What every recipe needs and nobody should rewrite."""

@@ -1,0 +1,27 @@
+"""The processes that train together. Usually there is just this one."""
+
+
+class Hosts:
+    """One host. `cluster.Cluster` gives the same methods their meaning for several."""
+
+    index = 0
+    count = 1
+
+    @property
+    def is_chief(self) -> bool:
+        """The chief alone keeps the run folder."""
+        return self.index == 0
+
+    def gather(self, value: int) -> list[int]:
+        """Every host's value. All hosts must call this together."""
+        return [value]
+
+    def from_chief(self, data: bytes) -> bytes:
+        """The chief's data. All hosts must call this together."""
+        return data
+
+    def check(self) -> None:
+        """Raises a UserError that names a lost peer, if there is one."""
+
+    def close(self) -> None:
+        """Lets the others go."""

@@ -1,0 +1,34 @@
+"""Messages for people. They go to stderr, because stdout carries only results."""
+
+import re
+import sys
+
+from tqdm import tqdm
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that text from a file cannot drive the terminal."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(message: str) -> None:
+    """Prints a message above the progress bar, if there is one."""
+    tqdm.write(printable(message), file=sys.stderr, nolock=True)
+    sys.stderr.flush()
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
+def notice(*lines: str) -> None:
+    """Prints something that must not be missed."""
+    rule = "=" * 78
+    say("\n".join([rule, *lines, rule]))
+
+
+def count(number: int, noun: str) -> str:
+    """`1 GPU`, `1,200 pairs`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

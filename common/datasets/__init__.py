@@ -1,0 +1,1 @@
+"""From the --data flag to training, validation and test splits."""

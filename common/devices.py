@@ -1,0 +1,143 @@
+"""The one front door to hardware.
+
+    python -m common.devices                          what is there, and what would be chosen
+    python -m common.devices --gpus=2 -- COMMAND...   claim cards and run any command on them
+
+Recipes call `connect`, which applies the flags below and returns a `Hardware`. TensorFlow is
+imported only there, so that the two commands start at once and serve any framework.
+"""
+
+import json
+import os
+import re
+import signal
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+from common import errors, flags
+from common.errors import UserError
+from common.flags import Flags, flag
+from common.gpus import acquire, claims, doctor
+from common.gpus.choice import Choice, Request
+from common.gpus.grants import CVD, INHERITED
+
+if TYPE_CHECKING:
+    from common.compute.estimator import EstimatorHardware
+    from common.compute.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class GpuSettings(Flags):
+    """Choosing GPUs."""
+
+    gpus: str = flag(
+        "auto",
+        "auto, a number, or all. auto is the scheduler's grant, else one free GPU, else the CPU.",
+    )
+    gpu_ids: str = flag("", "These cards, by nvidia-smi's index or by UUID, as in 0,2.")
+    require_gpus: bool = flag(False, "Fail if the request cannot be met, in place of a warning.")
+    gpu_wait: float = flag(0.0, "Seconds to wait for cards to come free.", low=0)
+    share_gpus: bool = flag(False, "Take cards even if they are busy or claimed, and claim none.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"auto|all|0|[1-9][0-9]*", self.gpus):
+            raise UserError(
+                f"--gpus={self.gpus} must be auto, all or a number. --gpu_ids names cards."
+            )
+        ids = self.request.ids
+        if len(set(ids)) < len(ids) or not all(re.match(r"\d+$|GPU-|MIG-", id_) for id_ in ids):
+            raise UserError(f"--gpu_ids={self.gpu_ids} must list indices or UUIDs, each once.")
+        if self.gpus == "0" and (ids or self.require_gpus):
+            raise UserError("--gpus=0 means the CPU. Leave out --gpu_ids and --require_gpus.")
+
+    @property
+    def request(self) -> Request:
+        return Request(self.gpus, tuple(self.gpu_ids.replace(",", " ").split()), self.share_gpus)
+
+
+@dataclass(frozen=True)
+class DeviceSettings(GpuSettings):
+    """Where and how TensorFlow computes."""
+
+    cpu_replicas: int = flag(
+        0, "Train on this many logical CPU devices, by the same code as on GPUs.", low=0, high=64
+    )
+    remote: str = flag("", "Compute on another machine: HOST:PORT or ssh://[USER@]HOST[:PORT].")
+    remote_python: str = flag("python3", "With ssh://, a Python there that has this project.")
+    peer_wait: float = flag(120.0, "With several hosts, seconds to wait for all to start.", low=1)
+    soft_placement: bool = flag(True, "Run on the CPU any op that the GPU has no kernel for.")
+    log_device_placement: bool = flag(False, "Log the device of every op.")
+    mixed_precision: bool = flag(False, "Compute in float16, with loss scaling.")
+    xla: bool = flag(True, "Compile the training step on a CPU. GPUs use cuDNN in its place.")
+    inter_op_parallelism_threads: int = flag(
+        0, "How many ops run at once. Unset: from this job's cores.", short="inter", low=0
+    )
+    intra_op_parallelism_threads: int = flag(
+        0, "Threads inside one CPU op. Unset: from this job's cores.", short="intra", low=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        wants_gpus = self.require_gpus or (self.request.is_explicit and self.gpus != "0")
+        if self.cpu_replicas and (wants_gpus or self.remote):
+            raise UserError("--cpu_replicas runs on this CPU. Leave out --remote and GPU flags.")
+
+
+def connect(settings: DeviceSettings) -> "Hardware":
+    """Chooses, claims and configures the devices. Call it before any TensorFlow op."""
+    from common.compute import setup
+
+    return setup.connect(settings)
+
+
+def connect_estimator(settings: DeviceSettings) -> "EstimatorHardware":
+    """The same for `tf.estimator`, which takes its devices as a RunConfig."""
+    from common.compute import estimator
+
+    return estimator.connect(settings)
+
+
+def claim_gpus(settings: GpuSettings) -> Choice:
+    """Claims cards for any framework, in this process and those that it starts."""
+    choice = acquire.acquire(settings.request, settings.gpu_wait)
+    acquire.announce(choice, settings.request, settings.require_gpus)
+    os.environ[INHERITED] = os.environ[CVD]
+    return choice
+
+
+def _become(command: list[str]) -> NoReturn:
+    """Replaces this process, so that the command's status, signals and claims are its own."""
+    claims.keep_across_exec()
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"Error: cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+@dataclass(frozen=True)
+class _ToolSettings(GpuSettings):
+    """The doctor."""
+
+    json: bool = flag(False, "Print the findings as JSON.")
+
+
+def main(argv: list[str]) -> None:
+    with errors.reported():
+        split = argv.index("--") if "--" in argv else len(argv)
+        settings = _ToolSettings(**flags.parse(_ToolSettings, argv[:split], __doc__))
+        if command := argv[split + 1 :]:
+            claim_gpus(settings)
+            _become(command)
+        findings = doctor.examine(settings.request)
+        print(json.dumps(findings, indent=2) if settings.json else doctor.render(findings))
+        if settings.require_gpus and findings["obstacle"]:
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(sys.argv)

@@ -1,0 +1,1 @@
+"""Turning text and tables into the numbers that a model reads."""

@@ -1,0 +1,84 @@
+"""Batches of sequence pairs of like length, in only a few shapes, since each shape is compiled."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+Sequences = Sequence[Sequence[int]]
+Batch = tuple[np.ndarray, np.ndarray]
+
+MOST_WIDTHS = (2, 4)  # For sources and for targets, whose padding costs more.
+
+
+def padded(sequences: Sequences, width: int = 0) -> np.ndarray:
+    """[rows, width], with zeros on the right."""
+    rows = np.zeros((len(sequences), width or max(map(len, sequences))), np.int32)
+    for row, sequence in zip(rows, sequences, strict=True):
+        row[: len(sequence)] = sequence
+    return rows
+
+
+def _widths(lengths: np.ndarray, most: int) -> np.ndarray:
+    """Each sequence's width, among the `most` widths that need the least padding in all."""
+    values, counts = np.unique(lengths, return_counts=True)
+    below = np.concatenate([[0], np.cumsum(counts)])
+
+    @functools.cache
+    def cheapest(top: int, widths: int) -> tuple[int, tuple[int, ...]]:
+        """The cost and the widths for the `top` shortest lengths."""
+        options = [(below[top] * values[top - 1], ())]
+        for cut in range(1, top if widths > 1 else 1):
+            cost, lower = cheapest(cut, widths - 1)
+            options.append((cost + (below[top] - below[cut]) * values[top - 1], lower))
+        cost, lower = min(options)
+        return cost, (*lower, values[top - 1])
+
+    chosen = np.array(cheapest(len(values), most)[1])
+    return chosen[np.searchsorted(chosen, lengths)]
+
+
+def bucketed(
+    sources: Sequences, targets: Sequences, batch_size: int, seed: int
+) -> tuple[Callable[[int], Batch], int]:
+    """Returns the function from a step to its batch, and the number of steps in an epoch.
+
+    Batches have `batch_size` rows on average: more of short targets and fewer of long ones, so
+    that every target token weighs the same.
+    """
+    lengths = [np.array([len(sequence) for sequence in side]) for side in (sources, targets)]
+    plenty = len(sources) >= 64 * batch_size  # Or compiling would cost more than padding.
+    widths = [_widths(n, most if plenty else 1) for n, most in zip(lengths, MOST_WIDTHS, strict=True)]
+    buckets, slots = [], []
+    for source_width, target_width in np.unique(widths, axis=1).T:
+        members = np.flatnonzero((widths[0] == source_width) & (widths[1] == target_width))
+        rows = math.ceil(batch_size * lengths[1].mean() / lengths[1][members].mean())
+        shape = (math.ceil(len(members) / rows), min(rows, len(members)))
+        slots += [(len(buckets), i) for i in range(shape[0])]
+        source = padded([sources[i] for i in members], source_width)
+        buckets.append((shape, source, padded([targets[i] for i in members], target_width)))
+
+    @functools.lru_cache(maxsize=2)
+    def plan(epoch: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        random = np.random.default_rng([seed, epoch])
+        rows = [np.resize(random.permutation(len(source)), shape) for shape, source, _ in buckets]
+        return random.permutation(slots), rows
+
+    def batch_at(step: int) -> Batch:
+        order, rows = plan(step // len(slots))
+        bucket, i = order[step % len(slots)]
+        _, source, target = buckets[bucket]
+        return source[rows[bucket][i]], target[rows[bucket][i]]
+
+    return batch_at, len(slots)
+
+
+def each_once(sources: Sequences, targets: Sequences, tokens: int = 4096) -> Iterator[Batch]:
+    """Every pair once, for evaluation, in batches of about so many tokens."""
+    pairs = sorted(zip(sources, targets, strict=True), key=lambda pair: -len(pair[1]))
+    start = 0
+    while start < len(pairs):
+        part = pairs[start : start + min(256, math.ceil(tokens / len(pairs[start][1])))]
+        yield padded([source for source, _ in part]), padded([target for _, target in part])
+        start += len(part)

@@ -1,0 +1,55 @@
+"""A subword vocabulary that can spell any text: what has no piece falls back to its bytes."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+import sentencepiece
+
+PAD, START, END, _UNUSED = 0, 1, 2, 3
+SMALLEST = 300  # The four above, 256 bytes, and a few more.
+
+
+class Subwords:
+    def __init__(self, stored: bytes):
+        """`stored` comes from `learn`, and is a SentencePiece model."""
+        self.stored = stored
+        self._model = sentencepiece.SentencePieceProcessor(model_proto=stored)
+        self.pieces: list[str] = self._model.id_to_piece(list(range(len(self._model))))
+        spelled = [self._model.decode([id_]) for id_ in range(len(self))]
+        # Ids that a reply must not hold, and ids that show nothing by themselves.
+        self.unspeakable = np.array([not text.isprintable() for text in spelled])
+        self.unspeakable[[PAD, START, _UNUSED]] = True
+        self.blank = np.array([not text.strip() for text in spelled])
+
+    @staticmethod
+    def learn(texts: Sequence[str], size: int) -> bytes:
+        """At most `size` pieces, by byte-pair encoding. Case and punctuation are kept."""
+        stored = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts[:: len(texts) // 1_000_000 + 1]),
+            model_writer=stored,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            character_coverage=0.9995,
+            normalization_rule_name="identity",
+            max_sentence_length=1 << 16,
+            pad_id=PAD,
+            bos_id=START,
+            eos_id=END,
+            unk_id=_UNUSED,
+            num_threads=1,
+            minloglevel=2,
+        )
+        return stored.getvalue()
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._model.encode(list(texts))
+
+    def decode(self, ids: np.ndarray) -> str:
+        return " ".join(self._model.decode(ids.tolist()).split())

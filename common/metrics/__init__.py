@@ -1,0 +1,1 @@
+"""Scores, and pictures of them. Plain NumPy, with no TensorFlow."""

@@ -1,0 +1,25 @@
+"""How varied a chatbot's replies are, and how close to the real ones."""
+
+import collections
+from collections.abc import Sequence
+
+from sacrebleu.metrics import BLEU, CHRF
+
+
+def reply_metrics(replies: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    counts = collections.Counter(replies)
+    return {
+        "distinct_1": _distinct(replies, 1),
+        "distinct_2": _distinct(replies, 2),
+        "distinct_replies": len(counts) / len(replies),
+        "commonest_reply_share": max(counts.values()) / len(replies),
+        "bleu": BLEU(force=True).corpus_score(replies, [references]).score,
+        "chrf": CHRF().corpus_score(replies, [references]).score,
+    }
+
+
+def _distinct(replies: Sequence[str], n: int) -> float:
+    """The number of different runs of n words, over the number of such runs."""
+    sentences = [reply.lower().split() for reply in replies]
+    runs = [tuple(words[i : i + n]) for words in sentences for i in range(len(words) - n + 1)]
+    return len(set(runs)) / max(len(runs), 1)

@@ -1,0 +1,37 @@
+"""The worker's TensorFlow process, which serves one client and is then replaced.
+
+It prints one line of JSON once it listens, and ends when its standard input does.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+
+from common.backend import quiet, tf
+from common.gpus.cores import usable_cores
+from common.remote import loopback
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    config = tf.compat.v1.ConfigProto(
+        allow_soft_placement=True,
+        inter_op_parallelism_threads=max(usable_cores(), 2),
+        intra_op_parallelism_threads=usable_cores(),
+        gpu_options={"allow_growth": True},
+    )
+    with loopback.only(), quiet():
+        gpus = len(tf.config.list_physical_devices("GPU"))
+        cluster = {"worker": [f"127.0.0.1:{port}"]}
+        _server = tf.distribute.Server(cluster, "worker", 0, config=config)
+    print(json.dumps({"port": port, "tensorflow": tf.__version__, "gpus": gpus}), flush=True)
+    sys.stdin.read()
+    os._exit(0)  # TensorFlow's server has no way to stop.
+
+
+if __name__ == "__main__":
+    main()

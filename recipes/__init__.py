@@ -1,0 +1,1 @@
+"""Self-contained training scripts. Run one with `python -m recipes.NAME`."""

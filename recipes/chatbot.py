@@ -1,0 +1,315 @@
+"""A chatbot: a recurrent encoder and decoder with attention, over subwords.
+
+    python -m recipes.chatbot                  train on the Cornell Movie-Dialogs
+    python -m recipes.chatbot --mode=chat
+
+Change first: --data for your own dialogues, then --train_steps. With a GPU, try --preset=gpu.
+docs/chatbot.md has the method and what to expect.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from common import cli, console, decoding, export
+from common.backend import keras, tf
+from common.chat import converse
+from common.compute.hardware import Hardware
+from common.compute.step import Loss
+from common.datasets.dialogues import Pair, load_pairs, read_pairs
+from common.decoding import NEVER
+from common.errors import UserError
+from common.features.buckets import Batch, bucketed, each_once
+from common.features.subwords import END, PAD, SMALLEST, START, Subwords
+from common.flags import flag
+from common.layers.dropout import Dropout
+from common.layers.recurrent import Stack
+from common.metrics.pictures import heat_map
+from common.metrics.replies import reply_metrics
+from common.runs.run import Run, to_json
+from common.schedules import Trapezoid
+from common.settings import RunSettings
+
+
+@dataclass(frozen=True)
+class Settings(RunSettings):
+    """The chatbot."""
+
+    cell: str = flag("lstm", "The recurrent cell.", choices=("lstm", "gru"), fixed=True)
+    embedding_dim: int = flag(128, "Numbers that stand for a subword.", low=1, fixed=True)
+    rnn_units: int = flag(256, "Width of each recurrent layer.", low=1, fixed=True)
+    num_layers: int = flag(1, "Recurrent layers on each side.", low=1, fixed=True)
+    dropout: float = flag(0.0, "Share of each layer's outputs to drop.", low=0, high=0.99)
+    vocab_size: int = flag(2000, "Subwords, at most.", low=SMALLEST, high=100_000, fixed=True)
+    max_length: int = flag(32, "Subwords in a prompt or a reply.", low=1, high=512, fixed=True)
+
+    beam_width: int = flag(4, "Replies to search side by side; 1 is greedy.", low=1, saved=False)
+    length_penalty: float = flag(0.6, "Higher favours longer replies.", low=0, saved=False)
+    relevance: float = flag(0.5, "How hard to avoid what suits any prompt.", low=0, saved=False)
+    no_repeat_ngram: int = flag(3, "Never repeat so many subwords; 0 is off.", low=0, saved=False)
+    temperature: float = flag(0.0, "Above 0, sample in place of searching.", low=0, saved=False)
+    top_p: float = flag(0.9, "Sample within this much probability.", low=0, high=1, saved=False)
+    transcript: str = flag("", "A file that --mode=chat appends to.", saved=False)
+
+    batch_size: int = 64
+    learning_rate: float = 0.005
+    train_steps: int = 6000
+    train_epochs: float = 40  # Reached first only on a small set.
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "gpu": {
+        "embedding_dim": 384,
+        "rnn_units": 768,
+        "num_layers": 2,
+        "dropout": 0.25,
+        "vocab_size": 8000,
+        "batch_size": 256,
+        "learning_rate": 0.002,
+        "train_epochs": 15,
+    },
+}
+
+UNPROMPTED = 0.05  # The share of replies that are trained without their prompts.
+PLAUSIBLE = 0.1  # `relevance` promotes only subwords this likely, relative to the likeliest.
+
+# The batches.
+
+
+def encode(pairs: Sequence[Pair], subwords: Subwords, max_length: int) -> tuple[Any, Any]:
+    """Prompts keep their last `max_length` subwords. Replies are left whole.
+
+    Every prompt begins with START, so no row is ever fully masked, which cuDNN would refuse.
+    """
+    prompts, replies = (subwords.encode(side) for side in zip(*pairs, strict=True))
+    return [[START, *ids[-max_length:]] for ids in prompts], [[*ids, END] for ids in replies]
+
+
+def training_batches(
+    pairs: Sequence[Pair], subwords: Subwords, settings: Settings
+) -> tuple[Callable[[int], Batch], int]:
+    """Returns the function from a step to its batch, and the number of steps in an epoch."""
+    encoded = zip(*encode(pairs, subwords, settings.max_length), strict=True)
+    kept = [pair for pair in encoded if len(pair[1]) <= settings.max_length + 1]
+    if not kept:
+        raise UserError(f"Every reply is over {settings.max_length} subwords. Raise --max_length.")
+    dropped = f"dropped {len(pairs) - len(kept):,} whose reply is over --max_length"
+    console.say(f"Training on {console.count(len(kept), 'pair')}; {dropped}.")
+    prompts, replies = zip(*kept, strict=True)
+    pairs_at, per_epoch = bucketed(prompts, replies, settings.batch_size, settings.seed)
+
+    def batch_at(step: int) -> Batch:
+        prompts, replies = pairs_at(step)
+        # So the model also learns what people say whatever was asked, for `respond` to discount.
+        chance = np.random.default_rng([settings.seed, step, 2]).random(len(prompts))
+        prompts[chance < UNPROMPTED, 1:] = PAD
+        return prompts, replies
+
+    return batch_at, per_epoch
+
+
+# The model.
+
+
+class Seq2Seq(keras.Model):
+    """One embedding serves the encoder, the decoder and the output."""
+
+    def __init__(self, vocabulary_size: int, settings: Settings):
+        super().__init__()
+        width, units = settings.embedding_dim, settings.rnn_units
+        normal = keras.initializers.RandomNormal(stddev=width**-0.5)
+        self.embedding = self.add_weight((vocabulary_size, width), normal, name="embedding")
+        self.bias = self.add_weight((vocabulary_size,), "zeros", name="bias")
+        self.encoder = Stack(settings.cell, units, settings.num_layers, settings.dropout)
+        self.decoder = Stack(settings.cell, units, settings.num_layers, settings.dropout)
+        self.recall = keras.layers.Dense(width)
+        self.query = keras.layers.Dense(width)
+        self.combine = keras.layers.Dense(width)
+        self.norm = keras.layers.LayerNormalization(epsilon=1e-5)
+        self.dropout = Dropout(settings.dropout)
+        self(np.full((1, 1), START, np.int32), np.full((1, 1), END, np.int32))  # Creates weights.
+
+    def embed(self, ids: tf.Tensor, training: bool) -> tf.Tensor:
+        vectors = tf.gather(self.embedding, ids) * self.embedding.shape[1] ** 0.5
+        return self.dropout(tf.cast(vectors, self.compute_dtype), training=training)
+
+    def encode(self, prompts: tf.Tensor, training: bool = False) -> Any:
+        """Returns the memory [batch, prompt, width], its mask, and the decoder's first state."""
+        vectors, mask = self.embed(prompts, training), prompts != PAD
+        outputs, state = self.encoder(vectors, mask=mask, training=training)
+        # With the subwords themselves in memory, attending to a name is enough to repeat it.
+        return self.recall(outputs) + vectors, mask, state
+
+    def decode(self, ids: Any, memory: Any, mask: Any, state: Any, training: bool = False) -> Any:
+        """Returns the logits after each id, the attention [batch, time, prompt] and the state."""
+        outputs, state = self.decoder(self.embed(ids, training), state, training=training)
+        # Attention is not fed back into the recurrence, so it runs for all steps at once.
+        scores = tf.matmul(self.query(outputs), memory, transpose_b=True) * memory.shape[2] ** -0.5
+        attention = tf.nn.softmax(tf.where(mask[:, None], scores, scores.dtype.min))
+        mixed = self.norm(self.combine(outputs) + attention @ memory)
+        mixed = tf.cast(self.dropout(mixed, training=training), tf.float32)
+        table, bias = tf.cast(self.embedding, tf.float32), tf.cast(self.bias, tf.float32)
+        return tf.tensordot(mixed, table, [[2], [1]]) + bias, attention, state
+
+    def call(self, prompts: tf.Tensor, replies: tf.Tensor, training: bool = False) -> Any:
+        """The logits for each subword of the replies, given those before it; and the attention."""
+        shifted = tf.pad(replies[:, :-1], [[0, 0], [1, 0]], constant_values=START)
+        return self.decode(shifted, *self.encode(prompts, training), training)[:2]
+
+
+def surprise(model: Seq2Seq, batch: Batch, training: bool = False) -> Loss:
+    prompts, replies = batch
+    logits, _ = model(prompts, replies, training=training)
+    return Loss(tf.nn.sparse_softmax_cross_entropy_with_logits(replies, logits), replies != PAD)
+
+
+def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any, seed: Any) -> Any:
+    """The ids of the reply to the ids of a prompt.
+
+    The likeliest reply to almost anything is "I don't know". So the decoder runs twice, with the
+    prompt and without, and a subword scores log p(it | prompt) - relevance * log p(it).
+    """
+    prompt = tf.concat([[START], prompt[-settings.max_length :]], 0)
+    memory, mask, state = model.encode(tf.stack([prompt, tf.where(prompt == START, START, PAD)]))
+
+    def advance(said: tf.Tensor, states: tf.Tensor) -> Any:
+        beams = tf.shape(said)[0]  # Each has two rows: `states` is [beams, 2, state].
+        both = [tf.tile(memory, [beams, 1, 1]), tf.tile(mask, [beams, 1])]
+        ids, flat = tf.repeat(said[:, -1:], 2, axis=0), tf.reshape(states, [-1, state.shape[1]])
+        logits, _, flat = model.decode(tf.reshape(ids, [-1, 1]), *both, flat)
+        prompted, unprompted = tf.nn.log_softmax(logits[::2, 0]), tf.nn.log_softmax(logits[1::2, 0])
+
+        banned = subwords.unspeakable | decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
+        banned |= subwords.blank & (tf.shape(said)[1] == 1)  # END is blank too: no empty reply.
+        prompted = tf.where(banned, NEVER, prompted)
+        plausible = prompted >= tf.reduce_max(prompted, 1, keepdims=True) + math.log(PLAUSIBLE)
+        scores = prompted - tf.where(plausible, settings.relevance * unprompted, 0.0)
+        return scores, tf.reshape(flat, [-1, *state.shape])
+
+    if settings.temperature:
+        advance = decoding.sampling(advance, seed, settings.temperature, settings.top_p)
+    width = 1 if settings.temperature else settings.beam_width
+    return decoding.beam_search(
+        advance, state[None], START, END, settings.max_length, width, settings.length_penalty
+    )
+
+
+class Bot:
+    """The model, from text to text."""
+
+    def __init__(self, model: Seq2Seq, subwords: Subwords, settings: Settings, hardware: Hardware):
+        self.subwords, self.settings = subwords, settings
+        self._respond = hardware.function(partial(respond, model, subwords, settings))
+        self._surprise = hardware.function(lambda batch: surprise(model, batch)[:2])
+        self._attention = hardware.function(lambda prompts, replies: model(prompts, replies)[1])
+        self._turns = 0
+
+    def reply(self, prompt: str) -> str:
+        ids = np.array(self.subwords.encode([prompt])[0], np.int32)
+        seed = np.int32((self.settings.seed + self._turns) % 2**31)
+        self._turns += 1
+        return self.subwords.decode(self._respond(ids, seed))
+
+    def score(self, pairs: Sequence[Pair]) -> dict[str, float]:
+        batches = each_once(*encode(pairs, self.subwords, self.settings.max_length))
+        losses = np.concatenate([values[mask] for values, mask in map(self._surprise, batches)])
+        size = sum(len(reply.encode()) + 1 for _, reply in pairs)
+        loss = float(losses.mean(dtype=np.float64))
+        bits = loss * len(losses) / math.log(2)
+        return {"loss": loss, "perplexity": math.exp(min(loss, 100)), "bits_per_byte": bits / size}
+
+    def assess(self, pairs: Sequence[Pair]) -> dict[str, float]:
+        """`score`; the same with shuffled prompts, which a bot that listens finds harder; and
+        the variety of its replies to 200 prompts."""
+        order = np.random.default_rng(0).permutation(len(pairs))
+        shuffled = self.score([(pairs[i][0], pairs[j][1]) for j, i in enumerate(order)])
+        prompts, references = zip(*(pairs[i] for i in order[:200]), strict=True)
+        variety = reply_metrics([self.reply(prompt) for prompt in prompts], references)
+        return self.score(pairs) | {f"shuffled_{k}": v for k, v in shuffled.items()} | variety
+
+    def sample(self, pairs: Sequence[Pair]) -> str:
+        prompts = [prompt for prompt, _ in pairs if len(prompt) < 70] or [pairs[0][0]]
+        spread = prompts[:: math.ceil(len(prompts) / 5)]
+        return "\n".join(f"you> {prompt}\nbot> {self.reply(prompt)}" for prompt in spread)
+
+    def attention_picture(self, prompt: str) -> np.ndarray:
+        pair = (prompt, self.reply(prompt))
+        prompts, replies = encode([pair], self.subwords, self.settings.max_length)
+        weights = self._attention(np.array(prompts, np.int32), np.array(replies, np.int32))[0]
+        rows, columns = ([self.subwords.pieces[i] for i in ids[0]] for ids in (replies, prompts))
+        return heat_map(weights, rows, columns)
+
+
+# The modes.
+
+
+def train(settings: Settings, hardware: Hardware, run: Run) -> None:
+    pairs = load_pairs(settings)
+    run.start(pairs)
+    texts = list(dict.fromkeys(text for pair in pairs.train for text in pair))
+    subwords = Subwords(run.asset(TOKENIZER, lambda: Subwords.learn(texts, settings.vocab_size)))
+    batch_at, per_epoch = training_batches(pairs.train, subwords, settings)
+    total_steps = settings.total_steps(per_epoch)
+
+    with hardware.scope():
+        model = Seq2Seq(len(subwords), settings)
+        rate = Trapezoid(settings.learning_rate, total_steps, warmup_steps=100)
+        optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99)
+
+    loss_fn = partial(surprise, model, training=True)
+    step = hardware.train_step(loss_fn, model, optimizer, clip_norm=1.0)
+    bot = Bot(model, subwords, settings, hardware)
+    some = pairs.validation[:: math.ceil(len(pairs.validation) / 2000)]  # To keep it brief.
+
+    for batch in run.batches(batch_at, step, total_steps, unit="tokens"):
+        step(batch)
+        if run.evaluation_due:
+            images = {"attention": bot.attention_picture(some[0][0])}
+            run.report(bot.score(some), sample=bot.sample(some), images=images)
+
+    validation, test = bot.score(pairs.validation), bot.assess(pairs.test)
+    run.finish(validation, test, bot.sample(some), then="--mode=chat")
+
+
+TOKENIZER = "tokenizer.model"
+
+
+def load(settings: Settings, run: Run) -> tuple[Seq2Seq, Subwords]:
+    subwords = Subwords(run.asset(TOKENIZER))
+    model = Seq2Seq(len(subwords), settings)
+    run.restore(model)
+    return model, subwords
+
+
+def evaluate(settings: Settings, hardware: Hardware, run: Run) -> None:
+    pairs = read_pairs(settings.eval_data) if settings.eval_data else run.test_split(load_pairs)
+    with hardware.scope():
+        bot = Bot(*load(settings, run), settings, hardware)
+    print(to_json(bot.assess(pairs)))
+
+
+def chat(settings: Settings, hardware: Hardware, run: Run) -> None:
+    with hardware.scope():
+        bot = Bot(*load(settings, run), settings, hardware)
+    converse(bot.reply, settings.transcript)
+
+
+def export_model(settings: Settings, hardware: Hardware, run: Run) -> None:
+    """Writes a SavedModel from the ids of a prompt to those of its reply, and the tokenizer."""
+    with export.scope():
+        model, subwords = load(settings, run)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False)
+    def reply(prompt: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"reply": respond(model, subwords, settings, prompt, settings.seed)}
+
+    export.save(settings, {"reply": reply}, model.variables, {TOKENIZER: subwords.stored})
+
+
+if __name__ == "__main__":
+    modes = {"train": train, "eval": evaluate, "chat": chat, "export": export_model}
+    cli.main(Settings, modes, PRESETS)
