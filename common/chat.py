@@ -14,7 +14,9 @@ def converse(reply_to: Callable[[str], str], transcript: str = "") -> None:
         sys.stdin.reconfigure(errors="replace")
     at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     with contextlib.ExitStack() as stack:
-        record = stack.enter_context(open(transcript, "a", encoding="utf-8")) if transcript else None
+        record = (
+            stack.enter_context(open(transcript, "a", encoding="utf-8")) if transcript else None
+        )
         for line in _typed_lines() if at_terminal else sys.stdin:
             prompt = " ".join(line.removeprefix("\ufeff").split())
             reply = console.printable(reply_to(prompt))

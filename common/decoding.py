@@ -65,7 +65,9 @@ def beam_search(
         better = tf.reduce_any(chosen == end) & (score > best_score)
         best = tf.cond(better, lambda: tokens[parents[tf.argmax(ended)], 1:], lambda: best)
 
-        alive = (chosen != end) & (length <= max_length) & (totals >= tf.minimum(NEVER / 2, totals[0]))
+        alive = (
+            (chosen != end) & (length <= max_length) & (totals >= tf.minimum(NEVER / 2, totals[0]))
+        )
         parents, chosen, totals = parents[alive], chosen[alive], totals[alive]
         tokens = tf.concat([tf.gather(tokens, parents), chosen[:, None]], axis=1)
         return tokens, totals, tf.gather(state, parents), best, tf.where(better, score, best_score)

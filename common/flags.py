@@ -87,9 +87,9 @@ def parse(cls: type[Flags], argv: Sequence[str], about: str) -> dict[str, Any]:
         if field.name not in known:
             raise TypeError(f"Declare {cls.__name__}.{field.name} with flag(default, help).")
         spec = known[field.name]
-        definers[field.type](
-            field.name, field.default, spec.help, short_name=spec.short, allow_override=True
-        )
+        for name in {field.name, spec.short} & set(registry):  # A library's, or an earlier call's.
+            delattr(registry, name)
+        definers[field.type](field.name, field.default, spec.help, short_name=spec.short)
     try:
         _, *extra = registry(list(argv))
     except absl_flags.Error as error:

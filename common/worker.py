@@ -1,7 +1,7 @@
 """Serves this machine's GPU to a recipe that runs elsewhere with --remote.
 
-    python -m common.worker                      reachable through an ssh tunnel alone
-    python -m common.worker --listen=ADDRESS     reachable by anyone on that network
+python -m common.worker                      reachable through an ssh tunnel alone
+python -m common.worker --listen=ADDRESS     reachable by anyone on that network
 """
 
 import asyncio

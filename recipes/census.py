@@ -39,6 +39,8 @@ from common.schedules import Trapezoid, shuffled_rows
 #   cross         the hash of its parts together    nothing (numbers take part by decile)
 ADULT_CROSSES = "education:occupation,age:education:occupation"
 CROSS_BUCKETS = 1009
+# How fast wide weights learn. Those of single columns must grow large, and crosses overfit.
+COLUMN_PACE, CROSS_PACE = 10, 0.2
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,9 @@ class Wide(keras.layers.Layer):
         sizes = [len(values) + 1 for values in schema.categorical.values()]
         sizes += [len(column.knots) + 2 for column in schema.numeric.values()]
         self.lookup = Lookup(sizes + [CROSS_BUCKETS] * len(self.crosses), 1, "zeros")
+        self.pace = np.array(
+            [COLUMN_PACE] * len(sizes) + [CROSS_PACE] * len(self.crosses), np.float32
+        )
 
     def call(self, numbers: tf.Tensor, categories: tf.Tensor, training: bool = False) -> tf.Tensor:
         coarse = {name: categories[:, i] for i, name in enumerate(self.schema.categorical)}
@@ -133,7 +138,7 @@ class Wide(keras.layers.Layer):
             ids.append(bucket(numbers[:, i], column.knots))
             coarse[name] = bucket(numbers[:, i], column.deciles)
         ids += [crossed([coarse[name] for name in cross]) for cross in self.crosses]
-        return tf.reduce_sum(self.lookup(tf.stack(ids, axis=1)), axis=1)
+        return tf.reduce_sum(self.lookup(tf.stack(ids, axis=1)) * self.pace, axis=1)
 
 
 class Deep(keras.layers.Layer):

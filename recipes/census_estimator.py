@@ -19,12 +19,12 @@ from common.backend import keras, tf
 from common.compute.estimator import EstimatorHardware
 from common.datasets.tables import TableSettings, load_tables, read_file
 from common.errors import UserError
-from common.features.schema import Label, require_columns
+from common.features.schema import Label
 from common.flags import flag
 from common.metrics.binary import binary_metrics
 from common.predictions import print_predictions
 from common.readers import adult
-from common.readers.tables import Table
+from common.readers.tables import Table, require_columns
 from common.runs.estimator_loop import EstimatorLoop, sound_step
 from common.runs.run import Run, to_json
 from common.schedules import shuffled_rows

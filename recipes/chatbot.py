@@ -47,9 +47,9 @@ class Settings(RunSettings):
     vocab_size: int = flag(2000, "Subwords, at most.", low=SMALLEST, high=100_000, fixed=True)
     max_length: int = flag(32, "Subwords in a prompt or a reply.", low=1, high=512, fixed=True)
 
-    beam_width: int = flag(4, "Replies to search side by side; 1 is greedy.", low=1, saved=False)
-    length_penalty: float = flag(0.6, "Higher favours longer replies.", low=0, saved=False)
-    relevance: float = flag(0.5, "How hard to avoid what suits any prompt.", low=0, saved=False)
+    beam_width: int = flag(8, "Replies to search side by side; 1 is greedy.", low=1, saved=False)
+    length_penalty: float = flag(0.0, "Higher favours longer replies.", low=0, saved=False)
+    relevance: float = flag(0.85, "How hard to avoid what suits any prompt.", low=0, saved=False)
     no_repeat_ngram: int = flag(3, "Never repeat so many subwords; 0 is off.", low=0, saved=False)
     temperature: float = flag(0.0, "Above 0, sample in place of searching.", low=0, saved=False)
     top_p: float = flag(0.9, "Sample within this much probability.", low=0, high=1, saved=False)
@@ -57,7 +57,7 @@ class Settings(RunSettings):
 
     batch_size: int = 64
     learning_rate: float = 0.005
-    train_steps: int = 6000
+    train_steps: int = 6500
     train_epochs: float = 40  # Reached first only on a small set.
 
 
@@ -74,8 +74,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+TOKENIZER = "tokenizer.model"
 UNPROMPTED = 0.05  # The share of replies that are trained without their prompts.
-PLAUSIBLE = 0.1  # `relevance` promotes only subwords this likely, relative to the likeliest.
+PLAUSIBLE = 0.2  # `relevance` promotes only subwords this likely, relative to the likeliest.
 
 # The batches.
 
@@ -175,6 +176,7 @@ def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any,
     """
     prompt = tf.concat([[START], prompt[-settings.max_length :]], 0)
     memory, mask, state = model.encode(tf.stack([prompt, tf.where(prompt == START, START, PAD)]))
+    in_prompt = tf.reduce_any(prompt[:, None] == tf.range(len(subwords)), axis=0)
 
     def advance(said: tf.Tensor, states: tf.Tensor) -> Any:
         beams = tf.shape(said)[0]  # Each has two rows: `states` is [beams, 2, state].
@@ -183,11 +185,16 @@ def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any,
         logits, _, flat = model.decode(tf.reshape(ids, [-1, 1]), *both, flat)
         prompted, unprompted = tf.nn.log_softmax(logits[::2, 0]), tf.nn.log_softmax(logits[1::2, 0])
 
-        banned = subwords.unspeakable | decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
-        banned |= subwords.blank & (tf.shape(said)[1] == 1)  # END is blank too: no empty reply.
-        prompted = tf.where(banned, NEVER, prompted)
+        history = tf.concat([tf.tile(prompt[None], [beams, 1]), said], axis=1)
+        repeats = decoding.repeats(history, settings.no_repeat_ngram, len(subwords))
+        empty = subwords.blank & (tf.shape(said)[1] == 1)  # END is blank too.
+        prompted = tf.where(repeats | empty | subwords.unspeakable, NEVER, prompted)
+
+        # No credit for what is implausible, for inventing words, or for parroting the prompt.
         plausible = prompted >= tf.reduce_max(prompted, 1, keepdims=True) + math.log(PLAUSIBLE)
-        scores = prompted - tf.where(plausible, settings.relevance * unprompted, 0.0)
+        usual = tf.where(in_prompt, tf.maximum(unprompted, prompted), unprompted)
+        credit = tf.where(plausible & ~subwords.mid_word, -usual, 0.0)
+        scores = prompted + settings.relevance * credit
         return scores, tf.reshape(flat, [-1, *state.shape])
 
     if settings.temperature:
@@ -273,9 +280,6 @@ def train(settings: Settings, hardware: Hardware, run: Run) -> None:
 
     validation, test = bot.score(pairs.validation), bot.assess(pairs.test)
     run.finish(validation, test, bot.sample(some), then="--mode=chat")
-
-
-TOKENIZER = "tokenizer.model"
 
 
 def load(settings: Settings, run: Run) -> tuple[Seq2Seq, Subwords]:

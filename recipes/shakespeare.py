@@ -174,7 +174,11 @@ def writer(model: CharRNN, characters: Characters, hardware: Hardware) -> Callab
     def stream(settings: Settings) -> Iterator[str]:
         ids = np.insert(characters.encode(settings.prompt), 0, characters.start).astype(np.int32)
         context = reading(ids[ids != UNKNOWN])
-        style = np.float32(settings.temperature), np.int32(settings.top_k), np.float32(settings.top_p)
+        style = (
+            np.float32(settings.temperature),
+            np.int32(settings.top_k),
+            np.float32(settings.top_p),
+        )
         yield settings.prompt
         for first in range(0, settings.length, 100):
             where = np.array([first, min(first + 100, settings.length), settings.seed], np.int32)

@@ -120,4 +120,6 @@ def _require_free(address: str) -> None:
     try:
         socket.create_server(("", int(address.rpartition(":")[2]))).close()
     except OSError as error:
-        raise UserError(f"Cannot listen on {address}: {error.strerror}. Use another port.") from None
+        raise UserError(
+            f"Cannot listen on {address}: {error.strerror}. Use another port."
+        ) from None

@@ -1,16 +1,12 @@
 """Prompts and replies, split so that no conversation is in two splits."""
 
 import collections
-import importlib.util
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
-import yaml
-
 from common import console
-from common.datasets import standard
+from common.datasets import chatterbot, standard
 from common.datasets.splits import Splits, fingerprint
 from common.errors import UserError
 from common.readers.dialogues import Conversation, from_turns, read_conversations
@@ -27,7 +23,8 @@ def load_pairs(settings: RunSettings) -> Splits[list[Pair]]:
     if not data and (tfds := standard.prepared_or_none(standard.CORNELL, settings, BUILTIN)):
         name, conversations = standard.CORNELL.title, list(_from_tfds(tfds))
     elif data in ("", "builtin"):
-        name, data, conversations = BUILTIN, "builtin", list(_builtin())
+        name, data = BUILTIN, "builtin"
+        conversations = [from_turns(turns) for turns in chatterbot.conversations("english")]
     elif data.startswith("tfds:"):
         tfds = standard.by_name(data.removeprefix("tfds:"), settings)
         name, conversations = data, list(_from_tfds(tfds))
@@ -101,15 +98,3 @@ def _from_tfds(builder: Any) -> Iterator[Conversation]:
                 while padded and not padded[-1]:
                     padded.pop()
                 yield from_turns([turn.decode() for turn in padded], str(split))
-
-
-def _builtin() -> Iterator[Conversation]:
-    package = importlib.util.find_spec("chatterbot_corpus")
-    if package is None or package.origin is None:
-        raise UserError("The built-in dialogues need chatterbot-corpus. Run `make install`.")
-    seen = set()
-    for path in sorted(Path(package.origin).parent.glob("data/english/*.yml")):
-        for turns in yaml.load(path.read_bytes(), yaml.BaseLoader)["conversations"]:
-            if isinstance(turns, list) and (key := tuple(map(str, turns))) not in seen:
-                seen.add(key)  # Some files repeat a few exchanges hundreds of times.
-                yield from_turns(key)

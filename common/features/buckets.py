@@ -49,7 +49,9 @@ def bucketed(
     """
     lengths = [np.array([len(sequence) for sequence in side]) for side in (sources, targets)]
     plenty = len(sources) >= 64 * batch_size  # Or compiling would cost more than padding.
-    widths = [_widths(n, most if plenty else 1) for n, most in zip(lengths, MOST_WIDTHS, strict=True)]
+    widths = [
+        _widths(n, most if plenty else 1) for n, most in zip(lengths, MOST_WIDTHS, strict=True)
+    ]
     buckets, slots = [], []
     for source_width, target_width in np.unique(widths, axis=1).T:
         members = np.flatnonzero((widths[0] == source_width) & (widths[1] == target_width))

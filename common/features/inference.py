@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 
 from common.datasets.tables import TableSettings
 from common.errors import UserError
-from common.features.schema import Label, Numeric, Schema, require_columns, spelled_alike
+from common.features.schema import Label, Numeric, Schema, spelled_alike
 from common.flags import flag
 from common.readers import adult, numbers
-from common.readers.tables import CHUNK_ROWS, Table, column_name
+from common.readers.tables import CHUNK_ROWS, Table, column_name, require_columns
 
 MAX_KNOTS, QUANTILES = 256, 64
 MAX_CATEGORIES = 10_000  # In one column. Rarer ones are treated as unseen.

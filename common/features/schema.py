@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from common.errors import UserError
 from common.readers import numbers
-from common.readers.tables import Table
+from common.readers.tables import Table, require_columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,11 +89,3 @@ class Schema:
 def spelled_alike(labels: pa.ChunkedArray) -> pa.ChunkedArray:
     """`>50K.` is `>50k`, and `1.0` is `1`."""
     return pc.replace_substring_regex(pc.utf8_lower(labels), r"(.)(\.|[.,]0{1,2})$", r"\1")
-
-
-def require_columns(table: Table, names: list[str], hint: str = "") -> None:
-    if missing := [name for name in names if name not in table.names]:
-        raise UserError(
-            f"{table.path} has no column {', '.join(missing)}. {hint or 'Add or rename it.'}\n"
-            f"Its columns are: {', '.join(table.names[:40])}"
-        )

@@ -21,6 +21,8 @@ class Subwords:
         self.unspeakable = np.array([not text.isprintable() for text in spelled])
         self.unspeakable[[PAD, START, _UNUSED]] = True
         self.blank = np.array([not text.strip() for text in spelled])
+        # Ids that carry on a word, where the others begin one or are punctuation.
+        self.mid_word = np.array([piece[0].islower() for piece in self.pieces])
 
     @staticmethod
     def learn(texts: Sequence[str], size: int) -> bytes:

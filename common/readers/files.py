@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from common.errors import UserError
 
@@ -38,8 +38,14 @@ class File:
             with self._open() as raw:
                 zipped = raw.read(2) == b"\x1f\x8b"
                 raw.seek(0)
-                yield gzip.open(raw) if zipped else raw
-        except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError) as error:
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
+        except (
+            gzip.BadGzipFile,
+            zipfile.BadZipFile,
+            zlib.error,
+            lzma.LZMAError,
+            EOFError,
+        ) as error:
             raise _damaged(self.path, error) from None
 
     def chunks(self, size: int = 1 << 20) -> Iterator[bytes]:

@@ -44,6 +44,6 @@ def parse(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
 
 
 def mark_shown_by(cells: pa.ChunkedArray) -> str:
-    """"." or "," if more cells are numbers with that decimal mark than with the other, else ""."""
+    """ "." or "," if more cells are numbers with that decimal mark than with the other, else ""."""
     with_point, with_comma = (np.isfinite(parse(cells, mark)).sum() for mark in ".,")
     return "" if with_point == with_comma else "." if with_point > with_comma else ","

@@ -84,7 +84,9 @@ class Table:
         )
 
 
-def from_columns(columns: dict[str, Sequence[object]] | pa.Table, path: str, first: int = 1) -> Table:
+def from_columns(
+    columns: dict[str, Sequence[object]] | pa.Table, path: str, first: int = 1
+) -> Table:
     """For typed data, which has no doubt about its numbers."""
     table = pa.table(columns)
     texts = []
@@ -150,7 +152,7 @@ def _delimited(file: File, decimal_mark: str) -> Iterator[Table]:
             if len(cells) < len(names) or any(cells[len(names) :]):
                 raise UserError(
                     f"{file.path}, line {number}: {len(cells)} cells, but {len(names)} columns.\n"
-                    f"Mend or remove that line. A cell with {layout.delimiter!r} in it needs quotes."
+                    f"Mend or remove that line. Quote any cell that has {layout.delimiter!r} in it."
                 )
         columns = itertools.islice(zip(*(cells for _, cells in chunk), strict=False), len(names))
         cells = pa.table([pa.array(column, pa.string()) for column in columns], names)
@@ -174,3 +176,11 @@ def _names(header: Sequence[str], path: str) -> list[str]:
     if uses > 1:
         raise UserError(f"{path} has {uses} columns named {name}. Give each its own name.")
     return names
+
+
+def require_columns(table: Table, names: list[str], hint: str = "") -> None:
+    if missing := [name for name in names if name not in table.names]:
+        raise UserError(
+            f"{table.path} has no column {', '.join(missing)}. {hint or 'Add or rename it.'}\n"
+            f"Its columns are: {', '.join(table.names[:40])}"
+        )

@@ -106,5 +106,7 @@ def connect(settings: DeviceSettings) -> Connection:
     if "GPU" not in offer.device:
         console.warn(f"the worker offers no GPU, because {offer.why_not_gpu}")
     with loopback.only(), quiet():  # The client opens a TensorFlow port too.
-        tf.config.experimental_connect_to_cluster(tf.train.ClusterSpec({"worker": [remote.address]}))
+        tf.config.experimental_connect_to_cluster(
+            tf.train.ClusterSpec({"worker": [remote.address]})
+        )
     return remote

@@ -50,9 +50,9 @@ def _confine() -> None:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
     for connection in _tcp_sockets():
         with contextlib.suppress(OSError):  # Not connected.
-            if connection.getsockname()[1] in ports:
-                if not _is_loopback(connection.getpeername()[0]):
-                    connection.shutdown(socket.SHUT_RDWR)
+            accepted = connection.getsockname()[1] in ports
+            if accepted and not _is_loopback(connection.getpeername()[0]):
+                connection.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager

@@ -64,7 +64,9 @@ class Run:
 
     def _saved_settings(self, data: Splits[Any]) -> dict[str, Any]:
         specs, local = flags.specs(type(self.settings)), flags.specs(DeviceSettings)
-        saved = {n: getattr(self.settings, n) for n, s in specs.items() if s.saved and n not in local}
+        saved = {
+            n: getattr(self.settings, n) for n, s in specs.items() if s.saved and n not in local
+        }
         for name in ("eval_data", "data_dir"):
             saved[name] = saved[name] and os.path.abspath(os.path.expanduser(saved[name]))
         return {**saved, "data": data.flag}

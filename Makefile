@@ -1,0 +1,113 @@
+# One target for each job. Each sets up what it needs. ARGS="--flag=value" passes flags through.
+
+PYTHON ?= python3
+# `make install CUDA=1` on a login node that has no driver itself; CUDA= to leave CUDA out.
+CUDA ?= $(shell test -e /proc/driver/nvidia/version -o -e /usr/lib/wsl/lib/libcuda.so && echo 1)
+
+PY := .venv/bin/python
+ESTIMATOR_PY := .venv-estimator/bin/python
+ENV := .venv/.installed$(if $(CUDA),-cuda)
+ESTIMATOR_ENV := .venv-estimator/.installed$(if $(CUDA),-cuda)
+BENCHMARK_ENV := .venv-benchmark/.installed
+PIP := -m pip install --quiet --disable-pip-version-check --compile
+
+.DEFAULT_GOAL := help
+.PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
+	chat tensorboard doctor worker fetch-data new-recipe test test-estimator test-slow \
+	test-cluster lint benchmark benchmark-quality benchmark-remote lock
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "  %-24s%s\n", $$1, $$2 }' Makefile
+
+install: $(ENV) ## Build .venv, with CUDA where there is an NVIDIA driver
+
+train-shakespeare: $(ENV) ## Train the character RNN
+	@$(PY) -m recipes.shakespeare $(ARGS)
+
+train-chatbot: $(ENV) ## Train the seq2seq chatbot
+	@$(PY) -m recipes.chatbot $(ARGS)
+
+train-census: $(ENV) ## Train wide & deep
+	@$(PY) -m recipes.census $(ARGS)
+
+train-census-estimator: $(ESTIMATOR_ENV) ## Train wide & deep as a tf.estimator, on TensorFlow 2.15
+	@$(ESTIMATOR_PY) -m recipes.census_estimator $(ARGS)
+
+train-%: recipes/%.py $(ENV) ## Train recipes/NAME.py
+	@$(PY) -m recipes.$* $(ARGS)
+
+sample: $(ENV) ## Write with the trained character RNN
+	@$(PY) -m recipes.shakespeare --mode=sample $(ARGS)
+
+chat: $(ENV) ## Talk to the trained chatbot
+	@$(PY) -m recipes.chatbot --mode=chat $(ARGS)
+
+tensorboard: $(ENV) ## Show all runs in TensorBoard
+	@$(PY) -m tensorboard.main --logdir=runs $(ARGS)
+
+doctor: $(ENV) ## Show the GPUs, the one that would be chosen, or why none
+	@$(PY) -m common.devices $(ARGS)
+
+worker: $(ENV) ## Serve this machine's GPU to --remote
+	@$(PY) -m common.worker $(ARGS)
+
+fetch-data: $(ENV) ## Download and prepare the standard data, for nodes with no network
+	@$(PY) -m common.datasets.fetch $(ARGS)
+
+new-recipe: $(ENV) ## Start a recipe and its test: NAME=mine [FROM=chatbot]
+	@$(PY) -m tools.new_recipe --name="$(NAME)" --source="$(or $(FROM),template)"
+
+test: $(ENV) ## Run the tests
+	$(PY) -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+test-estimator: $(ENV) $(ESTIMATOR_ENV) ## Test the Estimator recipe in its own environment
+	$(PY) -m pytest -m estimator $(ARGS)
+
+test-slow: $(ENV) ## Test packaging, the docs' commands, and KILLS=50 random kills
+	KILLS=$(or $(KILLS),50) $(PY) -m pytest -m slow $(ARGS)
+
+test-cluster: $(ENV) ## Submit the job scripts to real single-node schedulers (as root)
+	$(PY) -m pytest -m cluster $(ARGS)
+
+lint: $(ENV) ## Check style and types
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes beside Keras, PyTorch and trees
+	@$(PY) -m benchmarks.speed $(ARGS)
+
+benchmark-quality: $(ENV) ## Train each recipe with its defaults, and report scores, time and memory
+	@$(PY) -m benchmarks.quality $(ARGS)
+
+benchmark-remote: $(ENV) ## Measure what a slow network costs --remote (as root)
+	@$(PY) -m benchmarks.remote $(ARGS)
+
+lock: $(ENV) ## Pin the dependencies again
+	$(PY) $(PIP) uv
+	$(PY) -m uv pip compile --quiet --no-header --no-annotate --universal --python-version=3.11 \
+		--extra=dev pyproject.toml --output-file=requirements.txt $(ARGS)
+	$(PY) -m uv pip compile --quiet --no-header --no-annotate --python-version=3.11 \
+		requirements/estimator.in --output-file=requirements/estimator.txt $(ARGS)
+
+$(ENV): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@echo "Setting up .venv, which takes a few minutes the first time." >&2
+	@test -x $(PY) || $(PYTHON) -m venv .venv
+	@$(PY) $(PIP) -r requirements.txt $(if $(CUDA),'tensorflow[and-cuda]') >&2
+	@$(PY) $(PIP) --no-deps --editable . >&2
+	@touch $@ .venv/.installed
+
+# Where Python 3.11 is not on the PATH, uv finds or downloads one.
+$(ESTIMATOR_ENV): requirements/estimator.txt
+	@echo "Setting up .venv-estimator, with TensorFlow 2.15." >&2
+	@test -x $(ESTIMATOR_PY) || python3.11 -m venv .venv-estimator 2>/dev/null || { \
+		$(MAKE) --no-print-directory install && $(PY) $(PIP) uv && \
+		$(PY) -m uv venv --quiet --clear --seed --python=3.11 .venv-estimator; } >&2
+	@$(ESTIMATOR_PY) $(PIP) -r $< $(if $(CUDA),'tensorflow[and-cuda]') >&2
+	@touch $@ .venv-estimator/.installed
+
+$(BENCHMARK_ENV): requirements/benchmark.txt
+	@test -x .venv-benchmark/bin/python || $(PYTHON) -m venv .venv-benchmark
+	@.venv-benchmark/bin/python $(PIP) -r $< >&2
+	@touch $@

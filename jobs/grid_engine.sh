@@ -1,0 +1,18 @@
+#!/bin/bash
+# From the checkout, after `make install CUDA=1 fetch-data`:
+#
+#   qsub jobs/grid_engine.sh [RECIPE [FLAGS...]]
+#
+# With -notify, the run saves before it is suspended or killed. Submit it again to resume.
+#
+#$ -N recipe
+#$ -S /bin/bash
+#$ -cwd
+#$ -j y
+#$ -V
+#$ -l gpu=1
+#$ -notify
+
+# The warnings would kill this shell, so Python must take its place. A plain `gpu=1` names no
+# card: the recipe claims a free one, and waits if another job is still letting go of it.
+exec "${RECIPES_PYTHON:-.venv/bin/python}" -m "recipes.${1:-shakespeare}" --gpu_wait=60 "${@:2}"

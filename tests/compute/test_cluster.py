@@ -1,0 +1,58 @@
+"""Two hosts in two network namespaces. The second cannot see the chief's run folder."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support import TINY, assert_same_losses, checkpoints, read_until, results, wait_until
+
+
+def start(hosts, index, name, folder, *flags):
+    config = {"cluster": {"worker": [f"{host.address}:2222" for host in hosts]}}
+    config["task"] = {"type": "worker", "index": index}
+    flags = [*TINY[name], "--train_steps=20", f"--model_dir={folder}", "--noxla", *flags]
+    environ = os.environ | {"TF_CONFIG": json.dumps(config)}
+    hiding = folder if index else None
+    return hosts[index].python("-m", f"recipes.{name}", *flags, env=environ, hiding=hiding)
+
+
+def finish(processes, status=0):
+    logs = [process.communicate(timeout=120) for process in processes]
+    assert [process.returncode for process in processes] == [status] * len(logs), logs
+    return logs
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["shakespeare", *(pytest.param(n, marks=pytest.mark.slow) for n in ("chatbot", "census"))],
+)
+def test_two_hosts_train_as_one_does(hosts, tmp_path, reference, recipe, name):
+    _, (second_out, _) = finish([start(hosts, i, name, tmp_path, "--xla") for i in (0, 1)])
+    assert second_out == ""
+    assert results(tmp_path)["devices"] == [f"{host.address}:2222 CPU:0" for host in hosts]
+    assert_same_losses(tmp_path, reference(name))
+    here = recipe(name, "--mode=eval", f"--model_dir={tmp_path}").json
+    assert here["loss"] == pytest.approx(results(tmp_path)["test"]["loss"], abs=1e-5)
+
+
+def test_a_peer_that_never_comes_is_named(hosts, tmp_path):
+    ((_, log),) = finish([start(hosts, 0, "census", tmp_path, "--peer_wait=2")], status=1)
+    assert f"{hosts[1].address}:2222 did not join" in log
+
+
+def test_a_dead_peer_is_named_and_the_run_resumes(hosts, tmp_path):
+    endless = ("census", tmp_path, "--train_steps=999999")
+    chief, second = (start(hosts, i, *endless) for i in (0, 1))
+    wait_until(lambda: checkpoints(tmp_path))
+    second.kill()
+    ((_, log),) = finish([chief], status=1)
+    assert f"Lost {hosts[1].address}:2222" in log
+
+    before = checkpoints(tmp_path)[-1]
+    chief, second = (start(hosts, i, *endless) for i in (0, 1))
+    assert "Resuming" in read_until(second.stderr, "Weights on")
+    second.send_signal(signal.SIGTERM)  # A signal to either host saves and stops both.
+    finish([chief, second], status=143)
+    assert checkpoints(tmp_path)[-1] > before

@@ -1,0 +1,107 @@
+"""Most tests run a recipe inside this process, on three logical CPUs, to spare its start-up."""
+
+import functools
+import io
+import json
+import os
+import runpy
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import ROOT, TINY
+from tools.network import NoNamespaces, two_hosts
+
+# No test may depend on the machine's scheduler, cards or data, or reach the network.
+for name in list(os.environ):
+    if name.startswith(("SLURM_", "SGE_", "PBS_", "LSB_", "KUBERNETES_", "RECIPES_", "TF_CONFIG")):
+        del os.environ[name]
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["PYTHONPATH"] = str(ROOT)
+
+from common.backend import tf  # noqa: E402
+from common.compute import local  # noqa: E402
+from common.devices import DeviceSettings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+local.configure(DeviceSettings())
+local.take_devices(DeviceSettings(cpu_replicas=3))
+tf.config.list_logical_devices()
+
+
+@pytest.fixture(autouse=True)
+def private_folders(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+    monkeypatch.setenv("RECIPES_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def logical_cpus(settings):
+    return {f"CPU:{i}": f"CPU:{i}" for i in range(settings.cpu_replicas or 1)}
+
+
+@pytest.fixture(scope="session")
+def recipe():
+    """Runs `python -m recipes.NAME` here. XLA is off unless a flag says --xla."""
+
+    def run(name, *flags, stdin="", status=0):
+        out, err, code = io.StringIO(), io.StringIO(), 0
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(local, "take_devices", logical_cpus)
+            patch.setattr(local, "configure", lambda settings: None)
+            patch.delitem(sys.modules, f"recipes.{name}", raising=False)
+            patch.setattr(sys, "argv", [name, "--noxla", *map(str, flags)])
+            for stream, value in (("stdin", io.StringIO(stdin)), ("stdout", out), ("stderr", err)):
+                patch.setattr(sys, stream, value)
+            try:
+                runpy.run_module(f"recipes.{name}", run_name="__main__", alter_sys=True)
+            except SystemExit as stop:
+                code = stop.code
+        assert code == status, err.getvalue()
+        return Outcome(code, out.getvalue(), err.getvalue())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("REAL_DATA", ROOT.parent / "shared/data"))
+    if not (folder / "census/adult.data").exists():
+        pytest.skip(f"the real data sets are not in {folder}; set REAL_DATA to their folder")
+    return folder
+
+
+@pytest.fixture
+def hosts():
+    try:
+        with two_hosts() as pair:
+            yield pair
+    except NoNamespaces as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.fixture(scope="session")
+def reference(recipe, tmp_path_factory):
+    """The folder of a recipe's tiny run of 20 steps on one device. Copy it before changing it."""
+
+    @functools.cache
+    def train(name):
+        folder = tmp_path_factory.mktemp(name)
+        recipe(name, *TINY[name], "--train_steps=20", f"--model_dir={folder}")
+        return folder
+
+    return train

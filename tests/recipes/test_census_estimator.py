@@ -1,0 +1,98 @@
+"""Runs the real Estimator, in the environment that `make test-estimator` builds."""
+
+import json
+import shutil
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+
+from common.backend import tf
+from common.datasets.synthetic import synthetic_census
+from tests.support import ROOT, read_until, results
+
+pytestmark = pytest.mark.estimator
+
+
+def start(folder, *flags):
+    command = [ROOT / ".venv-estimator/bin/python", "-m", "recipes.census_estimator"]
+    command += ["--data=builtin", f"--model_dir={folder}", *flags]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def run(folder, *flags):
+    process = start(folder, *flags)
+    out, log = process.communicate(timeout=180)
+    assert process.returncode == 0, log
+    return out, log
+
+
+def weights(folder):
+    reader = tf.train.load_checkpoint(folder / "estimator")
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("estimator")
+    run(folder, "-te", "3", "-ed", folder / "out", "-inter", "3")
+    return folder
+
+
+def test_it_trains_evaluates_predicts_and_exports(trained, tmp_path):
+    assert results(trained)["test"]["auc"] > 0.85
+    assert results(trained)["train"]["loss"] == pytest.approx(
+        results(trained)["test"]["loss"], abs=0.1
+    )
+    assert json.loads(run(trained, "--mode=eval")[0]) == results(trained)["test"]
+
+    person = {name: values[0] for name, values in synthetic_census(1).items()}
+    (tmp_path / "f").write_text(", ".join(map(str, person.values())))
+    predicted = run(trained, "--mode=predict", f"--data={tmp_path}/f")[0].split(",")[-1]
+    example = tf.train.Example()
+    for name, value in person.items():
+        if isinstance(value, str):
+            example.features.feature[name].bytes_list.value.append(value.encode())
+        else:
+            example.features.feature[name].float_list.value.append(value)
+    model = tf.saved_model.load(next((trained / "out").iterdir()))
+    served = model.signatures["predict"](examples=tf.constant([example.SerializeToString()]))
+    assert served["logistic"].numpy().item() == pytest.approx(float(predicted), abs=1e-5)
+
+
+def test_stopped_and_resumed_it_ends_the_same(trained, tmp_path):
+    process = start(tmp_path, "-te", "3")
+    read_until(process.stderr, "loss")
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(60) == 143
+    assert "Resuming" in run(tmp_path)[1]
+    np.testing.assert_equal(weights(tmp_path), weights(trained))
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    next(folder.glob("estimator/model.ckpt-1200.data*")).write_bytes(b"oops")
+    assert "from step 800" in run(folder)[1]
+    np.testing.assert_equal(weights(folder), weights(trained))
+
+
+def test_on_two_devices_the_saver_stays_on_the_cpu(tmp_path):
+    run(tmp_path, "--cpu_replicas=2", "--train_steps=300")
+    assert results(tmp_path)["devices"] == ["CPU:0", "CPU:1"]
+    assert results(tmp_path)["test"]["auc"] > 0.8
+    meta = tf.compat.v1.MetaGraphDef.FromString(
+        (tmp_path / "estimator/model.ckpt-300.meta").read_bytes()
+    )
+    nodes = meta.graph_def.node
+    assert any(node.device.endswith("CPU:1") for node in nodes)
+    saving = [n for n in nodes if n.name == "save/Const" or n.op in ("SaveV2", "RestoreV2")]
+    assert {node.device.rpartition("device:")[2] for node in saving} == {"CPU:0"}
+
+
+def test_a_format_1_run_still_scores_the_same_and_resumes(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1/census_estimator", tmp_path / "run")
+    assert json.loads(run(folder, "--mode=eval")[0]) == pytest.approx(
+        results(folder)["test"], abs=1e-4
+    )
+    assert "from step 20" in run(folder, "--train_steps=21")[1]

@@ -1,0 +1,92 @@
+import math
+
+import numpy as np
+import pytest
+
+from common.datasets.dialogues import read_pairs
+from common.features.buckets import each_once
+from common.features.subwords import PAD, Subwords
+from recipes.chatbot import Settings, encode, training_batches
+from tests.support import SAMPLES, TINY, python, results
+
+PAIRS = read_pairs(SAMPLES / "dialogues.tsv")
+
+
+@pytest.fixture(scope="module")
+def folder(recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bot")
+    flags = [*TINY["chatbot"], "--rnn_units=48", "--embedding_dim=32", "--vocab_size=400"]
+    flags += ["--batch_size=16", "--learning_rate=0.01", "--train_steps=250"]
+    recipe("chatbot", *flags, f"--model_dir={folder}")
+    return folder
+
+
+@pytest.fixture
+def chat(recipe, folder):
+    def replies(prompts, *flags):
+        typed = "".join(f"{prompt}\n" for prompt in prompts)
+        outcome = recipe("chatbot", "--mode=chat", f"--model_dir={folder}", *flags, stdin=typed)
+        return outcome.out.splitlines()
+
+    return replies
+
+
+@pytest.mark.parametrize("flag", ["--beam_width=4", "--beam_width=1", "--temperature=0.2"])
+def test_it_answers_the_question(chat, folder, flag):
+    prompts, expected = zip(*PAIRS, strict=True)
+    assert np.mean(np.array(chat(prompts, flag)) == expected) > 0.8
+    scores = results(folder)["test"]
+    assert scores["shuffled_bits_per_byte"] > scores["bits_per_byte"]
+
+
+def test_odd_input_gets_one_line_each_and_a_transcript(chat, tmp_path):
+    prompts = ["", "word " * 50_000, "你好吗 🙂", "\x1b[2J\ttab"]
+    replies = chat(prompts, f"--transcript={tmp_path}/log", "--temperature=9", "--top_p=1")
+    assert len(replies) == len(prompts)
+    assert all(reply.strip() and reply.isprintable() for reply in replies)
+    assert [line.split("\t")[1] for line in (tmp_path / "log").read_text().splitlines()] == replies
+
+
+def test_it_never_talks_from_random_weights(recipe, tmp_path):
+    outcome = recipe("chatbot", "--mode=chat", f"--model_dir={tmp_path}", stdin="Hi\n", status=1)
+    assert outcome.out == ""
+    assert "Train one with" in outcome.err
+
+
+def test_bits_a_byte_count_all_of_a_long_reply(recipe, folder, tmp_path):
+    reply = "Zoë has tea. " * 30 + "Yes."
+    (tmp_path / "f").write_text(f"Hello\t{reply}\n")
+    scores = recipe(
+        "chatbot", "--mode=eval", f"--model_dir={folder}", f"--eval_data={tmp_path}/f"
+    ).json
+    tokens = len(Subwords((folder / "assets/tokenizer.model").read_bytes()).encode([reply])[0]) + 1
+    bits = scores["loss"] * tokens / math.log(2)
+    assert scores["bits_per_byte"] == pytest.approx(bits / (len(reply.encode()) + 1))
+    assert scores["perplexity"] == pytest.approx(math.exp(scores["loss"]))
+
+
+def test_every_mask_is_one_that_cudnn_accepts():
+    from keras.src.backend.tensorflow.rnn import _assert_valid_mask
+
+    subwords = Subwords(Subwords.learn([text for pair in PAIRS for text in pair], 320))
+    pairs = [("", "Yes?"), *PAIRS * 10]
+    batch_at, per_epoch = training_batches(pairs, subwords, Settings(batch_size=8))
+    batches = [*map(batch_at, range(per_epoch)), *each_once(*encode(pairs, subwords, 32))]
+    for prompts, _ in batches:
+        _assert_valid_mask(prompts != PAD)
+    assert sum((prompts[:, 1] == PAD).sum() for prompts, _ in batches) > 10  # The risky rows.
+
+
+def test_the_export_gives_the_same_replies_without_our_code(recipe, chat, folder, tmp_path):
+    recipe("chatbot", "--mode=export", f"--model_dir={folder}", f"--export_dir={tmp_path}")
+    code = """if True:
+        import sys, sentencepiece, tensorflow as tf
+        model = tf.saved_model.load(".")
+        tokenizer = sentencepiece.SentencePieceProcessor("tokenizer.model")
+        for prompt in sys.argv[1:]:
+            reply = model.reply(tf.constant(tokenizer.encode(prompt), tf.int32))["reply"]
+            print(tokenizer.decode(reply.numpy().tolist()))
+    """
+    prompts = ["Is the jam fresh?", "Thanks for the tea!", "What now?", ""]
+    done = python("-I", "-c", code, *prompts, cwd=tmp_path)
+    assert done.stdout.splitlines() == chat(prompts), done.stderr

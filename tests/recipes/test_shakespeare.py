@@ -1,0 +1,81 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from common.runs.folder import RunFolder
+from common.runs.run import Run
+from recipes.shakespeare import Settings, load, surprise, training_batches
+from tests.support import TINY, python, results
+
+VERSE = "月が出た🌙山の上🏔月が沈む"  # No space, no newline, and characters beyond 16 bits.
+
+
+@pytest.fixture(scope="module")
+def poet(recipe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("poet")
+    (folder / "verse.txt").write_text(VERSE * 200)
+    flags = [*TINY["shakespeare"], f"--data={folder}/verse.txt", "--cell=gru", "--num_layers=2"]
+    recipe(
+        "shakespeare", *flags, "--train_steps=80", "--learning_rate=0.03", f"--model_dir={folder}"
+    )
+    return lambda *flags: recipe("shakespeare", f"--model_dir={folder}", *flags)
+
+
+def test_it_learns_any_unicode_text(poet):
+    sample = poet("--mode=sample", f"--prompt={VERSE[:4]}", "--temperature=0", "--length=140")
+    assert sample.out == VERSE * 12 + "\n"
+
+
+def test_unseen_characters_in_a_prompt_are_skipped_with_a_warning(poet):
+    sample = poet("--mode=sample", "--prompt=月がX出", "--top_k=1", "--length=3")
+    assert sample.out == "月がX出た🌙山\n"
+    assert "never seen 'X'" in sample.err
+
+
+def test_the_seed_decides_the_sample(poet):
+    a, b, c = (poet("--mode=sample", "--temperature=5", f"--seed={s}").out for s in (1, 1, 2))
+    assert a == b != c
+
+
+def test_the_export_writes_the_same_without_our_code(poet, tmp_path):
+    poet("--mode=export", f"--export_dir={tmp_path}", "--temperature=3", "--length=120")
+    code = """if True:
+        import sys, tensorflow as tf
+        model = tf.saved_model.load(".")
+        print(model.signatures["serving_default"](tf.constant("月X"))["text"].numpy().decode())
+        print(model.generate("", length=9, seed=4, top_p=0.5)["text"].numpy().decode())
+        assert "common" not in sys.modules
+    """
+    expected = poet("--mode=sample", "--temperature=3", "--length=120", "--prompt=月X").out
+    expected += poet("--mode=sample", "--temperature=3", "--length=9", "--seed=4", "--top_p=.5").out
+    done = python("-I", "-c", code, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, expected), done.stderr
+
+
+def test_evaluation_scores_every_character_once(recipe, reference, tmp_path):
+    folder, text = reference("shakespeare"), "The well was dry.\n" * 17
+    (tmp_path / "f").write_text(text)
+    scores = recipe(
+        "shakespeare", "--mode=eval", f"--model_dir={folder}", f"--eval_data={tmp_path}/f"
+    )
+    settings = Settings(rnn_units=16, embedding_dim=8)
+    model, characters = load(settings, Run(settings, RunFolder(folder, "shakespeare"), None))
+    ids = characters.encode("\n" + text).astype(np.int32)[None]
+    loss = np.mean(surprise(model, ids, model.blank_state(1))[0])
+    assert scores.json == pytest.approx({"loss": loss, "bits_per_char": loss / np.log(2)}, rel=1e-5)
+    default = recipe("shakespeare", "--mode=eval", f"--model_dir={folder}").json
+    assert default == pytest.approx(results(folder)["test"])
+
+
+def test_each_row_reads_on_where_it_stopped():
+    batch_at, per_epoch = training_batches(np.arange(1000), Settings(batch_size=4, seq_length=10))
+    windows = [batch_at(step)[0] for step in range(per_epoch)]
+    assert all((a[:, -1] == b[:, 0]).all() for a, b in itertools.pairwise(windows))
+    assert sorted(np.concatenate([w[:, 1:] for w in windows], axis=None)) == list(range(1000))
+    assert batch_at(per_epoch)[1].all()
+
+
+def test_a_text_too_short_says_how_much_is_needed(recipe, tmp_path):
+    outcome = recipe("shakespeare", TINY["shakespeare"][0], f"--model_dir={tmp_path}", status=1)
+    assert "needs 2,276 characters" in outcome.err
