@@ -77,7 +77,7 @@ lint: $(ENV) ## Check style and types
 benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes beside Keras, PyTorch and trees
 	@$(PY) -m benchmarks.speed $(ARGS)
 
-benchmark-quality: $(ENV) ## Train each recipe with its defaults, and report scores, time and memory
+benchmark-quality: $(ENV) $(BENCHMARK_ENV) ## Train each recipe with its defaults, and report scores, time and memory
 	@$(PY) -m benchmarks.quality $(ARGS)
 
 benchmark-remote: $(ENV) ## Measure what a slow network costs --remote (as root)

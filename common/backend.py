@@ -11,9 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-__all__ = ["LOCAL_CPU", "keras", "quiet", "tf"]
-
-LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+__all__ = ["keras", "local_cpu", "quiet", "tf"]
 
 if any(word.startswith("--log_device_placement") for word in sys.argv):
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")  # Placements are logged as INFO.
@@ -51,3 +49,10 @@ with quiet():
 if not _VERBOSE:
     tf.get_logger().setLevel(logging.ERROR)
     logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+def local_cpu() -> str:
+    """The full name of this process's CPU, whose job and task change when it joins a cluster."""
+    from tensorflow.python.eager import context
+
+    return context.context().host_address_space() + "/device:CPU:0"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common import console
-from common.backend import LOCAL_CPU, tf
+from common.backend import local_cpu, tf
 from common.errors import UserError
 from common.layers import recurrent
 from common.settings import RunSettings
@@ -18,7 +18,7 @@ from common.settings import RunSettings
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
     """Build the model to export in here: on this CPU, in float32, whatever trained it."""
-    with tf.device(LOCAL_CPU), recurrent.portable():
+    with tf.device(local_cpu()), recurrent.portable():
         yield
 
 
@@ -52,7 +52,7 @@ def save(
     signatures = {"serving_default": next(iter(functions.values())), **functions}
     target.mkdir(parents=True, exist_ok=True)
     with scope(), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        options = tf.saved_model.SaveOptions(experimental_io_device=LOCAL_CPU)
+        options = tf.saved_model.SaveOptions(experimental_io_device=local_cpu())
         tf.saved_model.save(module, scratch, signatures, options)
         for name, content in (files or {}).items():
             Path(scratch, name).write_bytes(content)

@@ -185,8 +185,7 @@ def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any,
         logits, _, flat = model.decode(tf.reshape(ids, [-1, 1]), *both, flat)
         prompted, unprompted = tf.nn.log_softmax(logits[::2, 0]), tf.nn.log_softmax(logits[1::2, 0])
 
-        history = tf.concat([tf.tile(prompt[None], [beams, 1]), said], axis=1)
-        repeats = decoding.repeats(history, settings.no_repeat_ngram, len(subwords))
+        repeats = decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
         empty = subwords.blank & (tf.shape(said)[1] == 1)  # END is blank too.
         prompted = tf.where(repeats | empty | subwords.unspeakable, NEVER, prompted)
 

@@ -39,6 +39,18 @@ def private_folders(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("RECIPES_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
 
 
+@pytest.fixture(autouse=True)
+def private_collective_groups(monkeypatch):
+    """A process normally has one strategy. Those of one test must not meet an earlier one's."""
+    real = tf.distribute.MirroredStrategy.__init__
+
+    def init(strategy, devices):
+        tf.distribute.MirroredStrategy._collective_key_base += 1000
+        real(strategy, devices)
+
+    monkeypatch.setattr(tf.distribute.MirroredStrategy, "__init__", init)
+
+
 @dataclass
 class Outcome:
     status: int

@@ -32,11 +32,11 @@ class Cluster(Hosts):
             f"anyone who can reach {addresses[self.index]} can run code as you. "
             "Train across hosts only on a network that you trust."
         )
-        _require_free(addresses[self.index])
-        threading.Thread(target=self._watch, args=(patience,), daemon=True).start()
+        self._wait_for_peers(addresses[self.index], patience)
         task = {"type": "worker", "index": self.index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
         self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        threading.Thread(target=self._watch, daemon=True).start()
         if len(self.strategy.extended.worker_devices) != len(devices):
             raise UserError("Across hosts, each process has one CPU device. Drop --cpu_replicas.")
         self._device = f"/job:worker/replica:0/task:{self.index}/device:CPU:0"
@@ -69,30 +69,36 @@ class Cluster(Hosts):
         words = np.frombuffer(padded, np.int64)
         return self._sum(words, len(words)).numpy().tobytes()[:size]
 
-    def _unreachable(self) -> set[str]:
-        with ThreadPoolExecutor() as pool:
-            answers = zip(self._peers, pool.map(_answers, self._peers), strict=True)
-            return {peer for peer, answered in answers if not answered}
+    def _wait_for_peers(self, ours: str, patience: float) -> None:
+        """Holds our port, so that the peers can see us too, until TensorFlow takes it over."""
+        try:
+            listener = socket.create_server(("", int(ours.rpartition(":")[2])))
+        except OSError as error:
+            raise UserError(
+                f"Cannot listen on {ours}: {error.strerror}. Use another port."
+            ) from None
+        absent, deadline = self._peers, time.monotonic() + patience
+        with listener:
+            while absent := _unreachable(absent):
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"{', '.join(absent)} did not join in {patience:g} s.\nStart the same "
+                        "command there and check that the port is open, or raise --peer_wait."
+                    )
+                time.sleep(0.2)
 
-    def _watch(self, patience: float) -> None:
-        started = time.monotonic()
-        last_seen: dict[str, float] = {}
-        while not self._closed.wait(1):
-            silent, now = self._unreachable(), time.monotonic()
+    def _watch(self) -> None:
+        last_seen = dict.fromkeys(self._peers, time.monotonic())
+        while not self._closed.wait(2):
+            silent, now = _unreachable(self._peers), time.monotonic()
             last_seen |= {peer: now for peer in self._peers if peer not in silent}
-            if self._closed.is_set():
-                return
-            if (absent := silent - last_seen.keys()) and now - started > patience:
-                errors.abort(
-                    f"{', '.join(sorted(absent))} did not join in {patience:g} s.\nStart the same "
-                    "command there and check that the port is open, or raise --peer_wait."
-                )
-            if lost := {p for p in silent if now - last_seen.get(p, now) > SILENCE_SECONDS}:
+            lost = [peer for peer in silent if now - last_seen[peer] > SILENCE_SECONDS]
+            if lost and not self._closed.is_set():
                 errors.abort(_lost(lost))
 
     def check(self) -> None:
         time.sleep(1)  # A dying process may not have closed its port yet.
-        if lost := self._unreachable():
+        if lost := _unreachable(self._peers):
             errors.abort(_lost(lost))  # A normal exit would wait for that peer.
 
     def close(self) -> None:
@@ -100,9 +106,9 @@ class Cluster(Hosts):
         self._closed.set()
 
 
-def _lost(peers: set[str]) -> str:
+def _lost(peers: list[str]) -> str:
     return (
-        f"Lost {', '.join(sorted(peers))}. The last checkpoint is whole.\n"
+        f"Lost {', '.join(peers)}. The last checkpoint is whole.\n"
         f"To resume, run this on every host: {command.to_resume()}"
     )
 
@@ -116,10 +122,7 @@ def _answers(address: str) -> bool:
     return True
 
 
-def _require_free(address: str) -> None:
-    try:
-        socket.create_server(("", int(address.rpartition(":")[2]))).close()
-    except OSError as error:
-        raise UserError(
-            f"Cannot listen on {address}: {error.strerror}. Use another port."
-        ) from None
+def _unreachable(peers: list[str]) -> list[str]:
+    with ThreadPoolExecutor() as pool:
+        answers = zip(peers, pool.map(_answers, peers), strict=True)
+        return [peer for peer, answered in answers if not answered]

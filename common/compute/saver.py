@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from common.backend import LOCAL_CPU, tf
+from common.backend import local_cpu, tf
 from common.errors import UserError
 
 
@@ -48,6 +48,6 @@ class Saver:
                     "Undo the change to the model, choose another --model_dir, or pass --clean."
                 )
         for name, variable in self._variables.items():
-            with tf.device(LOCAL_CPU):
+            with tf.device(local_cpu()):
                 value = tf.constant(values[name])
             variable.assign(value)

@@ -59,6 +59,8 @@ class TrainStep:
             raise ValueError("Keras clips before the all-reduce. Use train_step's `clip_norm`.")
         self.hardware, self.model, self.optimizer = hardware, model, optimizer
         self._loss_fn, self._clip_norm = loss_fn, clip_norm
+        # Keras 3 has no switch for gradients that have been through the all-reduce already.
+        optimizer._all_reduce_sum_gradients = list
         with hardware.scope():
             optimizer.build(model.trainable_variables)
             self._scale = LossScale()
@@ -203,9 +205,13 @@ class TrainStep:
         return [gradient * factor for gradient in sums], norm
 
     def _update(self, gradients: list[Any], norm: tf.Tensor) -> tf.Tensor:
-        """Runs outside `strategy.run`, where Keras makes no second all-reduce."""
+        """Returns the learning rate that it used."""
+        weights, strategy = self.model.trainable_variables, self.hardware.strategy
         rate = tf.cast(tf.identity(self.optimizer.learning_rate), tf.float32)
-        apply = functools.partial(self.optimizer.apply, gradients, self.model.trainable_variables)
+
+        def apply() -> None:
+            strategy.run(lambda ours: self.optimizer.apply(ours, weights), (gradients,))
+
         if self.hardware.mixed_precision:
             self._scale.apply_if(tf.math.is_finite(norm), apply)
         else:

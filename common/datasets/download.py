@@ -7,7 +7,7 @@ from pathlib import Path
 
 import requests
 
-from common.runs import atomic
+from common import atomic
 
 TIMEOUT_SECONDS = 5
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 
@@ -18,10 +20,11 @@ class Splits(Generic[T]):
     fingerprint: str  # Of the training and validation splits' contents.
 
 
-def fingerprint(parts: Iterable[str]) -> str:
+def fingerprint(parts: Iterable[str | np.ndarray]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         for start in range(0, len(part), 1 << 20):
-            digest.update(part[start : start + (1 << 20)].encode())
+            piece = part[start : start + (1 << 20)]
+            digest.update(piece.encode() if isinstance(piece, str) else piece.tobytes())
         digest.update(b"\0")
     return digest.hexdigest()[:16]

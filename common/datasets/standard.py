@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from common import console
-from common.backend import LOCAL_CPU, tf
+from common.backend import local_cpu, tf
 from common.datasets import builders  # noqa: F401 (Registers them with TFDS.)
 from common.datasets.download import Unavailable, download
 from common.errors import UserError
@@ -127,7 +127,7 @@ def by_name(name: str, settings: RunSettings) -> Any:
 
 def batches(builder: Any, split: str) -> Iterator[dict[str, Any]]:
     """A split's examples, in a fixed order, as large batches of NumPy columns."""
-    with tf.device(LOCAL_CPU):
+    with tf.device(local_cpu()):
         config = tfds.ReadConfig(try_autocache=False)
         dataset = builder.as_dataset(split, batch_size=4096, read_config=config)
         found = list(tfds.as_numpy(dataset))
@@ -135,6 +135,7 @@ def batches(builder: Any, split: str) -> Iterator[dict[str, Any]]:
 
 
 def _builder(name: str, data_dir: str) -> Any:
+    data_dir = data_dir or os.environ.get("TFDS_DATA_DIR", "")
     return tfds.builder(name, data_dir=os.path.expanduser(data_dir) or None)
 
 
@@ -159,5 +160,5 @@ def _prepare(builder: Any, raw: Path | None) -> None:
     console.say(f"Preparing {builder.name} in {builder.data_dir_root}, for this and later runs.")
     tfds.disable_progress_bar()
     config = tfds.download.DownloadConfig(manual_dir=raw, try_download_gcs=False)
-    with tf.device(LOCAL_CPU), contextlib.redirect_stdout(io.StringIO()):  # TFDS chats there.
+    with tf.device(local_cpu()), contextlib.redirect_stdout(io.StringIO()):  # TFDS chats there.
         builder.download_and_prepare(download_config=config)

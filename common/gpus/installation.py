@@ -38,7 +38,8 @@ def installation_problem() -> Obstacle | None:
     if not build.get("is_cuda_build"):
         cause = "this TensorFlow is a CPU-only build"
         return Obstacle("cpu_build", cause, f"Uninstall it. {_INSTALL}")
-    cuda, cudnn = (str(build[key]).split(".")[0] for key in ("cuda_version", "cudnn_version"))
+    versions = {"cuda_version": "12", "cudnn_version": "9"}  # Of 2.22, which does not record them.
+    cuda, cudnn = (str(build.get(key, usual)).split(".")[0] for key, usual in versions.items())
     needed = (f"libcudart.so.{cuda}", f"libcublas.so.{cuda}", f"libcudnn.so.{cudnn}")
     if missing := [name for name in needed if not _can_load(name, package.parent)]:
         cause = f"CUDA libraries are missing ({', '.join(missing)})"

@@ -6,6 +6,7 @@ easy to carry between batches, to reorder in a beam search and to export.
 
 import contextlib
 import contextvars
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -65,7 +66,9 @@ class _Recurrent(keras.layers.Layer):
         parts = tf.split(tf.cast(state, dtype), self._parts, axis=1)
         if _uses_cudnn():
             inputs = inputs if table is None else tf.gather(table, inputs)
-            outputs, *parts = self.stock(inputs, initial_state=parts, mask=mask)
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                # Keras warns that the mask goes no further, which is as we want it.
+                outputs, *parts = self.stock(inputs, initial_state=parts, mask=mask)
             return outputs, tf.concat(parts, axis=1)
 
         kernel, recurrent, bias = (tf.cast(w, dtype) for w in self.stock.cell.weights)

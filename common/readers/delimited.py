@@ -30,14 +30,18 @@ def _parse(lines: Iterable[str], delimiter: str, quoted: bool, path: str = "") -
     """Leaves out blank rows."""
     padding = re.compile(rf'(?<=") +(?={re.escape(delimiter)}|$)')
 
-    def unpadded(line: str) -> str:
+    def unpadded() -> Iterator[str]:
         """Drops the spaces after a closing quote, which the csv module refuses."""
-        if not quoted or '" ' not in line:
-            return line
-        return padding.sub(lambda m: m[0] if line.count('"', 0, m.start()) % 2 else "", line)
+        quotes = 0  # So far. After an odd number, a cell is open.
+        for line in lines:
+            for match in reversed([*padding.finditer(line)]) if quoted and '" ' in line else ():
+                if (quotes + line.count('"', 0, match.start())) % 2 == 0:
+                    line = line[: match.start()] + line[match.end() :]
+            quotes += line.count('"')
+            yield line + "\n"
 
     reader = csv.reader(
-        (unpadded(line) + "\n" for line in lines),
+        unpadded(),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,

@@ -105,8 +105,29 @@ def connect(settings: DeviceSettings) -> Connection:
     console.say(f"Computing on the {offer.label} of {settings.remote}: --remote asks for it.")
     if "GPU" not in offer.device:
         console.warn(f"the worker offers no GPU, because {offer.why_not_gpu}")
-    with loopback.only(), quiet():  # The client opens a TensorFlow port too.
-        tf.config.experimental_connect_to_cluster(
-            tf.train.ClusterSpec({"worker": [remote.address]})
-        )
+    _join(remote.address)
     return remote
+
+
+def _join(worker: str) -> None:
+    """`tf.config.experimental_connect_to_cluster`, in two moves.
+
+    The client opens a TensorFlow port too. That function would leave it open to all, with every
+    Python thread frozen, until the worker answered. So this starts alone, closes the port, and
+    only then adds the worker.
+    """
+    from tensorflow.python.eager import context
+
+    def cluster(**others: list[str]) -> tf.train.ServerDef:
+        jobs = tf.train.ClusterSpec({"localhost": [ours], **others}).as_cluster_def()
+        config = context.context().config
+        return tf.train.ServerDef(
+            cluster=jobs, job_name="localhost", protocol="grpc", default_session_config=config
+        )
+
+    ours = f"127.0.0.1:{protocol.free_port()}"
+    with quiet():
+        context.ensure_initialized()
+        context.set_server_def(cluster())
+    loopback.close_ports_to_other_hosts()
+    context.update_server_def(cluster(worker=[worker]))

@@ -10,7 +10,6 @@ import ipaddress
 import os
 import socket
 import sys
-import threading
 from collections.abc import Iterator
 
 from common import console
@@ -55,27 +54,10 @@ def _confine() -> None:
                 connection.shutdown(socket.SHUT_RDWR)
 
 
-@contextlib.contextmanager
-def only() -> Iterator[None]:
-    """Ports that the block opens are closed to other hosts within milliseconds."""
+def close_ports_to_other_hosts() -> None:
+    """Call this as soon as a server has started."""
     if sys.platform != "linux":
-        _cannot("this is not Linux")
-        yield
-        return
-    done = threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.001):
-            with contextlib.suppress(OSError):  # The last pass, below, reports it.
-                _confine()
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
+        return _cannot("this is not Linux")
     try:
         _confine()
     except OSError as error:

@@ -7,6 +7,7 @@ and each end sends an empty line every few seconds to show that it is alive.
 
 import dataclasses
 import re
+import socket
 
 from common.errors import UserError
 
@@ -32,3 +33,8 @@ def split_address(address: str) -> tuple[str, int]:
     if not match or not 0 < int(match[3]) < 65536:
         raise UserError(f"--remote={address} must be HOST:PORT or ssh://[USER@]HOST[:PORT].")
     return match[1] or match[2], int(match[3])
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]

@@ -6,28 +6,27 @@ It prints one line of JSON once it listens, and ends when its standard input doe
 import json
 import os
 import signal
-import socket
 import sys
 
 from common.backend import quiet, tf
 from common.gpus.cores import usable_cores
-from common.remote import loopback
+from common.remote import loopback, protocol
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = protocol.free_port()
     config = tf.compat.v1.ConfigProto(
         allow_soft_placement=True,
         inter_op_parallelism_threads=max(usable_cores(), 2),
         intra_op_parallelism_threads=usable_cores(),
         gpu_options={"allow_growth": True},
     )
-    with loopback.only(), quiet():
+    with quiet():
         gpus = len(tf.config.list_physical_devices("GPU"))
         cluster = {"worker": [f"127.0.0.1:{port}"]}
         _server = tf.distribute.Server(cluster, "worker", 0, config=config)
+    loopback.close_ports_to_other_hosts()
     print(json.dumps({"port": port, "tensorflow": tf.__version__, "gpus": gpus}), flush=True)
     sys.stdin.read()
     os._exit(0)  # TensorFlow's server has no way to stop.

@@ -4,7 +4,6 @@ import random
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 
 from common.devices import DeviceSettings
@@ -45,8 +44,7 @@ class Tunnel:
     """The worker ends when its input does, so even a killed client leaves nothing running."""
 
     def __init__(self, settings: DeviceSettings):
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            port = spare.getsockname()[1]
+        port = protocol.free_port()
         self.address = f"127.0.0.1:{port}"
         command = ssh_command(settings, port, random.SystemRandom().randrange(20000, 32000))
         if not shutil.which("ssh"):

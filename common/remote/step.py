@@ -7,7 +7,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from common.backend import LOCAL_CPU, tf
+from common.backend import local_cpu, tf
 from common.compute.step import Placed, TrainStep
 from common.remote.client import WORKER
 
@@ -68,7 +68,7 @@ class RemoteTrainStep(TrainStep):
 
     def _call(self, batches: list[list[bytes]]) -> None:
         started = time.monotonic()
-        with tf.device(LOCAL_CPU):
+        with tf.device(local_cpu()):
             serialized = tf.constant(batches)
         with tf.device(WORKER + "CPU:0"):
             serialized = tf.identity(serialized)

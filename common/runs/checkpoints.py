@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import console
+from common import atomic, console
 from common.errors import UserError
-from common.runs import atomic
 
 KEEP_LAST, KEEP_BEST = 3, 2
 _NAME = re.compile(r"step-(\d+)(\.best)?\.npz")

@@ -12,10 +12,9 @@ from typing import Any
 
 import filelock
 
-from common import command, console
+from common import atomic, command, console
 from common.compute.hosts import Hosts
 from common.errors import UserError
-from common.runs import atomic
 from common.runs.checkpoints import Checkpoints
 
 FORMAT = 1

@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common import command, console, flags
+from common import atomic, command, console, flags
 from common.backend import keras
 from common.compute.saver import Saver
 from common.compute.step import Placed, TrainStep
 from common.datasets.splits import Splits
 from common.devices import DeviceSettings
 from common.errors import UserError
-from common.runs import atomic
 from common.runs.folder import Record, RunFolder
 from common.runs.loop import Loop, Metrics
 from common.runs.summaries import Summaries

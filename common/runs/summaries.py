@@ -10,7 +10,7 @@ import numpy as np
 from tensorboard.plugins.pr_curve import metadata as pr_curve
 
 from common import console
-from common.backend import LOCAL_CPU, tf
+from common.backend import local_cpu, tf
 
 
 class Summaries:
@@ -22,7 +22,7 @@ class Summaries:
 
     @contextlib.contextmanager
     def _writing(self, split: str, step: int) -> Iterator[None]:
-        with tf.device(LOCAL_CPU):
+        with tf.device(local_cpu()):
             if split not in self._writers:
                 self._writers[split] = tf.summary.create_file_writer(str(self._folder / split))
             with self._writers[split].as_default(step):

@@ -24,7 +24,7 @@ def poet(recipe, tmp_path_factory):
 
 def test_it_learns_any_unicode_text(poet):
     sample = poet("--mode=sample", f"--prompt={VERSE[:4]}", "--temperature=0", "--length=140")
-    assert sample.out == VERSE * 12 + "\n"
+    assert sample.out == (VERSE * 12)[:144] + "\n"
 
 
 def test_unseen_characters_in_a_prompt_are_skipped_with_a_warning(poet):

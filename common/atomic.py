@@ -24,7 +24,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise UserError(
             f"Cannot write {path}: {error.strerror}.\n"
-            "Earlier checkpoints are unharmed. Put that right, then run the same command to resume."
+            "Nothing written earlier is harmed. Put that right, then run the same command again."
         ) from None
     finally:
         with contextlib.suppress(OSError):

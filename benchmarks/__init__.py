@@ -1,0 +1,1 @@
+"""Speed and quality, measured. docs/benchmarks.md has the current figures."""

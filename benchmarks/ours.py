@@ -1,0 +1,77 @@
+"""The recipes' own models and steps, as contenders."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import workloads as w
+from benchmarks.contest import Round, compete
+from common import devices
+from common.backend import keras, tf
+from common.compute.prefetch import prefetched
+from common.compute.step import Loss, TrainStep
+from common.features.characters import Characters
+from recipes import chatbot, shakespeare
+
+CHARS = shakespeare.Settings(embedding_dim=w.EMBEDDING, rnn_units=w.UNITS, dropout=0.0)
+
+
+def _train(step: TrainStep, batches: Sequence[Any]) -> float:
+    for batch in prefetched(lambda i: step.place(batches[i], 0, i), range(len(batches))):
+        step(batch)
+    return float(step.collect()[1])
+
+
+def char_rnn(cell: str) -> Round:
+    hardware = devices.connect(CHARS)
+    with hardware.scope():
+        model = shakespeare.CharRNN(w.SYMBOLS, replace(CHARS, cell=cell))
+        optimizer = keras.optimizers.Adam()
+
+    def loss_fn(windows: tf.Tensor, state: tf.Tensor) -> Loss:
+        losses, state = shakespeare.surprise(model, windows, state, training=True)
+        return Loss(losses, state=state)
+
+    step = hardware.train_step(loss_fn, model, optimizer, state=model.blank_state(w.ROWS))
+    return partial(_train, step, [w.char_windows()] * w.CHAR_STEPS)
+
+
+def sampling() -> Round:
+    hardware = devices.connect(CHARS)
+    characters = Characters(bytes(range(33, 32 + w.SYMBOLS)))
+    with hardware.scope():
+        model = shakespeare.CharRNN(len(characters), CHARS)
+    stream = shakespeare.writer(model, characters, hardware)
+    return lambda: len("".join(stream(replace(CHARS, length=w.SAMPLE_LENGTH))))
+
+
+def seq2seq(batches: str) -> Round:
+    settings = chatbot.Settings(embedding_dim=w.BOT_EMBEDDING, rnn_units=w.BOT_UNITS)
+    hardware = devices.connect(settings)
+    with hardware.scope():
+        model, optimizer = chatbot.Seq2Seq(w.SUBWORDS, settings), keras.optimizers.Adam()
+    step = hardware.train_step(partial(chatbot.surprise, model, training=True), model, optimizer)
+    return partial(_train, step, w.load_pairs(batches))
+
+
+def matrix_products() -> Round:
+    """Counts floating-point operations."""
+    hardware, size, times = devices.connect(CHARS), 2048, 4
+    with hardware.scope():
+        matrix = tf.constant(np.full((size, size), 1 / size, np.float32))
+
+    def work() -> float:
+        product = matrix
+        for _ in range(times):
+            product = product @ matrix
+        product[0, 0].numpy()
+        return 2 * size**3 * times
+
+    return work
+
+
+if __name__ == "__main__":
+    compete({fn.__name__: fn for fn in (char_rnn, sampling, seq2seq, matrix_products)})

@@ -1,0 +1,31 @@
+"""The sizes and the batches that all contenders share. Needs only NumPy."""
+
+import numpy as np
+
+# The character model of TensorFlow's text-generation tutorial, at half its width.
+SYMBOLS, EMBEDDING, UNITS, ROWS, TIME = 65, 256, 512, 64, 100
+CHAR_STEPS = 3  # In a round.
+SAMPLE_LENGTH = 200
+
+# The chatbot's defaults.
+SUBWORDS, BOT_EMBEDDING, BOT_UNITS = 2000, 128, 256
+
+
+def char_windows() -> np.ndarray:
+    """[rows, time + 1]. What the text says makes no difference to the speed."""
+    return np.random.default_rng(0).integers(SYMBOLS, size=(ROWS, TIME + 1), dtype=np.int32)
+
+
+def char_flops(cell: str) -> int:
+    """A character's share of the recurrent products: one forward, and two backward."""
+    return 3 * 2 * UNITS * UNITS * {"lstm": 4, "gru": 3}[cell]
+
+
+def load_pairs(path: str) -> list[tuple[np.ndarray, np.ndarray]]:
+    with np.load(path) as archive:
+        arrays = list(archive.values())
+    return list(zip(arrays[::2], arrays[1::2], strict=True))
+
+
+def real_tokens(batches: list[tuple[np.ndarray, np.ndarray]]) -> int:
+    return sum(int(np.count_nonzero(replies)) for _, replies in batches)

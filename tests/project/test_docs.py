@@ -1,0 +1,59 @@
+"""The docs name only what exists, and their commands run."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.support import ROOT, TINY
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
+# Of schedulers, pip, Docker and TensorBoard.
+FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir"}
+
+
+def test_every_link_target_and_flag_exists():
+    source = "".join(p.read_text() for p in ROOT.glob("[crbt]*/**/*.py") if "tests" not in p.parts)
+    flags = set(re.findall(r"(\w+): \w+ = (?:flags\.)?flag\(", source)) | {"help", "flagfile"}
+    targets = set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    targets |= {"train-mine", "train-template", "train-"}
+    for page in PAGES:
+        text = page.read_text()
+        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for name in set(re.findall(r"(?<![\w-])--([a-z_]+)", text)) - FOREIGN_FLAGS:
+            assert name in flags or name.removeprefix("no") in flags, f"{page.name}: --{name}"
+        for name in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
+            assert name in targets, f"{page.name}: make {name}"
+
+
+def recipe_commands(page):
+    """Those that need no other machine and no other environment, as a recipe and its flags."""
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    for line in "".join(blocks).replace("\\\n", " ").splitlines():
+        words = shlex.split(line.rpartition("| ")[2].partition(" > ")[0], comments=True)
+        flags = [f for word in words[2:] for f in shlex.split(word.partition("ARGS=")[2])]
+        if words[:2] == ["python", "-m"] and words[2].startswith("recipes."):
+            command = (words[2].removeprefix("recipes."), *words[3:])
+        elif words[:1] == ["make"]:
+            command = (*TARGETS.get(words[1], [words[1].removeprefix("train-")]), *flags)
+        else:
+            continue
+        if command[0] in TINY and "--remote" not in line:
+            yield command
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if any(recipe_commands(p))], ids=lambda p: p.name
+)
+def test_the_commands_run_in_order_at_a_small_size(recipe, page, tmp_path, monkeypatch):
+    (tmp_path / "data").symlink_to(ROOT / "data")
+    monkeypatch.chdir(tmp_path)
+    for name, *flags in recipe_commands(page):
+        if not any(flag.startswith("--mode=") for flag in flags):
+            sizes = [flag for flag in TINY[name] if not flag.startswith(("--data", "--label"))]
+            flags += [*sizes, "--train_steps=2", "--nodownload_if_missing"]
+        outcome = recipe(name, *flags, stdin="Hello\n")
+        assert outcome.out or "Exported" in outcome.err

@@ -1,0 +1,76 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from common.errors import UserError
+from tests.support import ROOT, TINY, python, results
+from tools.new_recipe import create
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "cache")
+    shutil.copytree(
+        ROOT,
+        tmp_path / "checkout",
+        ignore=lambda folder, names: (
+            ignored(folder, names) | ({"runs"} if folder == str(ROOT) else set())
+        ),
+    )
+    return tmp_path / "checkout"
+
+
+def succeed(*command, **options):
+    environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environ, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_an_installed_copy_and_lone_recipe_files_train_anywhere(checkout, tmp_path):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")
+    for step in (["init"], ["add", "."], [*identity, "commit", "-m", "all"]):
+        succeed("git", *step, cwd=checkout)
+    succeed(sys.executable, "-m", "venv", tmp_path / "env")
+    fresh = tmp_path / "env/bin/python"
+    succeed(fresh, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, f"git+file://{checkout}")
+    (wheel,) = tmp_path.glob("*.whl")
+    succeed(fresh, "-m", "pip", "install", "-c", ROOT / "requirements.txt", wheel)
+    shutil.rmtree(checkout)
+
+    work = tmp_path / "work"
+    (work / "data").mkdir(parents=True)
+    (work / "data.py").write_text("raise SystemExit('this is not ours to import')")
+    brief = ["--train_steps=2", "--noxla"]
+    succeed(fresh, "-m", "recipes.census", *TINY["census"], *brief, cwd=work)
+    assert results(work / "runs/census")["step"] == 2
+    for name, flags in TINY.items():
+        shutil.copy(ROOT / f"recipes/{name}.py", work / f"my_{name}.py")
+        succeed(
+            fresh,
+            f"my_{name}.py",
+            *flags,
+            "--data=builtin",
+            *brief,
+            *(["--label=income_bracket"] if name == "census" else []),
+            cwd=work,
+        )
+        assert results(work / f"runs/my_{name}")["step"] == 2
+    shutil.rmtree(tmp_path / "env")
+
+
+def test_a_new_recipe_has_a_target_and_passes_its_test(checkout):
+    create("mine", "template", checkout)
+    create("yours", "census", checkout)
+    with pytest.raises(UserError, match="exists"):
+        create("mine", "chatbot", checkout)
+    assert "-m recipes.mine --seed=1" in succeed(
+        "make", "-n", "train-mine", "ARGS=--seed=1", cwd=checkout
+    )
+    tests = [f"tests/recipes/test_{name}.py" for name in ("mine", "yours")]
+    assert "2 passed" in python("-m", "pytest", *tests, cwd=checkout).stdout
