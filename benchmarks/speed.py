@@ -105,6 +105,7 @@ def main() -> None:
         raise errors.UserError(f"--only takes some of {','.join(tasks)}.")
     devices.claim_gpus(settings)  # One card, for all the contenders.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore")
     OUTPUT.mkdir(parents=True, exist_ok=True)
     whole_runs.fetch_data()
     timed(sys.executable, "-m", "benchmarks.inputs", OUTPUT)

@@ -154,7 +154,9 @@ class Seq2Seq(keras.Model):
         mixed = self.norm(self.combine(outputs) + attention @ memory)
         mixed = tf.cast(self.dropout(mixed, training=training), tf.float32)
         table, bias = tf.cast(self.embedding, tf.float32), tf.cast(self.bias, tf.float32)
-        return tf.tensordot(mixed, table, [[2], [1]]) + bias, attention, state
+        # The bias goes on while the rows are flat: after a reshape, XLA's product is far slower.
+        logits = tf.matmul(tf.reshape(mixed, [-1, table.shape[1]]), table, transpose_b=True) + bias
+        return tf.reshape(logits, [*tf.unstack(tf.shape(ids)), table.shape[0]]), attention, state
 
     def call(self, prompts: tf.Tensor, replies: tf.Tensor, training: bool = False) -> Any:
         """The logits for each subword of the replies, given those before it; and the attention."""

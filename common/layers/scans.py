@@ -10,6 +10,8 @@ Tensors are time-major, and the inputs arrive already multiplied by the input ke
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from common.backend import tf
 
 Tensors = Sequence[tf.Tensor]
@@ -25,16 +27,18 @@ class Cell(NamedTuple):
 
 
 def _lstm_forward(x: tf.Tensor, r: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-    i, f, g, o = tf.split(x + r, 4, axis=1)
-    i, f, g, o = tf.sigmoid(i), tf.sigmoid(f), tf.tanh(g), tf.sigmoid(o)
+    # sigmoid(z) is (1 + tanh(z / 2)) / 2, so a single pass serves all four gates.
+    half = tf.constant(np.repeat([0.5, 0.5, 1.0, 0.5], x.shape[1] // 4), x.dtype)
+    gates = tf.tanh((x + r) * half) * half + (1 - half)
+    i, f, g, o = tf.split(gates, 4, axis=1)
     c = f * state[1] + i * g
-    return (o * tf.tanh(c), c), (tf.concat([i, f, g, o], axis=1),)
+    squashed = tf.tanh(c)
+    return (o * squashed, c), (gates, squashed)
 
 
 def _lstm_backward(kept: Tensors, state: Tensors, d_next: Tensors) -> tuple[Tensors, Tensors]:
-    i, f, g, o = tf.split(kept[0], 4, axis=1)
+    (i, f, g, o), squashed = tf.split(kept[0], 4, axis=1), kept[1]
     dh, dc = d_next
-    squashed = tf.tanh(f * state[1] + i * g)
     dc += dh * o * (1 - squashed * squashed)
     di, df = dc * g * i * (1 - i), dc * state[1] * f * (1 - f)
     dg, do = dc * i * (1 - g * g), dh * squashed * o * (1 - o)
@@ -43,14 +47,15 @@ def _lstm_backward(kept: Tensors, state: Tensors, d_next: Tensors) -> tuple[Tens
 
 
 def _gru_forward(x: tf.Tensor, r: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-    (xz, xr, xn), (rz, rr, rn) = tf.split(x, 3, axis=1), tf.split(r, 3, axis=1)
-    update, reset = tf.sigmoid(xz + rz), tf.sigmoid(xr + rr)
-    new = tf.tanh(xn + reset * rn)
-    return (update * state[0] + (1 - update) * new,), (tf.concat([update, reset, new, rn], 1),)
+    cut = 2 * x.shape[1] // 3
+    gates, rn = tf.sigmoid(x[:, :cut] + r[:, :cut]), r[:, cut:]
+    update, reset = tf.split(gates, 2, axis=1)
+    new = tf.tanh(x[:, cut:] + reset * rn)
+    return (update * state[0] + (1 - update) * new,), (gates, new, rn)
 
 
 def _gru_backward(kept: Tensors, state: Tensors, d_next: Tensors) -> tuple[Tensors, Tensors]:
-    update, reset, new, rn = tf.split(kept[0], 4, axis=1)
+    (update, reset), (new, rn) = tf.split(kept[0], 2, axis=1), kept[1:]
     (dh,) = d_next
     dz = dh * (state[0] - new) * update * (1 - update)
     dn = dh * (1 - update) * (1 - new * new)
