@@ -55,7 +55,7 @@ class Settings(RunSettings):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {"rnn_units": 256, "dropout": 0.0, "learning_rate": 0.01, "train_steps": 1700},
+    "quick": {"dropout": 0.0, "learning_rate": 0.01, "train_steps": 1600},
     "gpu": {
         "rnn_units": 1024,
         "num_layers": 2,
