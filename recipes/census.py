@@ -42,6 +42,8 @@ CROSS_BUCKETS = 1009
 # How fast wide weights learn. Those of single columns must grow large, and crosses overfit.
 COLUMN_PACE, CROSS_PACE = 10, 0.2
 
+SCHEMA = "schema.json"
+
 
 @dataclass(frozen=True)
 class Settings(ColumnSettings):
@@ -211,14 +213,12 @@ def assess(table: Table, labels: np.ndarray, scores: np.ndarray, settings: Setti
 
 def train(settings: Settings, hardware: Hardware, run: Run) -> None:
     tables = load_tables(settings)
-    schema = infer_schema(tables.train, settings)
+    run.start(tables)
+    schema = Schema.load(run.asset(SCHEMA, lambda: infer_schema(tables.train, settings).dump()))
     console.say(f"Columns, as inferred (--help tells how to overrule this):\n{schema.describe()}")
     _, features, labels = labelled(tables.train, schema)
     _, validation, validation_labels = labelled(tables.validation, schema)
     test_table, test, test_labels = labelled(tables.test, schema)
-    crosses_of(schema, settings)  # Like all the above, checked before --clean deletes anything.
-    run.start(tables)
-    run.asset("schema.json", schema.dump)
     rows_at, per_epoch = shuffled_rows(len(labels), settings.batch_size, settings.seed)
     total_steps = settings.total_steps(per_epoch)
 
@@ -253,7 +253,7 @@ def train(settings: Settings, hardware: Hardware, run: Run) -> None:
 
 
 def load(settings: Settings, run: Run) -> tuple[WideDeep, Schema]:
-    schema = Schema.load(run.asset("schema.json"))
+    schema = Schema.load(run.asset(SCHEMA))
     model = WideDeep(schema, settings)
     run.restore(model)
     return model, schema

@@ -140,6 +140,7 @@ def train(settings: Settings, hardware: EstimatorHardware, run: Run) -> None:
     input_from, per_epoch = training_input(tables.train, settings, len(hardware.devices))
     validation = features_of(tables.validation), labels_of(tables.validation)
     run.start(tables)
+    run.begin()
     estimator = build_estimator(settings, hardware, run)
     total_steps, every = settings.total_steps(per_epoch), per_epoch * settings.epochs_between_evals
 
@@ -151,6 +152,7 @@ def train(settings: Settings, hardware: EstimatorHardware, run: Run) -> None:
             break
 
     results = {"step": loop.step, "best_step": loop.step, "train": {"loss": loop.train_loss}}
+    results |= {"finished": not loop.out_of_time}
     results |= {"validation": score(estimator, tables.validation)}
     results |= {"test": score(estimator, tables.test)}
     run.conclude(results, "", then="--mode=predict --data=FILE")

@@ -43,6 +43,7 @@ class EstimatorLoop:
         self._estimator, self._settings, self._hooks = estimator, settings, hooks
         self.step = sound_step(Path(estimator.model_dir))
         self.train_loss: float | None = None
+        self.out_of_time = False
 
     def stretches(self, input_from: Callable[[int], Any], total: int, every: int) -> Iterator[int]:
         """Trains on `input_from(step)`, and yields the step whenever an evaluation is due."""
@@ -58,6 +59,7 @@ class EstimatorLoop:
                 if self.step == goal:
                     yield goal
                 if signals.must_stop({requests.take()}, self.step, self.step == total):
+                    self.out_of_time = self.step < total
                     return
 
     def _train(self, input_from: Any, goal: int, requests: signals.Requests, bar: Progress) -> None:

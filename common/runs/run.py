@@ -1,6 +1,5 @@
 """A recipe's view of its run. In training it calls `start`, `batches`, `report` and `finish`."""
 
-import dataclasses
 import json
 import math
 import os
@@ -28,21 +27,30 @@ class Run:
     def __init__(self, settings: RunSettings, folder: RunFolder, hardware: Any):
         self.settings, self.folder, self._hardware = settings, folder, hardware
         self._summaries = Summaries(folder.events)
+        self._new_assets: dict[str, bytes] | None = None  # Of a new run, until it begins.
         self._loop: Loop
 
     def start(self, data: Splits[Any]) -> None:
-        """Begins a run on this data, or checks that the run being resumed used the same."""
+        """Checks that a run being resumed used this data. Nothing is written before `begin`."""
         resuming = self.folder.is_trained() and not self.settings.clean
         if resuming:
             self._require_same(data)
         settings = self._saved_settings(data)
         self._require_agreement(f"{data.fingerprint} {settings['seed']} {settings['batch_size']}")
-        if not resuming:
-            self.folder.clear()
         assets = self.folder.read_record().assets if resuming else []
-        record = Record(self.folder.recipe, settings, data.name, data.fingerprint, assets)
-        self.folder.write_record(record)
+        self._record = Record(self.folder.recipe, settings, data.name, data.fingerprint, assets)
+        self._new_assets = None if resuming else {}
         keras.utils.set_random_seed(self.settings.seed)
+
+    def begin(self) -> None:
+        """Writes the run folder. `batches` calls this, so no mistake before it costs an old run."""
+        if self._new_assets is not None:
+            self.folder.clear()
+            self._record.assets = list(self._new_assets)
+        self.folder.write_record(self._record)
+        for name, content in (self._new_assets or {}).items():
+            atomic.write(self.folder.asset_path(name), content)
+        self._new_assets = None
 
     def test_split(self, load: Callable[[Any], Splits[T]]) -> T:
         """The test split of --data, or else of the very data that the run was trained on."""
@@ -77,12 +85,11 @@ class Run:
 
     def asset(self, name: str, make: Callable[[], bytes] | None = None) -> bytes:
         """A file that belongs with the weights, such as a vocabulary. A new run calls `make`."""
-        record, path = self.folder.read_record(), self.folder.asset_path(name)
-        if make and not self.folder.is_trained():
+        if make and self._new_assets is not None:
             hosts = self._hardware.hosts
-            content = hosts.from_chief(make() if hosts.is_chief else b"")
-            self.folder.write_record(dataclasses.replace(record, assets=[*record.assets, name]))
-            atomic.write(path, content)
+            self._new_assets[name] = hosts.from_chief(make() if hosts.is_chief else b"")
+            return self._new_assets[name]
+        path = self.folder.asset_path(name)
         if not path.exists():
             raise UserError(f"{path} is missing. Copy the whole run folder, or train with --clean.")
         return path.read_bytes()
@@ -108,8 +115,9 @@ class Run:
         Between steps this resumes, reports, saves, and stops on a signal. `batch_at(i)` returns
         NumPy arrays, [rows, ...], and must depend on `i` and the seed alone. Evaluation is due
         ten times a run unless `evaluate_every` says otherwise, and `until(validation)` can end
-        training early. After the last batch, the model holds its best weights.
+        training early, which `break` cannot. Afterwards the model holds its best weights.
         """
+        self.begin()
         self._loop = Loop(self.settings, self.folder, step, self._summaries)
         size = sum(math.prod(weight.shape) for weight in step.model.trainable_variables)
         console.say(f"Training {size:,} weights for {total_steps:,} steps in {self.folder.path}.")

@@ -114,7 +114,8 @@ def test_another_shape_or_other_data_changes_nothing(train, finished, tmp_path_f
     other.write_text((SAMPLES / "orders.csv").read_text().replace("boots", "shoes"))
     assert f"orders.csv, but this is {other}" in train("census", f"--data={other}", status=1).err
     assert "a run of census, not of chatbot" in train("chatbot", "--clean", status=1).err
-    assert "--label" in train("census", "--clean", "--label=typo", status=1).err
+    for typo in ("--label=typo", "--crosses=item:typo"):  # Found only once the data is read.
+        assert "typo" in train("census", "--clean", typo, status=1).err
     assert contents(finished) == before
 
 
