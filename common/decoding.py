@@ -73,7 +73,7 @@ def beam_search(
         return tokens, totals, tf.gather(state, parents), best, tf.where(better, score, best_score)
 
     first = (tf.constant([[start]]), tf.zeros(1), state, tf.zeros(0, tf.int32), -float("inf"))
-    shapes = ([None, None], [None], [None, *state.shape[1:]], [None], [])
+    shapes: Any = ([None, None], [None], [None, *state.shape[1:]], [None], [])
     return tf.while_loop(
         lambda tokens, *_: tf.shape(tokens)[0] > 0,
         extend,

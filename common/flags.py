@@ -87,7 +87,7 @@ def parse(cls: type[Flags], argv: Sequence[str], about: str) -> dict[str, Any]:
         if field.name not in known:
             raise TypeError(f"Declare {cls.__name__}.{field.name} with flag(default, help).")
         spec = known[field.name]
-        for name in {field.name, spec.short} & set(registry):  # A library's, or an earlier call's.
+        for name in set(registry) & {field.name, spec.short or field.name}:  # A library's, say.
             delattr(registry, name)
         definers[field.type](field.name, field.default, spec.help, short_name=spec.short)
     try:

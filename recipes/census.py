@@ -167,7 +167,7 @@ class Deep(keras.layers.Layer):
 class WideDeep(keras.Model):
     def __init__(self, schema: Schema, settings: Settings):
         super().__init__(autocast=False)  # Raw numbers would overflow float16.
-        kinds = {"wide": Wide, "deep": Deep}
+        kinds: dict[str, Any] = {"wide": Wide, "deep": Deep}
         self.halves = [kinds[half](schema, settings) for half in settings.model_type.split("_")]
         numbers = np.zeros((1, len(schema.numeric)), np.float32)
         self(numbers, np.zeros((1, len(schema.categorical)), np.int32))  # Creates the weights.

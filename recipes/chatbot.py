@@ -161,7 +161,8 @@ class Seq2Seq(keras.Model):
     def call(self, prompts: tf.Tensor, replies: tf.Tensor, training: bool = False) -> Any:
         """The logits for each subword of the replies, given those before it; and the attention."""
         shifted = tf.pad(replies[:, :-1], [[0, 0], [1, 0]], constant_values=START)
-        return self.decode(shifted, *self.encode(prompts, training), training)[:2]
+        memory, mask, state = self.encode(prompts, training)
+        return self.decode(shifted, memory, mask, state, training)[:2]
 
 
 def surprise(model: Seq2Seq, batch: Batch, training: bool = False) -> Loss:
@@ -182,9 +183,9 @@ def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any,
 
     def advance(said: tf.Tensor, states: tf.Tensor) -> Any:
         beams = tf.shape(said)[0]  # Each has two rows: `states` is [beams, 2, state].
-        both = [tf.tile(memory, [beams, 1, 1]), tf.tile(mask, [beams, 1])]
+        memories, masks = tf.tile(memory, [beams, 1, 1]), tf.tile(mask, [beams, 1])
         ids, flat = tf.repeat(said[:, -1:], 2, axis=0), tf.reshape(states, [-1, state.shape[1]])
-        logits, _, flat = model.decode(tf.reshape(ids, [-1, 1]), *both, flat)
+        logits, _, flat = model.decode(tf.reshape(ids, [-1, 1]), memories, masks, flat)
         prompted, unprompted = tf.nn.log_softmax(logits[::2, 0]), tf.nn.log_softmax(logits[1::2, 0])
 
         repeats = decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
@@ -198,11 +199,10 @@ def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any,
         scores = prompted + settings.relevance * credit
         return scores, tf.reshape(flat, [-1, *state.shape])
 
-    if settings.temperature:
-        advance = decoding.sampling(advance, seed, settings.temperature, settings.top_p)
-    width = 1 if settings.temperature else settings.beam_width
+    sampled = decoding.sampling(advance, seed, settings.temperature, settings.top_p)
+    scorer, width = (sampled, 1) if settings.temperature else (advance, settings.beam_width)
     return decoding.beam_search(
-        advance, state[None], START, END, settings.max_length, width, settings.length_penalty
+        scorer, state[None], START, END, settings.max_length, width, settings.length_penalty
     )
 
 

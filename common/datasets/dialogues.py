@@ -74,7 +74,7 @@ def _split(conversations: list[Conversation], name: str) -> list[list[Pair]]:
     ]
     if all(splits):
         return splits
-    copies = collections.defaultdict(list)  # Copies of one conversation stay together.
+    copies: dict[str, list[Pair]] = collections.defaultdict(list)  # These stay together.
     for _, pairs in cleaned:
         if pairs:
             copies[fingerprint(side for pair in pairs for side in pair)] += pairs

@@ -28,7 +28,7 @@ def _widths(lengths: np.ndarray, most: int) -> np.ndarray:
     @functools.cache
     def cheapest(top: int, widths: int) -> tuple[int, tuple[int, ...]]:
         """The cost and the widths for the `top` shortest lengths."""
-        options = [(below[top] * values[top - 1], ())]
+        options: list[tuple[int, tuple[int, ...]]] = [(below[top] * values[top - 1], ())]
         for cut in range(1, top if widths > 1 else 1):
             cost, lower = cheapest(cut, widths - 1)
             options.append((cost + (below[top] - below[cut]) * values[top - 1], lower))
@@ -52,9 +52,10 @@ def bucketed(
     widths = [
         _widths(n, most if plenty else 1) for n, most in zip(lengths, MOST_WIDTHS, strict=True)
     ]
-    buckets, slots = [], []
+    buckets: list[tuple[tuple[int, int], np.ndarray, np.ndarray]] = []
+    slots: list[tuple[int, int]] = []  # A bucket, and one of its batches.
     for source_width, target_width in np.unique(widths, axis=1).T:
-        members = np.flatnonzero((widths[0] == source_width) & (widths[1] == target_width))
+        members = np.flatnonzero((widths[0] == source_width) & (widths[1] == target_width)).tolist()
         rows = math.ceil(batch_size * lengths[1].mean() / lengths[1][members].mean())
         shape = (math.ceil(len(members) / rows), min(rows, len(members)))
         slots += [(len(buckets), i) for i in range(shape[0])]

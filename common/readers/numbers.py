@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 # Spellings of a missing value, in lower case.
-MISSING = ("", "?", "-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "nan", "null", "none")
-MISSING += ("nil", "missing", "<na>", "#n/a", "#na", "#value!", "#div/0!", "\\n", "(blank)")
+MISSING = ["", "?", "-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "nan", "null", "none"]
+MISSING += ["nil", "missing", "<na>", "#n/a", "#na", "#value!", "#div/0!", "\\n", "(blank)"]
 
 
 def _pattern(mark: str) -> str:

@@ -63,7 +63,8 @@ class EstimatorLoop:
                     return
 
     def _train(self, input_from: Any, goal: int, requests: signals.Requests, bar: Progress) -> None:
-        loop, losses = self, []
+        loop = self
+        losses: list[float] = []
 
         class Watch(tf.estimator.SessionRunHook):
             def before_run(self, context: Any) -> Any:

@@ -10,12 +10,13 @@ from tests.support import ROOT, TINY
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
 # Of schedulers, pip, Docker and TensorBoard.
-FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir"}
+FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty"}
 
 
 def test_every_link_target_and_flag_exists():
     source = "".join(p.read_text() for p in ROOT.glob("[crbt]*/**/*.py") if "tests" not in p.parts)
     flags = set(re.findall(r"(\w+): \w+ = (?:flags\.)?flag\(", source)) | {"help", "flagfile"}
+    flags |= set(re.findall(r'short="(\w+)"', source))
     targets = set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
     targets |= {"train-mine", "train-template", "train-"}
     for page in PAGES:
