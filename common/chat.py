@@ -1,7 +1,6 @@
 """A conversation at the terminal, or through a pipe."""
 
 import contextlib
-import io
 import sys
 from collections.abc import Callable, Iterator
 
@@ -10,8 +9,6 @@ from common import console
 
 def converse(reply_to: Callable[[str], str], transcript: str = "") -> None:
     """Prints one reply for each line. The transcript gets each exchange as a line of TSV."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
     at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
     with contextlib.ExitStack() as stack:
         record = (

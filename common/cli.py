@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from common import command, devices, errors, flags
+from common import command, console, devices, errors, flags
 from common.backend import tf
 from common.errors import UserError
 from common.runs import signals
@@ -27,6 +27,7 @@ def main(
     connect: Callable[[S], Any] = devices.connect,
 ) -> None:
     """Runs the function that --mode names. `connect` turns the device flags into its hardware."""
+    console.tolerate_any_text()
     with errors.reported(), contextlib.ExitStack() as stack:
         presets = presets or {}
         given = flags.parse(cls, sys.argv, _about(modes, presets))

@@ -1,11 +1,21 @@
 """Messages for people. They go to stderr, because stdout carries only results."""
 
+import codecs
+import io
 import re
 import sys
 
 from tqdm import tqdm
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def tolerate_any_text() -> None:
+    """A job often runs in a bare locale, where one accent would otherwise end it."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            bare = codecs.lookup(stream.encoding).name == "ascii"
+            stream.reconfigure(encoding="utf-8" if bare else None, errors="replace")
 
 
 def printable(text: str) -> str:

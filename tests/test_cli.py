@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -74,3 +75,9 @@ def test_running_out_of_device_memory_names_the_flags_to_lower(recipe, tmp_path,
     monkeypatch.setattr(TrainStep, "_run", exhausted)
     outcome = recipe("shakespeare", *TINY["shakespeare"], f"--model_dir={tmp_path}", status=1)
     assert "Lower one of --batch_size=8 --seq_length=12 --rnn_units=16" in outcome.err
+
+
+def test_text_passes_through_in_an_ascii_locale():
+    code = "from common import console; console.tolerate_any_text(); print(input().upper())"
+    done = python("-c", code, input="zoë", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.stdout == "ZOË\n"
