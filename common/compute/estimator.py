@@ -21,9 +21,12 @@ class EstimatorHardware:
     hosts: Hosts = field(default_factory=Hosts)
 
     def run_config(self, model_dir: Path, seed: int, checkpoint_secs: float) -> Any:
-        many = len(self.devices) > 1
-        with quiet():
-            strategy = tf.distribute.MirroredStrategy(self.devices) if many else None
+        strategy = None
+        if len(self.devices) > 1:
+            # The default all-reduce fails on sparse gradients whose sizes differ between replicas.
+            with quiet():
+                reduction = tf.distribute.ReductionToOneDevice()
+                strategy = tf.distribute.MirroredStrategy(self.devices, reduction)
         return tf.estimator.RunConfig(
             model_dir=str(model_dir),
             tf_random_seed=seed,

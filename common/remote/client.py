@@ -94,7 +94,16 @@ def connect(settings: DeviceSettings) -> Connection:
         raise UserError("--remote computes on one device. For more, train across hosts.")
     tunnel = Tunnel(settings) if settings.remote.startswith("ssh://") else None
     remote = Connection(tunnel.address if tunnel else settings.remote, settings.remote, tunnel)
-    offer = remote.offer
+    try:
+        _accept(remote.offer, settings)
+    except UserError:
+        remote.close()
+        raise
+    _join(remote.address)
+    return remote
+
+
+def _accept(offer: protocol.Offer, settings: DeviceSettings) -> None:
     if offer.tensorflow.split(".")[:2] != tf.__version__.split(".")[:2]:
         raise UserError(
             f"{settings.remote} has TensorFlow {offer.tensorflow} and this machine has "
@@ -105,8 +114,6 @@ def connect(settings: DeviceSettings) -> Connection:
     console.say(f"Computing on the {offer.label} of {settings.remote}: --remote asks for it.")
     if "GPU" not in offer.device:
         console.warn(f"the worker offers no GPU, because {offer.why_not_gpu}")
-    _join(remote.address)
-    return remote
 
 
 def _join(worker: str) -> None:

@@ -10,7 +10,7 @@ from tests.support import ROOT, TINY
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
 # Of schedulers, pip, Docker and TensorBoard.
-FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty"}
+FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty", "no-deps"}
 
 
 def test_every_link_target_and_flag_exists():
@@ -23,7 +23,7 @@ def test_every_link_target_and_flag_exists():
         text = page.read_text()
         for link in re.findall(r"\]\((?!http)([^)#]+)", text):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
-        for name in set(re.findall(r"(?<![\w-])--([a-z_]+)", text)) - FOREIGN_FLAGS:
+        for name in set(re.findall(r"(?<![\w-])--([a-z_][a-z_-]*)", text)) - FOREIGN_FLAGS:
             assert name in flags or name.removeprefix("no") in flags, f"{page.name}: --{name}"
         for name in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
             assert name in targets, f"{page.name}: make {name}"
