@@ -1,5 +1,6 @@
 """A subword vocabulary that can spell any text: what has no piece falls back to its bytes."""
 
+import collections
 import io
 from collections.abc import Sequence
 
@@ -7,7 +8,8 @@ import numpy as np
 import sentencepiece
 
 PAD, START, END, _UNUSED = 0, 1, 2, 3
-SMALLEST = 300  # The four above, 256 bytes, and a few more.
+_RESERVED = 4 + 256 + 1  # Those, the bytes, and the mark that begins a word.
+SMALLEST = 300
 
 
 class Subwords:
@@ -27,9 +29,12 @@ class Subwords:
     @staticmethod
     def learn(texts: Sequence[str], size: int) -> bytes:
         """At most `size` pieces, by byte-pair encoding. Case and punctuation are kept."""
-        stored = io.BytesIO()
+        texts, stored = texts[:: len(texts) // 1_000_000 + 1], io.BytesIO()
+        # SentencePiece fails if the characters alone overflow the vocabulary, as Chinese would.
+        ranked = collections.Counter("".join(texts)).most_common()
+        rare = {ord(character): " " for character, _ in ranked[size - _RESERVED :]}
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(texts[:: len(texts) // 1_000_000 + 1]),
+            sentence_iterator=(text.translate(rare) for text in texts),
             model_writer=stored,
             model_type="bpe",
             vocab_size=size,

@@ -1,10 +1,11 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common.features.buckets import bucketed, each_once
 from common.features.characters import UNKNOWN, Characters
-from common.features.subwords import Subwords
+from common.features.subwords import SMALLEST, Subwords
 
 SUBWORDS = Subwords(Subwords.learn(["Hello there, how are you?", "Fine, thank you."] * 5, 300))
 WORDS = st.text(st.characters(categories=["L", "N", "P", "S"], exclude_characters="▁"), min_size=1)
@@ -13,6 +14,15 @@ WORDS = st.text(st.characters(categories=["L", "N", "P", "S"], exclude_character
 @given(st.lists(WORDS).map(" ".join))
 def test_subwords_spell_any_text_exactly(text):
     assert SUBWORDS.decode(np.array(SUBWORDS.encode([text])[0], int)) == text
+
+
+@pytest.mark.parametrize("size", [SMALLEST, 2000])
+def test_a_script_with_more_characters_than_subwords_is_spelled_exactly(size):
+    points = np.random.default_rng(0).integers(0x4E00, 0x4E00 + 5000, (3000, 10))
+    texts = ["".join(map(chr, row)) for row in points]
+    subwords = Subwords(Subwords.learn(texts, size))
+    assert len(subwords) == size
+    assert [subwords.decode(np.array(ids)) for ids in subwords.encode(texts)] == texts
 
 
 def test_characters_cover_all_of_unicode():

@@ -36,7 +36,7 @@ def test_no_kill_loses_a_run(tmp_path, monkeypatch):
     for kill in range(kills):
         with start("killed", "--checkpoint_secs=0") as process:
             # A fifth of the kills fall in the data's preparation, the rest in training.
-            log = read_until(process.stderr, "Preparing" if kill < kills / 5 else "loss")
+            log = read_until(process.stderr, "Preparing" if kill < kills / 5 else " loss ")
             time.sleep(chance.uniform(0, 0.4))
             process.kill()
         assert "damaged" not in log
