@@ -168,7 +168,8 @@ class Seq2Seq(keras.Model):
 def surprise(model: Seq2Seq, batch: Batch, training: bool = False) -> Loss:
     prompts, replies = batch
     logits, _ = model(prompts, replies, training=training)
-    return Loss(tf.nn.sparse_softmax_cross_entropy_with_logits(replies, logits), replies != PAD)
+    losses = tf.reduce_logsumexp(logits, axis=2) - tf.gather(logits, replies, batch_dims=2)
+    return Loss(losses, replies != PAD)
 
 
 def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any, seed: Any) -> Any:

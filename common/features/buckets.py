@@ -57,6 +57,7 @@ def bucketed(
     for source_width, target_width in np.unique(widths, axis=1).T:
         members = np.flatnonzero((widths[0] == source_width) & (widths[1] == target_width)).tolist()
         rows = math.ceil(batch_size * lengths[1].mean() / lengths[1][members].mean())
+        rows = rows if rows < 24 else 16 * round(rows / 16)  # Whole vectors, for the processor.
         shape = (math.ceil(len(members) / rows), min(rows, len(members)))
         slots += [(len(buckets), i) for i in range(shape[0])]
         source = padded([sources[i] for i in members], source_width)

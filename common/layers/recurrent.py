@@ -63,7 +63,8 @@ class _Recurrent(keras.layers.Layer):
         dtype = self.compute_dtype
         if state is None:
             state = tf.zeros([tf.shape(inputs)[0], self.state_size], dtype)
-        parts = tf.split(tf.cast(state, dtype), self._parts, axis=1)
+        state = tf.cast(state, dtype)
+        parts = tf.split(state, self._parts, axis=1)
         if _uses_cudnn():
             inputs = inputs if table is None else tf.gather(table, inputs)
             with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -74,27 +75,29 @@ class _Recurrent(keras.layers.Layer):
         kernel, recurrent, bias = (tf.cast(w, dtype) for w in self.stock.cell.weights)
         # A GRU has a second bias, which is added before its reset gate is applied.
         bias, late_bias = tf.unstack(bias) if bias.shape.rank == 2 else (bias, tf.zeros_like(bias))
-        projected = _project(inputs, table, kernel, bias)
+        parts = [tf.transpose(part) for part in parts]  # `scans` has the batch last.
         if inputs.shape[1] == 1 and mask is None:  # Decoding needs no loop.
-            parts, _ = self._cell.forward(projected[0], parts[0] @ recurrent + late_bias, parts)
-            return parts[0][:, None], tf.concat(parts, axis=1)
-        mask = None if mask is None else tf.transpose(mask)[..., None]
-        outputs, parts = scans.scan(
-            self._cell, projected, recurrent, late_bias, parts, mask, not _portable.get()
-        )
-        return tf.transpose(outputs, [1, 0, 2]), tf.concat(parts, axis=1)
+            x = tf.cast(inputs if table is None else tf.gather(table, inputs), dtype)[:, 0]
+            x, r = x @ kernel + bias, state[:, : self.units] @ recurrent + late_bias
+            parts, _ = self._cell.forward(tf.transpose(x), tf.transpose(r), parts)
+            outputs = parts[0][None]
+        else:
+            inputs, kernel = _with_bias(inputs, table, kernel, bias)
+            mask = None if mask is None else tf.transpose(mask)[:, None]
+            weights, differentiable = (kernel, recurrent, late_bias), not _portable.get()
+            outputs, parts = scans.scan(self._cell, inputs, weights, parts, mask, differentiable)
+        return tf.transpose(outputs, [2, 0, 1]), tf.transpose(tf.concat(parts, axis=0))
 
 
-def _project(inputs: tf.Tensor, table: Any, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    """The inputs' share of the gates for all time steps at once, [time, batch, gates]."""
-    if table is None:
-        inputs = tf.transpose(inputs, [1, 0, 2])
-    elif table.shape[0] > 1.5 * table.shape[1] or inputs.shape[1] == 1:
-        inputs = tf.gather(table, tf.transpose(inputs))
-    else:  # With few symbols, it costs less to project the table than every use of it.
-        inputs = tf.one_hot(tf.transpose(inputs), table.shape[0], dtype=kernel.dtype)
-        return tf.tensordot(inputs, tf.cast(table, kernel.dtype) @ kernel + bias, 1)
-    return tf.tensordot(tf.cast(inputs, kernel.dtype), kernel, 1) + bias
+def _with_bias(inputs: tf.Tensor, table: Any, kernel: tf.Tensor, bias: tf.Tensor) -> Any:
+    """Inputs [time, features, batch], and a kernel whose product with them includes the bias."""
+    if table is not None and table.shape[0] <= 1.5 * table.shape[1]:
+        # With few symbols, it costs less to project the table than every use of it.
+        one_hot = tf.one_hot(tf.transpose(inputs), table.shape[0], axis=1, dtype=kernel.dtype)
+        return one_hot, tf.cast(table, kernel.dtype) @ kernel + bias
+    vectors = tf.cast(inputs if table is None else tf.gather(table, inputs), kernel.dtype)
+    vectors = tf.concat([vectors, tf.ones_like(vectors[..., :1])], axis=2)
+    return tf.transpose(vectors, [1, 2, 0]), tf.concat([kernel, bias[None]], axis=0)
 
 
 class LSTM(_Recurrent):

@@ -1,10 +1,13 @@
 """LSTM and GRU recurrences with hand-written gradients, for CPUs.
 
-Automatic differentiation of a recurrent loop adds to the kernel's gradient at every time step,
-which is a thin matrix product and a pass over the whole kernel each time. These loops keep only
-the gates' gradients, and get the kernel's from one large product afterwards.
+Two things make them fast:
 
-Tensors are time-major, and the inputs arrive already multiplied by the input kernel.
+- Automatic differentiation adds to the kernels' gradients at every time step, which is a thin
+  product and a pass over the whole kernel each time. These loops keep only the gates' gradients,
+  and get the kernels' from large products afterwards.
+- Tensors are [time, features, batch], so a step computes `kernel @ h`, not `h @ kernel`. XLA
+  rearranges the right operand of every product, and this way that is the small one. Batches in
+  multiples of 16 rows fill its vectors best.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,39 +31,39 @@ class Cell(NamedTuple):
 
 def _lstm_forward(x: tf.Tensor, r: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
     # sigmoid(z) is (1 + tanh(z / 2)) / 2, so a single pass serves all four gates.
-    half = tf.constant(np.repeat([0.5, 0.5, 1.0, 0.5], x.shape[1] // 4), x.dtype)
+    half = tf.constant(np.repeat([0.5, 0.5, 1.0, 0.5], x.shape[0] // 4)[:, None], x.dtype)
     gates = tf.tanh((x + r) * half) * half + (1 - half)
-    i, f, g, o = tf.split(gates, 4, axis=1)
+    i, f, g, o = tf.split(gates, 4)
     c = f * state[1] + i * g
     squashed = tf.tanh(c)
     return (o * squashed, c), (gates, squashed)
 
 
 def _lstm_backward(kept: Tensors, state: Tensors, d_next: Tensors) -> tuple[Tensors, Tensors]:
-    (i, f, g, o), squashed = tf.split(kept[0], 4, axis=1), kept[1]
+    (i, f, g, o), squashed = tf.split(kept[0], 4), kept[1]
     dh, dc = d_next
     dc += dh * o * (1 - squashed * squashed)
     di, df = dc * g * i * (1 - i), dc * state[1] * f * (1 - f)
     dg, do = dc * i * (1 - g * g), dh * squashed * o * (1 - o)
     # The two projections are simply added, so one gradient serves both.
-    return (tf.concat([di, df, dg, do], axis=1),), (tf.zeros_like(dh), dc * f)
+    return (tf.concat([di, df, dg, do], 0),), (tf.zeros_like(dh), dc * f)
 
 
 def _gru_forward(x: tf.Tensor, r: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-    cut = 2 * x.shape[1] // 3
-    gates, rn = tf.sigmoid(x[:, :cut] + r[:, :cut]), r[:, cut:]
-    update, reset = tf.split(gates, 2, axis=1)
-    new = tf.tanh(x[:, cut:] + reset * rn)
+    cut = 2 * x.shape[0] // 3
+    gates, rn = tf.sigmoid(x[:cut] + r[:cut]), r[cut:]
+    update, reset = tf.split(gates, 2)
+    new = tf.tanh(x[cut:] + reset * rn)
     return (update * state[0] + (1 - update) * new,), (gates, new, rn)
 
 
 def _gru_backward(kept: Tensors, state: Tensors, d_next: Tensors) -> tuple[Tensors, Tensors]:
-    (update, reset), (new, rn) = tf.split(kept[0], 2, axis=1), kept[1:]
+    (update, reset), (new, rn) = tf.split(kept[0], 2), kept[1:]
     (dh,) = d_next
     dz = dh * (state[0] - new) * update * (1 - update)
     dn = dh * (1 - update) * (1 - new * new)
     dr = dn * rn * reset * (1 - reset)
-    return (tf.concat([dz, dr, dn], 1), tf.concat([dz, dr, dn * reset], 1)), (dh * update,)
+    return (tf.concat([dz, dr, dn], 0), tf.concat([dz, dr, dn * reset], 0)), (dh * update,)
 
 
 LSTM_CELL = Cell(_lstm_forward, _lstm_backward)
@@ -82,16 +85,20 @@ def _loop(body: Callable[..., Any], state: Tensors, steps: tf.Tensor, reverse: b
     return state, [stack.stack() for stack in stacks]
 
 
+def _over_all_steps(stack: tf.Tensor) -> tf.Tensor:
+    """[time, features, batch] -> [features, time * batch]."""
+    return tf.reshape(tf.transpose(stack, [1, 0, 2]), [stack.shape[1], -1])
+
+
 def scan(
     cell: Cell,
-    inputs: tf.Tensor,  # [time, batch, gates]
-    kernel: tf.Tensor,  # [units, gates]
-    bias: tf.Tensor,  # [gates], added to the recurrent projection
-    state: Tensors,  # each [batch, units]
-    mask: tf.Tensor | None,  # [time, batch, 1]. A masked step keeps its state and outputs zeros.
+    inputs: tf.Tensor,  # [time, features, batch]
+    weights: Tensors,  # Kernels [features, gates] and [units, gates]; a bias for the second.
+    state: Tensors,  # each [units, batch]
+    mask: tf.Tensor | None,  # [time, 1, batch]. A masked step keeps its state and outputs zeros.
     differentiable: bool = True,
 ) -> tuple[tf.Tensor, Tensors]:
-    """Returns the outputs, [time, batch, units], and the last state."""
+    """Returns the outputs, [time, units, batch], and the last state."""
     steps, parts = tf.shape(inputs)[0], len(state)
 
     def unless_masked(t: tf.Tensor, value: tf.Tensor, otherwise: Any = None) -> tf.Tensor:
@@ -99,9 +106,11 @@ def scan(
             return value
         return tf.where(mask[t], value, tf.zeros_like(value) if otherwise is None else otherwise)
 
-    def run(inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *first: tf.Tensor) -> Any:
+    def run(inputs: Any, kernel: Any, recurrent: Any, bias: Any, *first: tf.Tensor) -> Any:
+        from_x, from_h = tf.transpose(kernel), tf.transpose(recurrent)
+
         def forward(t: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-            after, kept = cell.forward(inputs[t], state[0] @ kernel + bias, state)
+            after, kept = cell.forward(from_x @ inputs[t], from_h @ state[0] + bias[:, None], state)
             output = unless_masked(t, after[0])
             after = [unless_masked(t, *pair) for pair in zip(after, state, strict=True)]
             return after, (output, *state, *kept) if differentiable else (output,)
@@ -109,25 +118,27 @@ def scan(
         last, (outputs, *history) = _loop(forward, first, steps, reverse=False)
 
         def gradient(d_outputs: tf.Tensor, *d_last: tf.Tensor) -> Tensors:
-            transposed = tf.transpose(kernel)
             d_outputs, *d_end = map(tf.convert_to_tensor, (d_outputs, *d_last))
 
             def backward(t: tf.Tensor, d_state: Tensors) -> tuple[Tensors, Tensors]:
                 then = [stack[t] for stack in history]
                 d_next = [unless_masked(t, d) for d in (d_state[0] + d_outputs[t], *d_state[1:])]
                 d_gates, (dh, *rest) = cell.backward(then[parts:], then[:parts], d_next)
-                pairs = zip((dh + d_gates[-1] @ transposed, *rest), d_state, strict=True)
+                pairs = zip((dh + recurrent @ d_gates[-1], *rest), d_state, strict=True)
                 return [unless_masked(t, *pair) for pair in pairs], d_gates
 
             d_first, d_gates = _loop(backward, d_end, steps, reverse=True)
-            h = tf.reshape(history[0], [-1, kernel.shape[0]])
-            d_projected = tf.reshape(d_gates[-1], [-1, kernel.shape[1]])
-            d_kernel = tf.matmul(h, d_projected, transpose_a=True)
-            return d_gates[0], d_kernel, tf.reduce_sum(d_projected, 0), *d_first
+            x, h, *d_gates = map(_over_all_steps, (inputs, history[0], *d_gates))
+            d_inputs = tf.reshape(kernel @ d_gates[0], [x.shape[0], steps, -1])
+            return (
+                tf.transpose(d_inputs, [1, 0, 2]),
+                tf.matmul(x, d_gates[0], transpose_b=True),
+                tf.matmul(h, d_gates[-1], transpose_b=True),
+                tf.reduce_sum(d_gates[-1], 1),
+                *d_first,
+            )
 
         return ((outputs, *last), gradient) if differentiable else (outputs, *last)
 
-    outputs, *last = (tf.custom_gradient(run) if differentiable else run)(
-        inputs, kernel, bias, *state
-    )
+    outputs, *last = (tf.custom_gradient(run) if differentiable else run)(inputs, *weights, *state)
     return outputs, last
