@@ -4,6 +4,7 @@ A contender warms up and says so, then does one round of work for each line on i
 works at any moment, and turns alternate, so that a noisy machine slows them all alike.
 """
 
+import itertools
 import json
 import resource
 import statistics
@@ -20,20 +21,23 @@ def compete(contenders: Mapping[str, Callable[..., Round]]) -> None:
     """A contender's `main`. The command line names one of `contenders`, and its arguments."""
     answers, sys.stdout = sys.stdout, sys.stderr
     work = contenders[sys.argv[1]](*sys.argv[2:])
-    work()  # Compiles whatever has to be compiled.
-    print("{}", file=answers, flush=True)
-    for _ in sys.stdin:
+    for _ in itertools.chain(["the warm-up"], sys.stdin):
         started = time.perf_counter()
-        rate = work() / (time.perf_counter() - started)
+        items, seconds = work(), time.perf_counter() - started
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         megabytes = peak / (1e6 if sys.platform == "darwin" else 1e3)
-        print(json.dumps({"rate": rate, "peak_mb": megabytes}), file=answers, flush=True)
+        outcome = {"items": items, "seconds": seconds, "peak_mb": megabytes}
+        print(json.dumps(outcome), file=answers, flush=True)
 
 
 def hold(commands: Mapping[str, Sequence[str]], rounds: int) -> dict[str, dict[str, Any]]:
-    """Each contender's median rate, the rate of each round, its peak memory and its start-up."""
+    """Each contender's median rate, the rate of each round, its peak memory and its start-up.
+
+    `warm_seconds` ends with the warm-up round, and `compile_seconds` is what that took extra.
+    """
     processes: dict[str, Any] = {}
     results: dict[str, dict[str, Any]] = {}
+    warm_ups = {}
 
     def answer(name: str) -> dict[str, float]:
         if not (line := processes[name].stdout.readline()):
@@ -46,15 +50,18 @@ def hold(commands: Mapping[str, Sequence[str]], rounds: int) -> dict[str, dict[s
             processes[name] = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
             )
-            answer(name)
+            warm_ups[name] = answer(name)
             results[name] = {"warm_seconds": time.perf_counter() - started, "rates": []}
         for _ in range(rounds):
             for name, process in processes.items():
                 print(file=process.stdin, flush=True)
                 outcome = answer(name)
-                results[name]["rates"].append(outcome["rate"])
+                results[name]["rates"].append(outcome["items"] / outcome["seconds"])
                 results[name]["peak_mb"] = outcome["peak_mb"]
     finally:
         for process in processes.values():
             process.communicate()
-    return {name: r | {"rate": statistics.median(r["rates"])} for name, r in results.items()}
+    for name, first in warm_ups.items():
+        rate = results[name]["rate"] = statistics.median(results[name]["rates"])
+        results[name]["compile_seconds"] = first["seconds"] - first["items"] / rate
+    return results

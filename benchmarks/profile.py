@@ -37,8 +37,8 @@ if __name__ == "__main__":
             work()
             wall = time.perf_counter() - started
         seconds = seconds_by_op(next(Path(folder).rglob("*.xplane.pb")))
-    print(f"Shares of {wall:.2f} s. ynn_fusion is a matrix product. MatMul ops end asynchronously,")
-    print("so their time is among the rest, with the waits between ops.")
+    print(f"Shares of {wall:.2f} s. Ops can overlap. ynn_fusion is a matrix product.")
     for name, spent in seconds.most_common(8):
         print(f"{spent / wall:6.1%}  {name}")
-    print(f"{1 - seconds.total() / wall:6.1%}  in no op")
+    products = seconds["ynn_fusion"] + seconds["MatMul"]
+    print(f"{(seconds.total() - products) / wall:6.1%}  all ops but the products")

@@ -26,6 +26,7 @@ class RunSettings(DeviceSettings):
         "", "Where to write a SavedModel, with --mode=export or after training.",
         short="ed", saved=False,
     )  # fmt: skip
+    checkpoint: str = flag("best", "Which weights to use.", choices=("best", "last"), saved=False)
     clean: bool = flag(False, "Start over in place of resuming.", saved=False)
     download_if_missing: bool = flag(True, "Download the data set if need be.", saved=False)
 

@@ -52,12 +52,13 @@ class Checkpoints:
             damaged.replace(damaged.with_name(damaged.name + ".damaged"))
         return checkpoint
 
-    def best(self) -> Checkpoint:
-        """The best sound one or, before the first evaluation, the newest."""
+    def chosen(self, best: bool = True) -> Checkpoint:
+        """The best sound one, if wanted and there is one, else the newest. Changes nothing."""
         while True:
             paths = self.paths()
             try:
-                return self._first_sound(list(dict.fromkeys(_best(paths) + paths)))[1]
+                preferred = _best(paths) if best else []
+                return self._first_sound(list(dict.fromkeys(preferred + paths)))[1]
             except FileNotFoundError:  # A training process has just replaced it.
                 if paths == self.paths():
                     raise

@@ -95,8 +95,8 @@ class Run:
         return path.read_bytes()
 
     def restore(self, model: keras.Model) -> int:
-        """Loads the weights that did best on the validation data. Returns their step."""
-        checkpoint = self.folder.checkpoints.best()
+        """Loads the weights that did best in validation, or the --checkpoint. Returns the step."""
+        checkpoint = self.folder.checkpoints.chosen(best=self.settings.checkpoint == "best")
         Saver({"model": model.variables}).restore(checkpoint.values)
         return checkpoint.progress["step"]
 
@@ -183,6 +183,11 @@ class Run:
             cells = (f"{s[name]:12.4f}" if name in s else " " * 12 for s in scores.values())
             print(f"  {name:24}{''.join(cells)}")
         print(f"\n{console.printable(sample)}\n" if sample else "", flush=True)
+        if 2 * results["best_step"] < results["step"]:
+            console.say(
+                "The later steps did no better on new data, so these earlier weights are used.\n"
+                "For those that know the training data best, pass --checkpoint=last."
+            )
         elsewhere = self.settings.model_dir != f"runs/{self.folder.recipe}"
         where = [f"--model_dir={self.settings.model_dir}"] if elsewhere else []
         console.say(f"Try next: {command.with_flags(*then.split(), *where)}")

@@ -68,12 +68,23 @@ def test_loading_runs_nothing_from_a_checkpoint(shakespeare, folder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_an_overfitted_run_offers_its_last_weights(recipe, tmp_path):
+    where = f"--model_dir={tmp_path}"
+    log = recipe("census", *TINY["census"], where, "--train_epochs=40", "--learning_rate=0.1").err
+    assert "--checkpoint=last" in log
+    last = recipe("census", where, "--mode=eval", "--checkpoint=last").json
+    assert last["loss"] != pytest.approx(results(tmp_path)["test"]["loss"])
+    for path in checkpoints(tmp_path)[:-1]:
+        path.unlink()
+    assert last == recipe("census", where, "--mode=eval").json
+
+
 def test_the_last_three_and_the_best_two_are_kept(tmp_path):
     store = Checkpoints(tmp_path)
     for step in range(1, 10):
         store.save(Checkpoint({}, {"step": step}), best=step <= 3)
     assert [int(path.name[5:13]) for path in store.paths()] == [9, 8, 7, 3, 2]
-    assert (store.best().progress, store.latest().progress) == ({"step": 3}, {"step": 9})
+    assert (store.chosen().progress, store.latest().progress) == ({"step": 3}, {"step": 9})
 
 
 def test_a_full_disk_stops_the_run_and_spares_the_checkpoints(recipe, folder, tmp_path):
