@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,8 @@ def scale() -> dict[str, Any]:
         for name, largest in {"shakespeare": 10**8, "chatbot": 300_000, "census": 10**6}.items():
             runs = []
             for size in (largest // 10, largest):
-                write_large(name, size, Path(scratch, "data"))
+                with ProcessPoolExecutor(1) as other:  # Or the run would inherit our peak memory.
+                    other.submit(write_large, name, size, Path(scratch, "data")).result()
                 length = "--train_epochs=1" if name == "census" else "--train_steps=20"
                 runs.append(train(name, Path(scratch, name), f"--data={scratch}/data", length))
             report[name] = {
