@@ -57,7 +57,7 @@ class Settings(RunSettings):
 
     batch_size: int = 64
     learning_rate: float = 0.005
-    train_steps: int = 6500
+    train_steps: int = 4400
     train_epochs: float = 40  # Reached first only on a small set.
 
 

@@ -50,7 +50,7 @@ class Settings(RunSettings):
 
     batch_size: int = 32
     learning_rate: float = 0.008
-    train_steps: int = 3000
+    train_steps: int = 2400
     train_epochs: float = 60  # Reached first only on a short text.
 
 
