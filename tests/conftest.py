@@ -21,6 +21,7 @@ for name in list(os.environ):
         del os.environ[name]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PYTHONPATH"] = str(ROOT)
+os.environ["PYTHONFAULTHANDLER"] = "1"  # A child that crashes says where.
 
 from common.backend import tf  # noqa: E402
 from common.compute import local  # noqa: E402

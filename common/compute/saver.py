@@ -8,7 +8,6 @@ pulls the values into this process's memory, and no device ever sees a file name
 import collections
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -30,11 +29,17 @@ class Saver:
                 name = group + "/" + re.sub(r"_\d+(?=[/_]|$)", "", path)
                 self._variables[f"{name}.{seen[name]}"] = variable
                 seen[name] += 1
+        self._pull = tf.function(self._local_copies, autograph=False)
+
+    def _local_copies(self) -> list[tf.Tensor]:
+        """One graph fetches all values side by side, where eager reads would each wait for a round
+        trip. Threads are no cure: reading a remote device from several can crash TensorFlow."""
+        with tf.device(local_cpu()):
+            return [tf.identity(tf.convert_to_tensor(v)) for v in self._variables.values()]
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        with ThreadPoolExecutor(8) as pool:  # From a remote device, each value is a round trip.
-            values = pool.map(lambda v: np.asarray(v.numpy()), self._variables.values())
-            return dict(zip(self._variables, values, strict=True))
+        values = (np.asarray(copy.numpy()) for copy in self._pull())
+        return dict(zip(self._variables, values, strict=True))
 
     def restore(self, values: Mapping[str, np.ndarray]) -> None:
         """Sets all the variables or, if `values` does not fit them, none."""

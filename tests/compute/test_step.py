@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -99,6 +100,16 @@ def test_a_loss_that_is_already_a_mean_is_refused():
     step = linear(cpus(1), lambda model, x: tf.reduce_mean(model(x)))
     with pytest.raises(ValueError, match="a loss for each row"):
         step(step.place(X, 0, 0))
+
+
+def test_the_saver_reads_from_one_thread_and_sees_later_changes(monkeypatch):
+    """Reading a remote device from several threads crashes TensorFlow now and then."""
+    monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
+    count = tf.Variable(1, name="count")
+    saver = Saver({"step": [count]})
+    before = saver.snapshot()
+    count.assign_add(1)
+    assert (before, saver.snapshot()) == ({"step/count.0": 1}, {"step/count.0": 2})
 
 
 def test_the_saver_moves_weights_between_devices_and_refuses_another_shape():
