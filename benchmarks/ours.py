@@ -16,7 +16,7 @@ from common.compute.step import Loss, TrainStep
 from common.features.characters import Characters
 from recipes import chatbot, shakespeare
 
-CHARS = shakespeare.Settings(embedding_dim=w.EMBEDDING, rnn_units=w.UNITS, dropout=0.0)
+CHARS = shakespeare.Settings(embedding_dim=w.EMBEDDING, ngram=1, rnn_units=w.UNITS, dropout=0.0)
 
 
 def _train(step: TrainStep, batches: Sequence[Any]) -> float:

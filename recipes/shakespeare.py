@@ -24,6 +24,7 @@ from common.errors import UserError
 from common.features.characters import UNKNOWN, Characters
 from common.flags import flag
 from common.layers.dropout import Dropout
+from common.layers.ngrams import NGrams
 from common.layers.recurrent import Stack
 from common.readers.text import read_text
 from common.runs.run import Run, to_json
@@ -37,10 +38,11 @@ class Settings(RunSettings):
 
     cell: str = flag("lstm", "The recurrent cell.", choices=("lstm", "gru"), fixed=True)
     embedding_dim: int = flag(64, "Numbers that stand for a character.", low=1, fixed=True)
-    rnn_units: int = flag(384, "Width of each recurrent layer.", low=1, fixed=True)
+    ngram: int = flag(3, "Longest run of characters with a vector of its own.", low=1, fixed=True)
+    rnn_units: int = flag(256, "Width of each recurrent layer.", low=1, fixed=True)
     num_layers: int = flag(1, "Recurrent layers.", low=1, fixed=True)
     seq_length: int = flag(64, "Characters that a gradient flows back through.", low=1)
-    dropout: float = flag(0.1, "Share of each layer's outputs to drop.", low=0, high=0.99)
+    dropout: float = flag(0.15, "Share of each layer's outputs to drop.", low=0, high=0.99)
 
     prompt: str = flag("", "Text for the sample to continue.", saved=False)
     length: int = flag(500, "Characters to sample.", low=0, saved=False)
@@ -49,14 +51,15 @@ class Settings(RunSettings):
     top_p: float = flag(1.0, "Sample within this much probability.", low=0, high=1, saved=False)
 
     batch_size: int = 32
-    learning_rate: float = 0.008
+    learning_rate: float = 0.012
     train_steps: int = 2400
     train_epochs: float = 60  # Reached first only on a short text.
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {"dropout": 0.0, "learning_rate": 0.01, "train_steps": 1600},
+    "quick": {"rnn_units": 176, "dropout": 0.0, "train_steps": 1900},
     "gpu": {
+        "ngram": 1,
         "rnn_units": 1024,
         "num_layers": 2,
         "dropout": 0.4,
@@ -97,26 +100,38 @@ def training_batches(ids: np.ndarray, settings: Settings) -> tuple[Callable[[int
 
 
 class CharRNN(keras.Model):
+    """Its state is that of the recurrent layers, followed by the last `ngram - 1` ids."""
+
     def __init__(self, vocabulary_size: int, settings: Settings):
-        super().__init__()
+        super().__init__(autocast=False)  # Half precision would round those ids.
         shape = (vocabulary_size, settings.embedding_dim)
         # At unit scale. With Keras's tiny default, the first hundreds of steps go to growing it.
         unit_normal = keras.initializers.RandomNormal(stddev=1.0)
         self.embedding = self.add_weight(shape, unit_normal, name="embedding")
+        self.recent = settings.ngram - 1
+        self.ngrams = NGrams(settings.ngram, settings.embedding_dim) if self.recent else None
         self.rnn = Stack(settings.cell, settings.rnn_units, settings.num_layers, settings.dropout)
         self.dropout = Dropout(settings.dropout)
         self.head = keras.layers.Dense(vocabulary_size, dtype="float32")
         self(np.zeros((1, 1), np.int32), self.blank_state(1))  # Creates the weights.
 
     def blank_state(self, rows: int) -> np.ndarray:
-        return np.zeros((rows, self.rnn.state_size), np.float32)
+        return np.zeros((rows, self.rnn.state_size + self.recent), np.float32)
 
     def call(self, ids: tf.Tensor, state: tf.Tensor, training: bool = False) -> Any:
         """Ids [batch, time] -> logits [batch, time, vocabulary], and the state after them."""
+        state, recent = tf.split(state, [self.rnn.state_size, self.recent], axis=1)
         table = tf.convert_to_tensor(self.embedding)
-        outputs, state = self.rnn(ids, state, table=table, training=training)
-        logits = self.head(self.dropout(outputs, training=training))
-        return logits, tf.cast(state, tf.float32)
+        if self.ngrams:
+            history = tf.concat([tf.cast(recent, ids.dtype), ids], axis=1)
+            vectors = tf.gather(table, ids) + self.ngrams(history)
+            outputs, state = self.rnn(vectors, state, training=training)
+            recent = tf.cast(history[:, -self.recent :], tf.float32)
+        else:
+            outputs, state = self.rnn(ids, state, table=table, training=training)
+        # A cell's outputs are small. Scaled up, they spare the head from growing to match.
+        logits = self.head(self.dropout(4 * outputs, training=training))
+        return logits, tf.concat([tf.cast(state, tf.float32), recent], axis=1)
 
 
 def surprise(model: CharRNN, windows: tf.Tensor, state: tf.Tensor, training: bool = False) -> Any:

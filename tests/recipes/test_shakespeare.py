@@ -3,9 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
+from common.backend import keras
 from common.runs.folder import RunFolder
 from common.runs.run import Run
-from recipes.shakespeare import Settings, load, surprise, training_batches
+from recipes.shakespeare import CharRNN, Settings, load, surprise, training_batches
 from tests.support import TINY, python, results
 
 VERSE = "月が出た🌙山の上🏔月が沈む"  # No space, no newline, and characters beyond 16 bits.
@@ -66,6 +67,24 @@ def test_evaluation_scores_every_character_once(recipe, reference, tmp_path):
     assert scores.json == pytest.approx({"loss": loss, "bits_per_char": loss / np.log(2)}, rel=1e-5)
     default = recipe("shakespeare", "--mode=eval", f"--model_dir={folder}").json
     assert default == pytest.approx(results(folder)["test"])
+
+
+@pytest.mark.parametrize("ngram", [1, 2, 4])
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_reading_one_character_at_a_time_gives_the_same_logits(ngram, policy):
+    """So no logit sees a later character. Half precision could not hold these ids."""
+    keras.config.set_dtype_policy(policy)
+    try:
+        model = CharRNN(5000, Settings(rnn_units=8, embedding_dim=4, ngram=ngram))
+    finally:
+        keras.config.set_dtype_policy("float32")
+    random = np.random.default_rng(0)
+    model.set_weights([random.normal(0, 0.5, w.shape) for w in model.get_weights()])
+    ids, state = random.integers(4097, 5000, (2, 7), np.int32), model.blank_state(2)
+    whole, _ = model(ids, state)
+    for t in range(7):
+        logits, state = model(ids[:, t : t + 1], state)
+        np.testing.assert_allclose(logits[:, 0], whole[:, t], atol=0.05)
 
 
 def test_each_row_reads_on_where_it_stopped():
