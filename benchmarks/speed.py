@@ -18,6 +18,7 @@ CONTENDERS = {
     "recipe": (sys.executable, "benchmarks.ours"),
     "stock Keras": (sys.executable, "benchmarks.stock_keras"),
     "PyTorch": (TORCH_PYTHON, "benchmarks.pytorch"),
+    "products only": (sys.executable, "benchmarks.products"),
 }
 
 
@@ -29,7 +30,7 @@ class Settings(devices.GpuSettings):
     only: str = flags.flag("", "Some of lstm,gru,seq2seq,sampling,quality,census.")
 
 
-def race(settings: Settings, *task: str, among: int = 3, **more: list[str]) -> dict[str, Any]:
+def race(settings: Settings, *task: str, among: int = 4, **more: list[str]) -> dict[str, Any]:
     entries = list(CONTENDERS.items())[:among]
     commands = {name: [python, "-m", module, *task] for name, (python, module) in entries}
     return contest.hold(commands | more, settings.rounds)
@@ -87,7 +88,7 @@ def show(task: str, results: dict[str, Any]) -> None:
             result["recipe_speedup"] = statistics.median(ratios)
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
             cells.append(f"recipe {result['recipe_speedup']:.2f}x ({spread})")
-        print(f"  {name:13}{'  '.join(cells)}", flush=True)
+        print(f"  {name:15}{'  '.join(cells)}", flush=True)
 
 
 def main() -> None:

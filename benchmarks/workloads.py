@@ -4,6 +4,7 @@ import numpy as np
 
 # The character model of TensorFlow's text-generation tutorial, at half its width.
 SYMBOLS, EMBEDDING, UNITS, ROWS, TIME = 65, 256, 512, 64, 100
+GATES = {"lstm": 4, "gru": 3}
 CHAR_STEPS = 3  # In a round.
 SAMPLE_LENGTH = 200
 
@@ -18,7 +19,7 @@ def char_windows() -> np.ndarray:
 
 def char_flops(cell: str) -> int:
     """A character's share of the recurrent products: one forward, and two backward."""
-    return 3 * 2 * UNITS * UNITS * {"lstm": 4, "gru": 3}[cell]
+    return 3 * 2 * UNITS * UNITS * GATES[cell]
 
 
 def load_pairs(path: str) -> list[tuple[np.ndarray, np.ndarray]]:
