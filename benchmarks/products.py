@@ -1,6 +1,7 @@
-"""A step's matrix products and nothing else, under XLA: the pace that no tuning of the rest beats.
+"""A step's matrix products and nothing else, under XLA, to show how much of a step they explain.
 
-There are no gates, no loss and no optimizer, and each operand already has the best layout.
+There are no gates, no loss and no optimizer, and no operand needs transposing. The products run one
+at a time, where a real step can overlap small ones.
 """
 
 from collections.abc import Callable
