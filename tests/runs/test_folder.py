@@ -90,7 +90,7 @@ def test_the_last_three_and_the_best_two_are_kept(tmp_path):
 def test_a_full_disk_stops_the_run_and_spares_the_checkpoints(recipe, folder, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk]).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk]).returncode:
         pytest.skip("mounting a small disk needs root")
     try:
         shutil.copytree(folder, disk / "run")
