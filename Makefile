@@ -52,7 +52,7 @@ worker: $(ENV) ## Serve this machine's GPU to --remote
 	@$(PY) -m common.worker $(ARGS)
 
 fetch-data: $(ENV) ## Download and prepare the standard data, for nodes with no network
-	@$(PY) -m common.datasets.fetch $(ARGS)
+	@$(PY) -m common.data.catalogue.fetch $(ARGS)
 
 new-recipe: $(ENV) ## Start a recipe and its test: NAME=mine [FROM=chatbot]
 	@$(PY) -m tools.new_recipe --name="$(NAME)" --source="$(or $(FROM),template)"

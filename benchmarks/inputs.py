@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks import workloads
-from common.datasets.dialogues import load_pairs
-from common.datasets.tables import load_tables
-from common.features.inference import infer_schema
-from common.features.subwords import Subwords
+from common.data.dialogues.loading import load_pairs
+from common.data.dialogues.subwords import Subwords
+from common.data.tables.inference import infer_schema
+from common.data.tables.loading import load_tables
 from recipes import census, chatbot
 
 

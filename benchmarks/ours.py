@@ -10,10 +10,10 @@ import numpy as np
 from benchmarks import workloads as w
 from benchmarks.contest import Round, compete
 from common import devices
-from common.backend import keras, tf
-from common.compute.prefetch import prefetched
-from common.compute.step import Loss, TrainStep
-from common.features.characters import Characters
+from common.base.backend import keras, tf
+from common.data.text.characters import Characters
+from common.hardware.prefetch import prefetched
+from common.hardware.step import Loss, TrainStep
 from recipes import chatbot, shakespeare
 
 CHARS = shakespeare.Settings(embedding_dim=w.EMBEDDING, ngram=1, rnn_units=w.UNITS, dropout=0.0)

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks import workloads as w
 from benchmarks.contest import Round, compete
 from common import devices
-from common.backend import tf
+from common.base.backend import tf
 
 Work = Callable[[], Any]
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks import ours
-from common.backend import tf
+from common.base.backend import tf
 
 
 def seconds_by_op(trace: Path) -> collections.Counter[str]:

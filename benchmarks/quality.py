@@ -18,8 +18,8 @@ from tensorboard.util.tensor_util import make_ndarray
 from benchmarks import whole_runs
 from benchmarks.speed import TORCH_PYTHON
 from benchmarks.whole_runs import OUTPUT, timed, train
-from common import errors, flags
-from common.datasets.synthetic import synthetic_census
+from common.base import errors, flags
+from common.data.tables.synthetic import synthetic_census
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import Any
 
 from benchmarks import contest, whole_runs, workloads
 from benchmarks.whole_runs import OUTPUT, timed, train
-from common import devices, errors, flags
+from common import devices
+from common.base import errors, flags
 
 ESTIMATOR_PYTHON = ".venv-estimator/bin/python"
 TORCH_PYTHON = ".venv-benchmark/bin/python"

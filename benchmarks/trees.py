@@ -9,7 +9,7 @@ import sys
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from common.metrics.binary import binary_metrics
+from common.nn.metrics.binary import binary_metrics
 
 if __name__ == "__main__":
     data = np.load(sys.argv[1])

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import console
-from common.gpus.cores import usable_cores
-from common.gpus.inventory import read_inventory
+from common.base import console
+from common.hardware.gpus.cores import usable_cores
+from common.hardware.gpus.inventory import read_inventory
 
 OUTPUT = Path("build/benchmarks")
 
@@ -47,7 +47,7 @@ def train(name: str, folder: Path, *flags: str, python: str = sys.executable) ->
 
 def fetch_data() -> None:
     """Fails without the real data, and keeps its one-time preparation out of the timings."""
-    timed(sys.executable, "-m", "common.datasets.fetch")
+    timed(sys.executable, "-m", "common.data.catalogue.fetch")
 
 
 def save(name: str, report: dict[str, Any]) -> Path:

@@ -15,16 +15,16 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
-from common import errors, flags
-from common.errors import UserError
-from common.flags import Flags, flag
-from common.gpus import acquire, claims, doctor
-from common.gpus.choice import Choice, Request
-from common.gpus.grants import CVD, INHERITED
+from common.base import errors, flags
+from common.base.errors import UserError
+from common.base.flags import Flags, flag
+from common.hardware.gpus import acquire, claims, doctor
+from common.hardware.gpus.choice import Choice, Request
+from common.hardware.gpus.grants import CVD, INHERITED
 
 if TYPE_CHECKING:
-    from common.compute.estimator import EstimatorHardware
-    from common.compute.hardware import Hardware
+    from common.hardware.estimator import EstimatorHardware
+    from common.hardware.hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,14 @@ class DeviceSettings(GpuSettings):
 
 def connect(settings: DeviceSettings) -> "Hardware":
     """Chooses, claims and configures the devices. Call it before any TensorFlow op."""
-    from common.compute import setup
+    from common.hardware import connect
 
-    return setup.connect(settings)
+    return connect.connect(settings)
 
 
 def connect_estimator(settings: DeviceSettings) -> "EstimatorHardware":
     """The same for `tf.estimator`, which takes its devices as a RunConfig."""
-    from common.compute import estimator
+    from common.hardware import estimator
 
     return estimator.connect(settings)
 

@@ -14,15 +14,15 @@ import socket
 import sys
 from dataclasses import dataclass, replace
 
-from common import console, errors, flags
+from common.base import console, errors, flags
+from common.base.errors import UserError
+from common.base.flags import flag
 from common.devices import GpuSettings
-from common.errors import UserError
-from common.flags import flag
-from common.gpus import acquire, claims
-from common.gpus.choice import Choice
-from common.gpus.installation import as_tensorflow_sees_it
-from common.remote import protocol
-from common.remote.gateway import Gateway, Server
+from common.hardware.gpus import acquire, claims
+from common.hardware.gpus.choice import Choice
+from common.hardware.gpus.installation import as_tensorflow_sees_it
+from common.hardware.remote import protocol
+from common.hardware.remote.gateway import Gateway, Server
 
 
 @dataclass(frozen=True)

@@ -16,20 +16,21 @@ from typing import Any
 
 import numpy as np
 
-from common import cli, console, export
-from common.backend import keras, tf
-from common.compute.hardware import Hardware
-from common.datasets.tables import load_tables, read_file
-from common.errors import UserError
-from common.features.inference import ColumnSettings, infer_schema, names_in
-from common.features.schema import Features, Numeric, Schema
-from common.flags import flag
-from common.layers.dropout import Dropout
-from common.metrics.binary import binary_metrics, by_group, groups_in_words
-from common.predictions import print_predictions
-from common.readers.tables import Table
-from common.runs.run import Run, to_json
-from common.schedules import Trapezoid, shuffled_rows
+from common.base import console
+from common.base.backend import keras, tf
+from common.base.errors import UserError
+from common.base.flags import flag
+from common.data.tables.inference import ColumnSettings, infer_schema, names_in
+from common.data.tables.loading import load_tables, read_file
+from common.data.tables.predictions import print_predictions
+from common.data.tables.reading import Table
+from common.data.tables.schema import Features, Numeric, Schema
+from common.hardware.hardware import Hardware
+from common.nn.dropout import Dropout
+from common.nn.metrics.binary import binary_metrics, by_group, groups_in_words
+from common.nn.schedules import Trapezoid, shuffled_rows
+from common.training import export, recipe
+from common.training.run import Run, to_json
 
 # The features. Every column is an input unless --exclude_columns names it, and gives these:
 #
@@ -304,4 +305,4 @@ def export_model(settings: Settings, hardware: Hardware, run: Run) -> None:
 
 if __name__ == "__main__":
     modes = {"train": train, "eval": evaluate, "predict": predict, "export": export_model}
-    cli.main(Settings, modes)
+    recipe.main(Settings, modes)

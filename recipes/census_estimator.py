@@ -14,20 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from common import cli, console, devices, export
-from common.backend import keras, tf
-from common.compute.estimator import EstimatorHardware
-from common.datasets.tables import TableSettings, load_tables, read_file
-from common.errors import UserError
-from common.features.schema import Label
-from common.flags import flag
-from common.metrics.binary import binary_metrics
-from common.predictions import print_predictions
-from common.readers import adult
-from common.readers.tables import Table, require_columns
-from common.runs.estimator_loop import EstimatorLoop, sound_step
-from common.runs.run import Run, to_json
-from common.schedules import shuffled_rows
+from common import devices
+from common.base import console
+from common.base.backend import keras, tf
+from common.base.errors import UserError
+from common.base.flags import flag
+from common.data.tables import adult
+from common.data.tables.loading import TableSettings, load_tables, read_file
+from common.data.tables.predictions import print_predictions
+from common.data.tables.reading import Table, require_columns
+from common.data.tables.schema import Label
+from common.hardware.estimator import EstimatorHardware
+from common.nn.metrics.binary import binary_metrics
+from common.nn.schedules import shuffled_rows
+from common.training import export, recipe
+from common.training.estimator_loop import EstimatorLoop, sound_step
+from common.training.run import Run, to_json
 
 
 @dataclass(frozen=True)
@@ -185,4 +187,4 @@ def export_model(settings: Settings, hardware: EstimatorHardware, run: Run) -> N
 
 if __name__ == "__main__":
     modes = {"train": train, "eval": evaluate, "predict": predict, "export": export_model}
-    cli.main(Settings, modes, connect=devices.connect_estimator)
+    recipe.main(Settings, modes, connect=devices.connect_estimator)

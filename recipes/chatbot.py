@@ -15,24 +15,26 @@ from typing import Any
 
 import numpy as np
 
-from common import cli, console, decoding, export
-from common.backend import keras, tf
-from common.chat import converse
-from common.compute.hardware import Hardware
-from common.compute.step import Loss
-from common.datasets.dialogues import Pair, load_pairs, read_pairs
-from common.decoding import NEVER
-from common.errors import UserError
-from common.features.buckets import Batch, bucketed, each_once
-from common.features.subwords import END, PAD, SMALLEST, START, Subwords
-from common.flags import flag
-from common.layers.dropout import Dropout
-from common.layers.recurrent import Stack
-from common.metrics.pictures import heat_map
-from common.metrics.replies import reply_metrics
-from common.runs.run import Run, to_json
-from common.schedules import Trapezoid
-from common.settings import RunSettings
+from common.base import console
+from common.base.backend import keras, tf
+from common.base.errors import UserError
+from common.base.flags import flag
+from common.base.settings import RunSettings
+from common.data.dialogues.buckets import Batch, bucketed, each_once
+from common.data.dialogues.loading import Pair, load_pairs, read_pairs
+from common.data.dialogues.subwords import END, PAD, SMALLEST, START, Subwords
+from common.hardware.hardware import Hardware
+from common.hardware.step import Loss
+from common.nn import decoding
+from common.nn.decoding import NEVER
+from common.nn.dropout import Dropout
+from common.nn.metrics.pictures import heat_map
+from common.nn.metrics.replies import reply_metrics
+from common.nn.recurrent import Stack
+from common.nn.schedules import Trapezoid
+from common.training import export, recipe
+from common.training.chat import converse
+from common.training.run import Run, to_json
 
 
 @dataclass(frozen=True)
@@ -318,4 +320,4 @@ def export_model(settings: Settings, hardware: Hardware, run: Run) -> None:
 
 if __name__ == "__main__":
     modes = {"train": train, "eval": evaluate, "chat": chat, "export": export_model}
-    cli.main(Settings, modes, PRESETS)
+    recipe.main(Settings, modes, PRESETS)

@@ -15,21 +15,23 @@ from typing import Any
 
 import numpy as np
 
-from common import cli, console, decoding, export
-from common.backend import keras, tf
-from common.compute.hardware import Hardware
-from common.compute.step import Loss
-from common.datasets.text import load_text
-from common.errors import UserError
-from common.features.characters import UNKNOWN, Characters
-from common.flags import flag
-from common.layers.dropout import Dropout
-from common.layers.ngrams import NGrams
-from common.layers.recurrent import Stack
-from common.readers.text import read_text
-from common.runs.run import Run, to_json
-from common.schedules import Trapezoid
-from common.settings import RunSettings
+from common.base import console
+from common.base.backend import keras, tf
+from common.base.errors import UserError
+from common.base.flags import flag
+from common.base.settings import RunSettings
+from common.data.files.text import read_text
+from common.data.text.characters import UNKNOWN, Characters
+from common.data.text.loading import load_text
+from common.hardware.hardware import Hardware
+from common.hardware.step import Loss
+from common.nn import decoding
+from common.nn.dropout import Dropout
+from common.nn.ngrams import NGrams
+from common.nn.recurrent import Stack
+from common.nn.schedules import Trapezoid
+from common.training import export, recipe
+from common.training.run import Run, to_json
 
 
 @dataclass(frozen=True)
@@ -297,4 +299,4 @@ def export_model(settings: Settings, hardware: Hardware, run: Run) -> None:
 
 if __name__ == "__main__":
     modes = {"train": train, "eval": evaluate, "sample": sample, "export": export_model}
-    cli.main(Settings, modes, PRESETS)
+    recipe.main(Settings, modes, PRESETS)

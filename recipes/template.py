@@ -13,15 +13,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common import cli
-from common.backend import keras, tf
-from common.compute.hardware import Hardware
-from common.datasets.labelled import Example, load_labelled, read_labelled
-from common.flags import flag
-from common.layers.dropout import Dropout
-from common.runs.run import Run, to_json
-from common.schedules import Trapezoid, shuffled_rows
-from common.settings import RunSettings
+from common.base.backend import keras, tf
+from common.base.flags import flag
+from common.base.settings import RunSettings
+from common.data.tables.labelled import Example, load_labelled, read_labelled
+from common.hardware.hardware import Hardware
+from common.nn.dropout import Dropout
+from common.nn.schedules import Trapezoid, shuffled_rows
+from common.training import recipe
+from common.training.run import Run, to_json
 
 
 @dataclass(frozen=True)
@@ -115,4 +115,4 @@ def evaluate(settings: Settings, hardware: Hardware, run: Run) -> None:
 
 
 if __name__ == "__main__":
-    cli.main(Settings, {"train": train, "eval": evaluate})
+    recipe.main(Settings, {"train": train, "eval": evaluate})

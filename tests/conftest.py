@@ -23,9 +23,9 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["PYTHONFAULTHANDLER"] = "1"  # A child that crashes says where.
 
-from common.backend import tf  # noqa: E402
-from common.compute import local  # noqa: E402
+from common.base.backend import tf  # noqa: E402
 from common.devices import DeviceSettings  # noqa: E402
+from common.hardware import local  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

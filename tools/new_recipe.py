@@ -6,8 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import errors, flags
-from common.errors import UserError
+from common.base import errors, flags
+from common.base.errors import UserError
 
 TEST = """import json
 

@@ -8,7 +8,7 @@ import contextlib
 import sys
 from asyncio import StreamReader, StreamWriter
 
-from common.remote.protocol import split_address
+from common.hardware.remote.protocol import split_address
 
 
 async def relay(listen: str, target: str, round_trip: str = "0") -> None:

@@ -46,7 +46,7 @@ def test_nothing_shipped_imports_a_recipe_or_the_checkouts_tools():
 @pytest.mark.parametrize(
     "pattern",
     [
-        *("common/gpus/*.py", "common/readers/*.py", "common/metrics/*.py"),
+        *("common/hardware/gpus/*.py", "common/data/files/*.py", "common/nn/metrics/*.py"),
         *("common/devices.py", "common/autogpu.py", "common/worker.py"),
     ],
 )
@@ -55,11 +55,7 @@ def test_these_load_no_tensorflow(pattern):
         assert not loaded_with(name) & {"tensorflow", "keras", "tensorflow_datasets"}, name
 
 
-@pytest.mark.parametrize(
-    "package", ["gpus", "readers", "layers", "compute", "datasets", "features"]
-)
+@pytest.mark.parametrize("package", ["hardware", "nn", "data"])
 def test_the_lower_layers_know_nothing_of_runs(package):
     for name in modules(f"common/{package}/*.py"):
-        assert not [n for n in loaded_with(name) if n.startswith(("common.runs", "common.cli"))], (
-            name
-        )
+        assert not [n for n in loaded_with(name) if n.startswith("common.training")], name

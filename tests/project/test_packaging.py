@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from common.errors import UserError
+from common.base.errors import UserError
 from tests.support import ROOT, TINY, python, results
 from tools.new_recipe import create
 

@@ -4,9 +4,9 @@ import io
 import numpy as np
 import pytest
 
-from common.backend import tf
-from common.predictions import as_text
-from common.readers import tables
+from common.base.backend import tf
+from common.data.tables import reading
+from common.data.tables.predictions import as_text
 from tests.support import SAMPLES, TINY, results
 
 
@@ -42,7 +42,7 @@ def test_predict_matches_columns_by_name_and_streams(recipe, reference, tmp_path
     names = ["price", "city", "days_to_deliver", "item"]
     lines = [";".join(names).upper(), *(";".join(row[name] for name in names) for row in rows)]
     (tmp_path / "f").write_text("\n".join(lines).replace(".", ","), "cp1252")
-    monkeypatch.setattr(tables, "CHUNK_ROWS", 50)
+    monkeypatch.setattr(reading, "CHUNK_ROWS", 50)
     again = predictions(recipe, reference("census"), tmp_path / "f")
     assert probabilities(again) == pytest.approx(probabilities(rows), abs=1e-5)
 

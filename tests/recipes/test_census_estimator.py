@@ -8,8 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from common.backend import tf
-from common.datasets.synthetic import synthetic_census
+from common.base.backend import tf
+from common.data.tables.synthetic import synthetic_census
 from tests.support import ROOT, read_until, results
 
 pytestmark = pytest.mark.estimator

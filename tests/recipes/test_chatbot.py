@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from common.datasets.dialogues import read_pairs
-from common.features.buckets import each_once
-from common.features.subwords import PAD, Subwords
+from common.data.dialogues.buckets import each_once
+from common.data.dialogues.loading import read_pairs
+from common.data.dialogues.subwords import PAD, Subwords
 from recipes.chatbot import Settings, encode, training_batches
 from tests.support import SAMPLES, TINY, python, results
 

@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from common.backend import keras
-from common.runs.folder import RunFolder
-from common.runs.run import Run
+from common.base.backend import keras
+from common.training.folder import RunFolder
+from common.training.run import Run
 from recipes.shakespeare import CharRNN, Settings, load, surprise, training_batches
 from tests.support import TINY, python, results
 

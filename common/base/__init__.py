@@ -1,0 +1,1 @@
+"""What every other layer needs: flags, errors, messages, files and the TensorFlow import."""

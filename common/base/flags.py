@@ -1,0 +1,115 @@
+"""absl flags, declared once, as the fields of a frozen dataclass.
+
+    @dataclass(frozen=True)
+    class Settings(RunSettings):
+        units: int = flag(256, "Width of the hidden layer.", low=1, fixed=True)
+        batch_size: int = 64  # Another default for a flag of the parent class.
+
+Nothing is registered with absl until a command parses its arguments, so any number of recipes
+can be imported together.
+"""
+
+import dataclasses
+import math
+import shutil
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags as absl_flags
+
+from common.base.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """All that is known of a flag but its name, type and default."""
+
+    help: str
+    short: str | None = None  # Another name, as in `-bs 64`.
+    choices: tuple[str, ...] = ()
+    low: float = -math.inf  # The least value allowed.
+    high: float = math.inf  # The greatest value allowed.
+    saved: bool = True  # Stored in the run folder, and the default for later commands on it.
+    fixed: bool = False  # Cannot change once a run has begun.
+
+
+def flag(default: Any, help: str, **spec: Any) -> Any:
+    """Declares a dataclass field as a flag. `Spec` lists the keywords."""
+    return dataclasses.field(default=default, metadata={"spec": Spec(help, **spec)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """A set of flag values, checked on creation."""
+
+    def __post_init__(self) -> None:
+        for name, spec in specs(type(self)).items():
+            value = getattr(self, name)
+            if spec.choices and value not in spec.choices:
+                raise UserError(f"--{name}={value} is not one of {', '.join(spec.choices)}.")
+            if isinstance(value, int | float) and not (
+                math.isfinite(value) and spec.low <= value <= spec.high
+            ):
+                limit = f" and at most {spec.high}" if spec.high < math.inf else ""
+                raise UserError(f"--{name}={value} must be a number, at least {spec.low}{limit}.")
+
+
+def _groups(cls: type[Flags]) -> dict[type, dict[str, Spec]]:
+    """The flags that each class introduces, the most basic class first."""
+    groups: dict[type, dict[str, Spec]] = {}
+    for base in reversed(cls.__mro__):
+        if dataclasses.is_dataclass(base):
+            own = vars(base).get("__annotations__") or base.__annotations__
+            fields = [f for f in dataclasses.fields(base) if f.name in own and f.metadata]
+            groups[base] = {field.name: field.metadata["spec"] for field in fields}
+    return groups
+
+
+def specs(cls: type[Flags]) -> dict[str, Spec]:
+    return {name: spec for group in _groups(cls).values() for name, spec in group.items()}
+
+
+def parse(cls: type[Flags], argv: Sequence[str], about: str) -> dict[str, Any]:
+    """Returns the values that `argv` gives. On `--help`, prints `about` and the flags."""
+    if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(argv[1:]):
+        print(_help(cls, about))
+        raise SystemExit(0)
+    registry = absl_flags.FLAGS  # The global one, so that plain DEFINE_* flags work as well.
+    definers: dict[Any, Any] = {
+        bool: absl_flags.DEFINE_bool,
+        int: absl_flags.DEFINE_integer,
+        float: absl_flags.DEFINE_float,
+        str: absl_flags.DEFINE_string,
+    }
+    known = specs(cls)
+    for field in dataclasses.fields(cls):
+        if field.name not in known:
+            raise TypeError(f"Declare {cls.__name__}.{field.name} with flag(default, help).")
+        spec = known[field.name]
+        for name in set(registry) & {field.name, spec.short or field.name}:  # A library's, say.
+            delattr(registry, name)
+        definers[field.type](field.name, field.default, spec.help, short_name=spec.short)
+    try:
+        _, *extra = registry(list(argv))
+    except absl_flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.')}. --help lists the flags.") from None
+    if extra:
+        raise UserError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
+    return {name: registry[name].value for name in known if registry[name].present}
+
+
+def _help(cls: type[Flags], about: str) -> str:
+    width = min(shutil.get_terminal_size().columns, 100)
+    lines = [about.strip()]
+    for base, group in reversed(_groups(cls).items()):
+        if group:
+            lines += ["", (base.__doc__ or "").splitlines()[0].rstrip(".") + ":"]
+        for name, spec in group.items():
+            default = getattr(cls, name)
+            usage = f"--[no]{name}" if isinstance(default, bool) else f"--{name}"
+            usage += f"={'|'.join(spec.choices)}" if spec.choices else ""
+            usage += f", -{spec.short}" if spec.short else ""
+            lines.append(f"  {usage}" + (f"  (default: {default!r})" if default else ""))
+            lines.append(textwrap.indent(textwrap.fill(spec.help, width - 6), " " * 6))
+    return "\n".join([*lines, "", "--flagfile=FILE reads flags from a file, one a line."])

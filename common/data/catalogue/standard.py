@@ -1,0 +1,164 @@
+"""The standard data sets: from the TFDS cache, else from raw files, else by download."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import tensorflow_datasets as tfds
+
+from common.base import console
+from common.base.backend import local_cpu, tf
+from common.base.errors import UserError
+from common.base.settings import RunSettings
+from common.data.catalogue import builders  # noqa: F401 (Registers them with TFDS.)
+from common.data.catalogue.download import Unavailable, download
+from common.hardware.gpus.grants import batch_scheduler
+
+RAW_DATA = "RECIPES_RAW_DATA"
+STRING_TYPES = (np.str_, np.object_)  # How TFDS describes a feature of text.
+
+
+@dataclass(frozen=True)
+class Standard:
+    title: str
+    builder: str  # Its name in TFDS.
+    folder: str  # Under $RECIPES_RAW_DATA.
+    files: tuple[str, ...]
+    url: str
+    sha256: str
+
+
+SHAKESPEARE = Standard(
+    "Tiny Shakespeare",
+    "tiny_shakespeare",
+    "shakespeare",
+    ("input.txt",),
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
+    "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+)
+CORNELL = Standard(
+    "Cornell Movie-Dialogs",
+    "cornell_movie_dialogs",
+    "cornell",
+    ("movie_lines.txt", "movie_conversations.txt"),
+    "https://www.cs.cornell.edu/~cristian/data/cornell_movie_dialogs_corpus.zip",
+    "3bde8a571f615201bc2d2453e22878090719638592f774720eddec739de8c900",
+)
+ADULT = Standard(
+    "UCI Adult",
+    "adult_census",
+    "census",
+    ("adult.data", "adult.test"),
+    "https://archive.ics.uci.edu/static/public/2/adult.zip",
+    "7537312dd56c2b98035880805ce99e68183a30ee468aa5329d6df0fbb3cc21bb",
+)
+ALL = (SHAKESPEARE, CORNELL, ADULT)
+
+
+def prepared_or_none(standard: Standard, settings: RunSettings, fallback: str) -> Any:
+    """The prepared TFDS builder, or None after a notice that `fallback` will be used."""
+    try:
+        return prepared(standard, settings.data_dir, settings.download_if_missing)
+    except Unavailable as error:
+        scheduler = batch_scheduler(os.environ)
+        if scheduler or settings.mode != "train":
+            hint = "\nOr run `make fetch-data` on a node that has a network." if scheduler else ""
+            raise UserError(how_to_supply(standard, error) + hint) from None
+        console.notice(f"Training on {fallback}.", how_to_supply(standard, error))
+        return None
+
+
+def how_to_supply(standard: Standard, error: Unavailable) -> str:
+    return (
+        f"{standard.title} is not at hand: {error}.\nTo supply it, get {standard.url}, put "
+        f"{' and '.join(standard.files)} in DIR/{standard.folder}/, and set {RAW_DATA}=DIR."
+    )
+
+
+def prepared(standard: Standard, data_dir: str = "", may_download: bool = True) -> Any:
+    builder = _builder(standard.builder, data_dir)
+    if builder.is_prepared():
+        return builder
+    with _turn(builder):
+        raw = _raw_folder(standard)
+        if raw is None:
+            if not may_download:
+                raise Unavailable("--nodownload_if_missing forbids a download")
+            raw = Path(builder.data_dir_root, "downloads", standard.folder)
+            download(standard.url, standard.sha256, raw / standard.url.rpartition("/")[2])
+        builder = _builder(standard.builder, data_dir)  # Another job may have had its turn first.
+        try:
+            _prepare(builder, raw)
+        except tfds.download.download_manager.NonMatchingChecksumError:
+            raise UserError(
+                f"{raw} does not hold {standard.title}: the checksum differs. Get it from "
+                f"{standard.url}, or train on your own text with --data={raw}."
+            ) from None
+    return builder
+
+
+def by_name(name: str, settings: RunSettings) -> Any:
+    """The prepared builder for --data=tfds:NAME."""
+    try:
+        if standard := next((s for s in ALL if s.builder == name), None):
+            return prepared(standard, settings.data_dir, settings.download_if_missing)
+        builder = _builder(name, settings.data_dir)
+        if not builder.is_prepared():
+            if not settings.download_if_missing:
+                raise Unavailable("--nodownload_if_missing forbids a download")
+            with _turn(builder):
+                _prepare(builder, None)
+    except UserError:
+        raise
+    except Exception as error:  # Each of TFDS's hundreds of builders fails in its own way.
+        cause = (str(error).strip() or repr(error)).splitlines()[0][:300]
+        raise UserError(
+            f"Cannot load tfds:{name}: {cause}\nCheck the name in the TFDS catalogue, and the "
+            "network; or point --data_dir at a cache that has it."
+        ) from None
+    return builder
+
+
+def batches(builder: Any, split: str) -> Iterator[dict[str, Any]]:
+    """A split's examples, in a fixed order, as large batches of NumPy columns."""
+    with tf.device(local_cpu()):
+        config = tfds.ReadConfig(try_autocache=False)
+        dataset = builder.as_dataset(split, batch_size=4096, read_config=config)
+        found = list(tfds.as_numpy(dataset))
+    return iter(found)
+
+
+def _builder(name: str, data_dir: str) -> Any:
+    data_dir = data_dir or os.environ.get("TFDS_DATA_DIR", "")
+    return tfds.builder(name, data_dir=os.path.expanduser(data_dir) or None)
+
+
+def _raw_folder(standard: Standard) -> Path | None:
+    if not os.environ.get(RAW_DATA):
+        return None
+    folder = Path(os.environ[RAW_DATA], standard.folder).expanduser()
+    archive = folder / standard.url.rpartition("/")[2]
+    if archive.exists() or all((folder / name).exists() for name in standard.files):
+        return folder
+    console.warn(f"{RAW_DATA} is set, but {folder} lacks {' or '.join(standard.files)}.")
+    return None
+
+
+def _turn(builder: Any) -> filelock.BaseFileLock:
+    """Jobs that start together must not prepare one data set together."""
+    Path(builder.data_dir_root).mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(Path(builder.data_dir_root, f"{builder.name}.lock"))
+
+
+def _prepare(builder: Any, raw: Path | None) -> None:
+    console.say(f"Preparing {builder.name} in {builder.data_dir_root}, for this and later runs.")
+    tfds.disable_progress_bar()
+    config = tfds.download.DownloadConfig(manual_dir=raw, try_download_gcs=False)
+    with tf.device(local_cpu()), contextlib.redirect_stdout(io.StringIO()):  # TFDS chats there.
+        builder.download_and_prepare(download_config=config)

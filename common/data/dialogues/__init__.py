@@ -1,0 +1,1 @@
+"""Dialogues: their formats, splits, subwords and batches."""

@@ -1,0 +1,1 @@
+"""Tables: their formats, splits, columns and predictions."""

@@ -1,0 +1,187 @@
+"""Tables from CSV, TSV and Parquet, as cells of text that remember where they came from."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from common.base.errors import UserError
+from common.data.files import delimited
+from common.data.files.archives import File
+from common.data.tables import adult, numbers
+
+MAX_COLUMNS = 2000
+CHUNK_ROWS = 16_384
+
+
+def column_name(header: str) -> str:
+    """`Hours-per-Week` and `hours per week` are both `hours_per_week`."""
+    return re.sub(r"[\W_]+", "_", header.lower()).strip("_")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    cells: pa.Table  # Strings, under names from `column_name`.
+    lines: np.ndarray  # Of each row in its file.
+    path: str
+    delimiter: str = ","
+    decimal_mark: str = ""  # If it is known.
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def names(self) -> list[str]:
+        return self.cells.column_names
+
+    def take(self, rows: np.ndarray) -> "Table":
+        return dataclasses.replace(self, cells=self.cells.take(rows), lines=self.lines[rows])
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}"
+
+    def categories(self, name: str) -> np.ndarray:
+        return np.array(pc.utf8_lower(self.cells[name]).to_pylist(), object)
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column's values, with NaN for missing ones. Anything else must be a number."""
+        cells = self.cells[name]
+        mark = self.decimal_mark or numbers.mark_shown_by(cells) or self._settled_mark(name)
+        values = numbers.parse(cells, mark)
+        if len(wrong := np.flatnonzero(np.isnan(values) & ~numbers.is_missing(cells))):
+            raise UserError(
+                f"{self.where(wrong[0])}: {name} is {cells[wrong[0]].as_py()!r}, not a number.\n"
+                f"Mend or empty that cell, or train with --categorical_columns={name}."
+            )
+        return values
+
+    @functools.cached_property
+    def shown_mark(self) -> str:
+        """The decimal mark that the columns agree on, if any shows one."""
+        sample = self.cells.slice(0, CHUNK_ROWS)
+        marks = {numbers.mark_shown_by(column) for column in sample.columns} - {""}
+        return marks.pop() if len(marks) == 1 else ""
+
+    def _settled_mark(self, name: str) -> str:
+        """For a column that could be read either way, such as one that holds only 1,234."""
+        cells = self.cells[name]
+        doubtful = np.flatnonzero(pc.match_substring_regex(cells, r"\d[.,]\d"))
+        if not len(doubtful):
+            return "."
+        cell = cells[doubtful[0]].as_py()
+        if self.shown_mark:
+            return self.shown_mark
+        if self.delimiter == "," or (self.delimiter != ";" and "," not in cell):
+            return "."
+        raise UserError(
+            f"{self.where(doubtful[0])}: {name} is {cell!r}, which may have a decimal mark or a "
+            "thousands separator.\nSay which with --decimal_mark=point or --decimal_mark=comma."
+        )
+
+
+def from_columns(
+    columns: dict[str, Sequence[object]] | pa.Table, path: str, first: int = 1
+) -> Table:
+    """For typed data, which has no doubt about its numbers."""
+    table = pa.table(columns)
+    texts = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        try:
+            texts.append(pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null("")))
+        except pa.ArrowException:
+            raise UserError(f"{path}: {name} holds {column.type}. Drop that column.") from None
+    cells = pa.table(texts, _names(table.column_names, path))
+    return Table(cells, first + np.arange(len(cells)), path, decimal_mark=".")
+
+
+def read_chunks(file: File, decimal_mark: str = "") -> Iterator[Table]:
+    """Streams a table of any length."""
+    chunks = _parquet(file) if file.head(4) == b"PAR1" else _delimited(file, decimal_mark)
+    if (first := next(chunks, None)) is None:
+        raise UserError(f"{file.path} has no rows. Check that it is the right file.")
+    return itertools.chain([first], chunks)
+
+
+def read_table(file: File, decimal_mark: str = "") -> Table:
+    chunks = list(read_chunks(file, decimal_mark))
+    cells = pa.concat_tables(chunk.cells for chunk in chunks)
+    return dataclasses.replace(
+        chunks[0], cells=cells, lines=np.concatenate([chunk.lines for chunk in chunks])
+    )
+
+
+def _parquet(file: File) -> Iterator[Table]:
+    import pyarrow.parquet as pq
+
+    with file.open() as stream:
+        try:
+            first = 1
+            for batch in pq.ParquetFile(stream).iter_batches(CHUNK_ROWS):
+                yield from_columns(pa.table(batch), file.path, first)
+                first += len(batch)
+        except pa.ArrowException as error:
+            raise UserError(f"{file.path} is damaged ({error}). Get another copy.") from None
+
+
+def _delimited(file: File, decimal_mark: str) -> Iterator[Table]:
+    layout = delimited.find_layout(file)
+    rows = delimited.rows(file, layout)
+    # A title is shorter than the table, or fills one cell of a row that a spreadsheet has padded.
+    least = min(layout.width, 2)
+    starts = (r for r in rows if len(r[1]) >= layout.width - 1 and sum(map(bool, r[1])) >= least)
+    if (first := next(starts, None)) is None:
+        return
+    number, header = first
+    if adult.is_row(header):
+        header, rows = list(adult.COLUMNS[: len(header)]), itertools.chain([first], rows)
+    elif _is_data(header):
+        raise UserError(
+            f"{file.path}, line {number}: these are values, not names. "
+            "Add a first row that names the columns."
+        )
+    while not header[-1]:  # A delimiter at the end of each line.
+        header = header[:-1]
+    names = _names(header, file.path)
+    while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
+        for number, cells in chunk:
+            if len(cells) < len(names) or any(cells[len(names) :]):
+                raise UserError(
+                    f"{file.path}, line {number}: {len(cells)} cells, but {len(names)} columns.\n"
+                    f"Mend or remove that line. Quote any cell that has {layout.delimiter!r} in it."
+                )
+        columns = itertools.islice(zip(*(cells for _, cells in chunk), strict=False), len(names))
+        cells = pa.table([pa.array(column, pa.string()) for column in columns], names)
+        lines = np.array([number for number, _ in chunk])
+        yield Table(cells, lines, file.path, layout.delimiter, decimal_mark)
+
+
+def _is_data(cells: list[str]) -> bool:
+    """Columns may be named 0, 1, 2 or by year, but such names are whole, distinct and rising."""
+    values = numbers.parse(pa.chunked_array([cells]), ".")
+    values = values[np.isfinite(values)]
+    counting = len(values) > 1 and (np.diff(values) == 1).all()
+    return len(values) >= len(cells) / 3 and not counting
+
+
+def _names(header: Sequence[str], path: str) -> list[str]:
+    if len(header) > MAX_COLUMNS:
+        raise UserError(f"{path} has {len(header):,} columns. Keep at most {MAX_COLUMNS:,}.")
+    names = [column_name(cell) or f"column_{i}" for i, cell in enumerate(header, 1)]
+    name, uses = collections.Counter(names).most_common(1)[0]
+    if uses > 1:
+        raise UserError(f"{path} has {uses} columns named {name}. Give each its own name.")
+    return names
+
+
+def require_columns(table: Table, names: list[str], hint: str = "") -> None:
+    if missing := [name for name in names if name not in table.names]:
+        raise UserError(
+            f"{table.path} has no column {', '.join(missing)}. {hint or 'Add or rename it.'}\n"
+            f"Its columns are: {', '.join(table.names[:40])}"
+        )

@@ -1,0 +1,1 @@
+"""Plain text: its splits and its vocabulary."""

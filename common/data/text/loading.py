@@ -1,0 +1,57 @@
+"""Plain text, split 90/5/5 in order."""
+
+import os
+from typing import Any
+
+from common.base.errors import UserError
+from common.base.settings import RunSettings
+from common.data.catalogue import standard
+from common.data.files.text import read_text
+from common.data.splits import Splits, fingerprint
+
+BUILTIN = "built-in data (the English prose of Python's own reference)"
+
+
+def load_text(settings: RunSettings) -> Splits[str]:
+    data = settings.data
+    if not data and (tfds := standard.prepared_or_none(standard.SHAKESPEARE, settings, BUILTIN)):
+        name, parts = standard.SHAKESPEARE.title, _from_tfds(tfds)
+    elif data in ("", "builtin"):
+        from pydoc_data.topics import topics
+
+        name, data, parts = BUILTIN, "builtin", _split("\n".join(topics.values()))
+    elif data.startswith("tfds:"):
+        name, parts = data, _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
+    else:
+        name = data = os.path.abspath(os.path.expanduser(data))
+        parts = _split(read_text(data))
+    train, validation, test = parts
+    test = read_text(settings.eval_data) if settings.eval_data else test
+    return Splits(train, validation, test, name, data, fingerprint([train, validation]))
+
+
+def _split(text: str) -> tuple[str, str, str]:
+    """As TFDS splits Tiny Shakespeare."""
+    first = int(len(text) * 0.9)
+    second = first + (len(text) - first) // 2
+    return text[:first], text[first:second], text[second:]
+
+
+def _from_tfds(builder: Any) -> tuple[str, str, str]:
+    """Uses the set's own splits if it has all three, and otherwise divides its training split."""
+    features = builder.info.features
+    names = features.keys() if hasattr(features, "keys") else ()
+    texts = [n for n in names if getattr(features[n], "np_dtype", None) in standard.STRING_TYPES]
+    texts = [name for name in texts if features[name].shape == ()]
+    if not texts:
+        raise UserError(f"tfds:{builder.name} has no text feature. Choose a set of texts.")
+    key = "text" if "text" in texts else texts[0]
+
+    def read(split: str) -> str:
+        examples = (text for batch in standard.batches(builder, split) for text in batch[key])
+        return "\n".join(text.decode(errors="replace") for text in examples)
+
+    splits = list(builder.info.splits)
+    if {"train", "validation", "test"} <= set(splits):
+        return read("train"), read("validation"), read("test")
+    return _split(read("train" if "train" in splits else splits[0]))

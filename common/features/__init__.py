@@ -1,1 +1,0 @@
-"""Turning text and tables into the numbers that a model reads."""

@@ -1,0 +1,61 @@
+"""Turns a request into claimed cards that are the only ones CUDA shows this process."""
+
+import os
+import time
+
+from common.base import console
+from common.base.errors import UserError
+from common.hardware.gpus import claims
+from common.hardware.gpus.choice import Choice, Request, choose
+from common.hardware.gpus.grants import CVD, Grant, read_grant
+from common.hardware.gpus.inventory import Inventory, read_inventory
+
+
+def acquire(request: Request, wait: float = 0) -> Choice:
+    """Waits up to `wait` seconds for the whole request, then settles for what there is."""
+    grant = read_grant(os.environ)
+    deadline = time.monotonic() + wait
+    announced = False
+    while True:
+        inventory = Inventory() if request.gpus == "0" else read_inventory()
+        if request.share or grant.shared or not inventory.cards:
+            choice = choose(request, inventory, grant, {})
+            break
+        with claims.turn():
+            choice = choose(request, inventory, grant, claims.holders(_uuids(inventory)))
+            busy = choice.obstacle and choice.obstacle.kind == "busy"
+            if not (busy and time.monotonic() < deadline) and _claim(choice, inventory, grant):
+                break
+        if choice.obstacle and not announced:
+            console.say(f"Waiting up to {wait:g} s: {choice.obstacle.cause}.")
+            announced = True
+        time.sleep(min(1.0, max(0.05, deadline - time.monotonic())))
+    os.environ[CVD] = ",".join(card.uuid for card in choice.cards)
+    return choice
+
+
+def _uuids(inventory: Inventory) -> set[str]:
+    return {card.uuid for card in inventory.cards}
+
+
+def _claim(choice: Choice, inventory: Inventory, grant: Grant) -> bool:
+    ours = {card.uuid for card in choice.cards} & _uuids(inventory)
+    return claims.claim(ours - set(grant.inherited))
+
+
+def announce(choice: Choice, request: Request, required: bool, cpu: str = "the CPU") -> None:
+    """Says where the work will run and why, and warns or fails if that is less than was asked."""
+    obstacle = choice.obstacle
+    shortfall = f"wanted {console.count(choice.wanted, 'GPU')} but got {len(choice.cards)}"
+    if obstacle and required:
+        raise UserError(f"--require_gpus: {shortfall}, because {obstacle}")
+    if choice.cards:
+        where = " + ".join(f"GPU {card.index} ({card.name})" for card in choice.cards)
+        console.say(f"Computing on {where}: {choice.reason}.")
+    elif obstacle and obstacle.kind == "no_driver" and not request.is_explicit:
+        console.say(f"Computing on {cpu}: {obstacle.cause}.")  # As most laptops do: no warning.
+        return
+    else:
+        console.say(f"Computing on {cpu}: {choice.reason if not obstacle else 'no GPU to use'}.")
+    if obstacle:
+        console.warn(f"{shortfall}, because {obstacle}")

@@ -1,0 +1,89 @@
+"""The doctor: what is there, what would be chosen, and why not a GPU."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from typing import Any
+
+from common.hardware.gpus import claims
+from common.hardware.gpus.choice import Choice, Request, choose
+from common.hardware.gpus.cores import usable_cores
+from common.hardware.gpus.grants import CVD, read_grant
+from common.hardware.gpus.installation import as_tensorflow_sees_it
+from common.hardware.gpus.inventory import read_inventory
+
+
+def examine(request: Request) -> dict[str, Any]:
+    """The findings, fit for JSON. Claims nothing."""
+    inventory, grant = read_inventory(), read_grant(os.environ)
+    claimed = {}
+    if inventory.cards:
+        with claims.turn():
+            claimed = claims.holders(card.uuid for card in inventory.cards)
+    offered = choose(request, inventory, grant, claimed)
+    choice = as_tensorflow_sees_it(offered, _found_by_tensorflow(offered))
+    return {
+        "driver": inventory.driver or None,
+        "nvml_error": inventory.error or None,
+        "cards": [
+            {**dataclasses.asdict(card), "claimed_by": claimed.get(card.uuid)}
+            for card in inventory.cards
+        ],
+        "grant": dataclasses.asdict(grant),
+        "cores": usable_cores(),
+        "offered": [card.uuid for card in offered.cards],
+        "chosen": [card.uuid for card in choice.cards],
+        "reason": choice.reason,
+        "obstacle": dataclasses.asdict(choice.obstacle) if choice.obstacle else None,
+    }
+
+
+def _found_by_tensorflow(choice: Choice) -> int:
+    if not choice.cards:
+        return 0
+    code = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
+    environ = {**os.environ, CVD: ",".join(card.uuid for card in choice.cards)}
+    done = subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True)
+    return int(done.stdout.split()[-1]) if done.returncode == 0 else 0
+
+
+def render(findings: dict[str, Any]) -> str:
+    driver = findings["driver"] or "none"
+    if findings["nvml_error"]:
+        driver = f"NVML failed ({findings['nvml_error']}), so cards cannot be compared or claimed"
+    lines = [f"Driver  {driver}", f"Grant   {_grant(findings['grant'])}"]
+    lines.append(f"Cores   {findings['cores']}")
+    if findings["cards"]:
+        rows = [("GPU", "Name", "UUID", "Memory, MiB", "Load", "Claimed by")]
+        rows += [_row(card) for card in findings["cards"]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
+    chosen = ", ".join(findings["chosen"])
+    lines.append(f"Choice  {chosen}: {findings['reason']}" if chosen else "Choice  the CPU")
+    if obstacle := findings["obstacle"]:
+        lines += [f"Cause   {obstacle['cause']}", f"Fix     {obstacle['fix']}"]
+    return "\n".join(lines)
+
+
+def _grant(grant: dict[str, Any]) -> str:
+    parts = [grant["scheduler"] or "no scheduler"]
+    if grant["visible"] is not None:
+        parts.append(f"{CVD} shows {', '.join(grant['visible']) or 'none'}")
+    if grant["assigned"] is not None:
+        parts.append(f"assigned {', '.join(grant['assigned']) or 'none'}")
+    if grant["count"] is not None:
+        parts.append(f"any {grant['count']}")
+    return "; ".join(parts)
+
+
+def _row(card: dict[str, Any]) -> tuple[str, str, str, str, str, str]:
+    used, total, load = card["memory_used"], card["memory_total"], card["utilization"]
+    return (
+        str(card["index"]),
+        card["name"],
+        card["uuid"][:12],
+        f"{used >> 20} / {total >> 20}" if total else "?",
+        "?" if load is None else f"{load}%",
+        card["claimed_by"] or "",
+    )

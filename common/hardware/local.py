@@ -1,0 +1,54 @@
+"""This machine's devices: claimed, shown to TensorFlow and configured, in the order it needs."""
+
+from common.base import console
+from common.base.backend import quiet, tf
+from common.devices import DeviceSettings, GpuSettings
+from common.hardware.gpus import acquire, claims
+from common.hardware.gpus.choice import Choice
+from common.hardware.gpus.cores import usable_cores
+from common.hardware.gpus.installation import as_tensorflow_sees_it
+
+
+def take_gpus(settings: GpuSettings) -> Choice:
+    """Claims the cards, and keeps those that TensorFlow can really use."""
+    offered = acquire.acquire(settings.request, settings.gpu_wait)
+    with quiet():  # The first listing fixes what CUDA sees, so the claim had to come before it.
+        gpus = tf.config.list_physical_devices("GPU")
+    choice = as_tensorflow_sees_it(offered, len(gpus))
+    claims.release(card.uuid for card in offered.cards if card not in choice.cards)
+    tf.config.set_visible_devices(gpus[: len(choice.cards)], "GPU")
+    for gpu in gpus:
+        tf.config.experimental.set_memory_growth(gpu, True)
+    return choice
+
+
+def thread_counts(settings: DeviceSettings) -> tuple[int, int]:
+    """How many ops run at once, and how many threads work inside one."""
+    cores = usable_cores()
+    inter = settings.inter_op_parallelism_threads or max(cores, 2)
+    return inter, settings.intra_op_parallelism_threads or cores
+
+
+def configure(settings: DeviceSettings) -> None:
+    inter, intra = thread_counts(settings)
+    tf.config.threading.set_inter_op_parallelism_threads(inter)
+    tf.config.threading.set_intra_op_parallelism_threads(intra)
+    tf.config.set_soft_device_placement(settings.soft_placement)
+    tf.debugging.set_log_device_placement(settings.log_device_placement)
+
+
+def take_devices(settings: DeviceSettings) -> dict[str, str]:
+    """Says where the work will run. Returns each replica's device, as `GPU:0`, with a label."""
+    if settings.cpu_replicas:
+        take_gpus(GpuSettings(gpus="0"))
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        parts = [tf.config.LogicalDeviceConfiguration()] * settings.cpu_replicas
+        tf.config.set_logical_device_configuration(cpu, parts)
+        logical = console.count(settings.cpu_replicas, "logical CPU device")
+        console.say(f"Computing on {logical}: --cpu_replicas asks for it.")
+        return {f"CPU:{i}": f"CPU:{i}" for i in range(settings.cpu_replicas)}
+    choice = take_gpus(settings)
+    cpu = f"the CPU ({console.count(thread_counts(settings)[1], 'thread')})"
+    acquire.announce(choice, settings.request, settings.require_gpus, cpu)
+    gpus = {f"GPU:{i}": f"GPU:{i} ({card.name})" for i, card in enumerate(choice.cards)}
+    return gpus or {"CPU:0": "CPU:0"}

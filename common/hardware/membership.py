@@ -1,0 +1,72 @@
+"""Whether this process is one of several hosts, as TF_CONFIG or a Slurm step tells."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from common.base.errors import UserError
+
+_EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+
+
+@dataclass(frozen=True)
+class Membership:
+    addresses: tuple[str, ...]  # HOST:PORT of every host. The first is the chief.
+    index: int  # Ours.
+
+
+def read_membership(environ: Mapping[str, str]) -> Membership | None:
+    if environ.get("TF_CONFIG", "").strip() not in ("", "{}"):
+        return _from_tf_config(environ["TF_CONFIG"])
+    if int(environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        return _from_slurm(environ)
+    return None
+
+
+def _malformed(fault: str) -> NoReturn:
+    raise UserError(f"TF_CONFIG is malformed: {fault}.\nUnset it, or write it like {_EXAMPLE}")
+
+
+def _from_tf_config(text: str) -> Membership:
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        _malformed(f"it is not JSON ({error.msg} at character {error.pos})")
+    jobs: Any = config.get("cluster") if isinstance(config, dict) else None
+    if not (jobs and isinstance(jobs, dict) and all(isinstance(j, list) for j in jobs.values())):
+        _malformed('"cluster" must map each job to a list of addresses')
+    if others := sorted(jobs.keys() - {"chief", "master", "worker"}):
+        _malformed(f'the recipes train with "chief" and "worker" jobs, not "{others[0]}"')
+    order = [job for job in ("chief", "master", "worker") if job in jobs]
+    tasks = {(job, i): address for job in order for i, address in enumerate(jobs[job])}
+    addresses = tuple(tasks.values())
+    for address in addresses or [""]:
+        match = re.fullmatch(r"\S+:(\d+)", address) if isinstance(address, str) else None
+        if not match or not 0 < int(match[1]) < 65536 or addresses.count(address) > 1:
+            _malformed(f"{address!r} is not a HOST:PORT of its own")
+    task = config.get("task")
+    if not task or len(addresses) == 1:
+        raise UserError(
+            "TF_CONFIG names no peer for this process to train with, and by itself connects "
+            "nothing.\nTo compute on another machine, start `python -m common.worker` there, "
+            f"unset TF_CONFIG and pass --remote={addresses[-1]}."
+        )
+    ours = (task.get("type"), task.get("index", 0)) if isinstance(task, dict) else None
+    if ours not in list(tasks):
+        _malformed(f'"task" is {json.dumps(task)}, which is not in "cluster"')
+    return Membership(addresses, [*tasks].index(ours))
+
+
+def _from_slurm(environ: Mapping[str, str]) -> Membership:
+    """TensorFlow's SlurmClusterResolver fails without GPUs, so only its parsers are used."""
+    from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver as slurm
+
+    nodes = slurm.expand_hostlist(environ["SLURM_STEP_NODELIST"])
+    counts = slurm.expand_tasks_per_node(environ["SLURM_STEP_TASKS_PER_NODE"])
+    # Jobs that share a node get different ports, all below Linux's range for outgoing ones.
+    base = 20000 + int(environ["SLURM_JOB_ID"]) % 750 * 16
+    addresses = [f"{n}:{base + i}" for n, k in zip(nodes, counts, strict=True) for i in range(k)]
+    index = sum(counts[: int(environ["SLURM_NODEID"])]) + int(environ["SLURM_LOCALID"])
+    return Membership(tuple(addresses), index)

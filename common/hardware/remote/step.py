@@ -1,0 +1,85 @@
+"""The training step on a remote device, where each call costs a round trip.
+
+Batches are therefore sent ahead, about a second's worth at a time, and the worker loops over them.
+"""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from common.base.backend import local_cpu, tf
+from common.hardware.remote.client import WORKER
+from common.hardware.step import Placed, TrainStep
+
+CALL_SECONDS = 1.0
+MOST_BYTES = 64 << 20  # In one call.
+
+
+class RemoteTrainStep(TrainStep):
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
+        self._waiting: list[list[bytes]] = []
+        self._spec: Any = None  # The narrowest that fits every batch so far.
+        self._steps_a_call = 1
+        self._sender = ThreadPoolExecutor(1, thread_name_prefix="sender")
+        self._sent: Future[None] | None = None
+
+    def place(self, batch: Any, seed: int, step: int) -> Placed:
+        return Placed(self._split(batch, seed, step)[0])
+
+    def _compile(self, xla: bool) -> None:
+        super()._compile(xla)
+        self._graph = tf.function(self._many_steps, reduce_retracing=True, autograph=False)
+
+    def _many_steps(self, serialized: tf.Tensor, shapes: str) -> tf.Tensor:
+        """`serialized` is [steps, arrays]. A change of `shapes` makes TensorFlow trace again."""
+
+        def one_step(i: tf.Tensor, so_far: tf.Tensor) -> Any:
+            with tf.device(WORKER + "CPU:0"):
+                arrays = [
+                    tf.ensure_shape(tf.io.parse_tensor(serialized[i, j], spec.dtype), spec.shape)
+                    for j, spec in enumerate(tf.nest.flatten(self._spec))
+                ]
+            outcome = self._step(tf.nest.pack_sequence_as(self._spec, arrays))
+            return i + 1, so_far * [1, 1, 0] + outcome
+
+        steps = tf.shape(serialized)[0]
+        start = (0, tf.zeros(3))
+        return tf.while_loop(lambda i, _: i < steps, one_step, start, parallel_iterations=1)[1]
+
+    def _submit(self, shards: Any) -> None:
+        spec = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), shards)
+        if self._spec is not None:
+            spec = tf.nest.map_structure(_covering, self._spec, spec)
+        if spec != self._spec:
+            self._finish()
+            self._spec = spec
+        arrays = [tf.make_tensor_proto(a).SerializeToString() for a in tf.nest.flatten(shards)]
+        self._waiting.append(arrays)
+        if len(self._waiting) >= min(self._steps_a_call, MOST_BYTES / sum(map(len, arrays))):
+            self._send()
+
+    def _send(self) -> None:
+        """Waits for the call in flight, so that steps keep their order, then starts the next."""
+        if self._sent:
+            self._sent.result()
+        batches, self._waiting = self._waiting, []
+        self._sent = self._sender.submit(self._call, batches) if batches else None
+
+    def _call(self, batches: list[list[bytes]]) -> None:
+        started = time.monotonic()
+        with tf.device(local_cpu()):
+            serialized = tf.constant(batches)
+        with tf.device(WORKER + "CPU:0"):
+            serialized = tf.identity(serialized)
+        self._pending.append(self._run(serialized, str(self._spec)))
+        super()._finish()
+        self._steps_a_call = max(1, int(len(batches) * CALL_SECONDS / (time.monotonic() - started)))
+
+    def _finish(self) -> None:
+        self._send()
+        self._send()
+
+
+def _covering(old: tf.TensorSpec, new: tf.TensorSpec) -> tf.TensorSpec:
+    return old.most_specific_common_supertype([new])

@@ -1,0 +1,82 @@
+"""Checkpoint files: the last few, and the best.
+
+Each is one NumPy archive, so it appears at once by a rename, carries checksums, and holds nothing
+that could run. One that beat all earlier validation losses has `.best` in its name.
+"""
+
+import json
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.base import atomic, console
+from common.base.errors import UserError
+
+KEEP_LAST, KEEP_BEST = 3, 2
+_NAME = re.compile(r"step-(\d+)(\.best)?\.npz")
+
+
+class Checkpoint(NamedTuple):
+    values: Mapping[str, np.ndarray]
+    progress: dict[str, Any]  # `step`, and whatever else the loop needs to go on.
+
+
+class Checkpoints:
+    def __init__(self, folder: Path):
+        self.folder = folder
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        matches = [m for path in self.folder.glob("step-*") if (m := _NAME.fullmatch(path.name))]
+        matches.sort(key=lambda match: (int(match[1]), bool(match[2])), reverse=True)
+        return [self.folder / match[0] for match in matches]
+
+    def save(self, checkpoint: Checkpoint, best: bool) -> None:
+        name = f"step-{checkpoint.progress['step']:08}{'.best' if best else ''}.npz"
+        arrays: dict[str, Any] = {"progress": json.dumps(checkpoint.progress), **checkpoint.values}
+        with atomic.replacing(self.folder / name) as file:
+            np.savez(file, **arrays)
+        paths = self.paths()
+        for path in set(paths[KEEP_LAST:]) - set(_best(paths)[:KEEP_BEST]):
+            path.unlink()
+
+    def latest(self) -> Checkpoint:
+        """The newest sound one, to resume from. Damaged ones after it are renamed."""
+        paths = self.paths()
+        path, checkpoint = self._first_sound(paths)
+        for damaged in paths[: paths.index(path)]:
+            damaged.replace(damaged.with_name(damaged.name + ".damaged"))
+        return checkpoint
+
+    def chosen(self, best: bool = True) -> Checkpoint:
+        """The best sound one, if wanted and there is one, else the newest. Changes nothing."""
+        while True:
+            paths = self.paths()
+            try:
+                preferred = _best(paths) if best else []
+                return self._first_sound(list(dict.fromkeys(preferred + paths)))[1]
+            except FileNotFoundError:  # A training process has just replaced it.
+                if paths == self.paths():
+                    raise
+
+    def _first_sound(self, paths: list[Path]) -> tuple[Path, Checkpoint]:
+        for path in paths:
+            try:
+                with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
+                    values = dict(archive)
+                return path, Checkpoint(values, json.loads(str(values.pop("progress"))))
+            except (FileNotFoundError, PermissionError):
+                raise
+            except (zipfile.BadZipFile, OSError, ValueError, EOFError, KeyError, RuntimeError):
+                console.warn(f"{path} is damaged. Falling back to the checkpoint before it.")
+        raise UserError(
+            f"{self.folder} holds no sound checkpoint. Restore a copy, or train with --clean."
+        )
+
+
+def _best(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if ".best" in path.name]

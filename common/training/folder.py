@@ -1,0 +1,158 @@
+"""The run folder: what it holds, who may write to it, and what --clean may delete."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from common.base import atomic, command, console
+from common.base.errors import UserError
+from common.hardware.hosts import Hosts
+from common.training.checkpoints import Checkpoints
+
+FORMAT = 1
+
+# All that a run writes but its assets, which its record lists, and that record.
+_OUTPUTS = (
+    "results.json",
+    "flags.txt",
+    "checkpoints/step-*.npz*",
+    "events/**/events.out.tfevents.*",
+    "events/plugins/profile/*/*",
+    "estimator/checkpoint*",
+    "estimator/graph.pbtxt*",
+    "estimator/model.ckpt-*/*",
+    "estimator/model.ckpt-*",
+    "estimator/**/events.out.tfevents.*",
+)
+
+
+@dataclasses.dataclass
+class Record:
+    """The contents of run.json."""
+
+    recipe: str
+    settings: dict[str, Any]
+    data: str  # Its name, for people.
+    fingerprint: str
+    assets: list[str] = dataclasses.field(default_factory=list)
+    format: int = FORMAT
+
+
+class RunFolder:
+    def __init__(self, path: Path, recipe: str):
+        self.path, self.recipe = path, recipe
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.events = path / "events"
+        self._record = path / "run.json"
+
+    def is_trained(self) -> bool:
+        return bool(self.checkpoints.paths()) or (self.path / "estimator/checkpoint").exists()
+
+    def require_trained(self) -> None:
+        if self._record.exists():
+            self.read_record()
+        if not self.is_trained():
+            train = command.with_flags(f"--model_dir={self.path}")
+            raise UserError(f"There is no trained model in {self.path}. Train one with: {train}")
+
+    def read_record(self) -> Record:
+        record = self._any_record()
+        if record.recipe != self.recipe:
+            raise UserError(
+                f"{self.path} holds a run of {record.recipe}, not of {self.recipe}. "
+                "Choose another --model_dir."
+            )
+        return record
+
+    def _any_record(self) -> Record:
+        try:
+            fields = json.loads(self._record.read_bytes())
+            if fields["format"] > FORMAT:
+                raise UserError(
+                    f"{self.path} has format {fields['format']}, and this release reads up to "
+                    f"{FORMAT}. Update the recipes to open it."
+                )
+            return Record(**fields)
+        except (FileNotFoundError, ValueError, TypeError, KeyError):
+            raise UserError(
+                f"{self._record} is missing, damaged or another program's. "
+                "Restore it, or choose another --model_dir."
+            ) from None
+
+    def write_record(self, record: Record) -> None:
+        atomic.write(self._record, json.dumps(dataclasses.asdict(record), indent=2) + "\n")
+        lines = [f"--{name}={value}\n" for name, value in record.settings.items()]
+        atomic.write(self.path / "flags.txt", "".join(lines).encode(errors="surrogateescape"))
+
+    def asset_path(self, name: str) -> Path:
+        return self.path / "assets" / Path(name).name
+
+    def clear(self) -> None:
+        """Deletes what a run wrote, and nothing else. The record stays until it is replaced."""
+        if self._record.exists():
+            for path in [*self._outputs(), *map(self.asset_path, self._any_record().assets)]:
+                path.unlink(missing_ok=True)
+
+    def _outputs(self) -> list[Path]:
+        found = (path for pattern in _OUTPUTS for path in sorted(self.path.glob(pattern)))
+        return [path for path in found if not path.is_dir()]
+
+    @contextlib.contextmanager
+    def opened_for_training(self, hosts: Hosts, clean: bool) -> Iterator["RunFolder"]:
+        """Yields this folder, locked. Hosts other than the chief get a throwaway copy of it."""
+        if hosts.is_chief:
+            with self._locked(clean):
+                hosts.from_chief(self._pack() if hosts.count > 1 and not clean else b"")
+                yield self
+            return
+        with tempfile.TemporaryDirectory(prefix="run-copy-") as scratch:
+            if packed := hosts.from_chief(b""):
+                zipfile.ZipFile(io.BytesIO(packed)).extractall(scratch)
+            yield RunFolder(Path(scratch), self.recipe)
+
+    def _pack(self) -> bytes:
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as archive:
+            if self.is_trained():
+                assets = map(self.asset_path, self.read_record().assets)
+                for path in (self._record, *assets, *self.checkpoints.paths()):
+                    archive.write(path, path.relative_to(self.path))
+        return packed.getvalue()
+
+    @contextlib.contextmanager
+    def _locked(self, clean: bool) -> Iterator[None]:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--model_dir={self.path} is a file. Name a folder.")
+        if self._record.exists():
+            self.read_record()
+        else:
+            ours = (".lock", self._record.name + atomic.PARTIAL)
+            strangers = [path for path in self.path.glob("*") if path.name not in ours]
+            if (clean and strangers) or self._outputs() or (self.path / "assets").exists():
+                raise UserError(
+                    f"{self.path} is not a run folder (it has no run.json), so its files are "
+                    "left alone. Choose another --model_dir."
+                )
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.UnixFileLock(self.path / ".lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is training in {self.path}. "
+                "Wait for it to end, or choose another --model_dir."
+            ) from None
+        except NotImplementedError:
+            console.warn(f"{self.path} is on a disk without locks. Train one job at a time in it.")
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,67 @@
+"""Signals and the time limit, as requests to save that a loop honours between two steps."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+from common.base import command, console
+
+# Grid Engine sends this before it suspends a job: save, and carry on.
+SUSPENSION = signal.SIGUSR1
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+OUT_OF_TIME, SAVE_DUE = -1, -2  # Requests that are no signal.
+
+
+class Requests:
+    def __init__(self, max_minutes: float):
+        self._signal = 0
+        self._deadline = time.monotonic() + (60 * max_minutes or math.inf)
+
+    def pending(self) -> int:
+        """The most urgent request, or 0."""
+        late = self._signal not in STOPS and time.monotonic() > self._deadline
+        return OUT_OF_TIME if late else self._signal
+
+    def take(self) -> int:
+        request = self.pending()
+        if request == SUSPENSION == self._signal:
+            self._signal = 0
+        return request
+
+    def note(self, number: int, frame: object) -> None:
+        if self._signal not in STOPS:
+            self._signal = number
+
+
+def survive_suspension_warnings() -> None:
+    """Outside the loop there is nothing to save, and the default would be to die."""
+    signal.signal(SUSPENSION, lambda number, frame: None)
+
+
+@contextlib.contextmanager
+def deferred(max_minutes: float) -> Iterator[Requests]:
+    requests = Requests(max_minutes)
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (SUSPENSION, *STOPS) if on_main_thread else ()
+    before = {number: signal.signal(number, requests.note) for number in numbers}
+    try:
+        yield requests
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def must_stop(requests: set[int], step: int, finished: bool) -> bool:
+    """Call this once `step` is saved. A signal to stop exits, with 128 plus its number."""
+    for number in requests.intersection(STOPS):
+        name = signal.Signals(number).name
+        console.say(f"Saved step {step} on {name}. To resume: {command.to_resume()}")
+        raise SystemExit(128 + number)
+    if SUSPENSION in requests:
+        console.say(f"Saved step {step} on {SUSPENSION.name}, and carrying on.")
+    if OUT_OF_TIME in requests and not finished:
+        console.say(f"Saved step {step} at --max_minutes. To resume: {command.to_resume()}")
+    return OUT_OF_TIME in requests

@@ -1,0 +1,104 @@
+"""Real processes, the real nvidia-ml-py, and a fake driver library."""
+
+import os
+import select
+import signal
+import sys
+import tempfile
+
+import pytest
+
+from common.hardware.gpus import claims
+from tests.support import python
+
+
+def cards_of(process):
+    return process.stdout.readline().strip()
+
+
+@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_eight_jobs_started_together_get_eight_cards(cards, launch, rounds):
+    cards("0 " * 8)
+    for _ in range(rounds):
+        jobs = [launch("--gpus=1") for _ in range(8)]
+        assert sorted(map(cards_of, jobs)) == [f"GPU-{i:08}-fake" for i in range(8)]
+        ninth = launch("--gpus=1", "--require_gpus")
+        assert ninth.wait() == 1
+        refusal = ninth.stderr.read()
+        assert all(f"claimed by process {job.pid} of " in refusal for job in jobs)
+        for job in jobs:
+            job.kill()
+            job.wait()
+
+
+def test_a_waiting_job_gets_the_card_of_a_killed_one(cards, launch):
+    cards("0")
+    first = launch()
+    card = cards_of(first)
+    second = launch("--gpu_wait=60")
+    assert f"claimed by process {first.pid}" in second.stderr.readline()
+    first.kill()
+    assert cards_of(second) == card
+
+
+def test_requests_for_several_cards_never_deadlock(cards, launch):
+    cards("0 0 0")
+    waiting = {job.stdout: job for job in (launch("--gpus=2", "--gpu_wait=60") for _ in range(3))}
+    while waiting:
+        (ready,), _, _ = select.select(waiting, [], [], 30)
+        assert len(cards_of(waiting[ready]).split(",")) == 2
+        waiting.pop(ready).kill()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="becoming another user needs root")
+def test_claims_hold_between_unix_users(monkeypatch):
+    code = """if True:
+        import os
+        from common.hardware.gpus import claims
+        os.umask(0o077)
+        os.setuid(65533)
+        print(claims.claim(["GPU-a"]), claims.claim(["GPU-b"]), claims.claim(["GPU-c"]))
+    """
+    with tempfile.TemporaryDirectory() as shared:
+        os.chmod(shared, 0o1777)
+        monkeypatch.setenv("RECIPES_LOCK_DIR", shared)
+        assert claims.claim(["GPU-a", "GPU-b"])
+        claims.release(["GPU-b"])
+        assert python("-c", code).stdout.split() == ["False", "True", "True"]
+        claims.release(["GPU-a"])
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"),
+    [
+        ("lost 20 10", "GPU-00000002-fake"),
+        ("wsl", "GPU-00000000-fake"),
+        ("mig", "MIG-00000100-fake"),
+        ("crash", "0"),  # CUDA may still work.
+        ("90", ""),
+    ],
+)
+def test_awkward_drivers(cards, launch, machine, expected):
+    cards(machine)
+    job = launch()
+    assert cards_of(job) == expected
+    assert job.poll() is None
+
+
+def test_the_launcher_passes_on_status_and_signals(cards, launch):
+    cards("0")
+    assert python("-m", "common.devices", "--", "sh", "-c", "exit 7").returncode == 7
+    assert python("-m", "common.devices", "--", "no-such-program").returncode == 127
+    job = launch()
+    cards_of(job)
+    job.send_signal(signal.SIGUSR2)
+    assert job.wait() == -signal.SIGUSR2
+
+
+def test_autogpu_needs_no_tensorflow_and_can_use_its_launchers_cards(cards):
+    cards("0 90 0")
+    code = "import common.autogpu, os, sys; "
+    code += "print(os.environ['CUDA_VISIBLE_DEVICES'], 'tensorflow' in sys.modules)"
+    assert python("-c", code).stdout.split() == ["GPU-00000000-fake", "False"]
+    nested = python("-m", "common.devices", "--gpus=2", "--", sys.executable, "-c", code)
+    assert nested.stdout.split() == ["GPU-00000000-fake,GPU-00000002-fake", "False"]

@@ -1,0 +1,51 @@
+"""SIGKILL at random moments. Saving after every step puts many of the kills inside a save."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+
+from common.data.tables.synthetic import synthetic_census
+from tests.support import assert_same_values, checkpoints, read_until
+
+pytestmark = pytest.mark.slow
+
+
+def test_no_kill_loses_a_run(tmp_path, monkeypatch):
+    kills, chance = int(os.environ.get("KILLS", "5")), random.Random(0)
+    rows = [", ".join(map(str, row)) for row in zip(*synthetic_census(3000).values(), strict=True)]
+    (tmp_path / "census").mkdir()
+    for name in ("adult.data", "adult.test"):
+        (tmp_path / "census" / name).write_text("\n".join(rows))
+    monkeypatch.setenv("RECIPES_RAW_DATA", str(tmp_path))
+
+    def start(folder, *flags):
+        flags = (
+            f"--model_dir={tmp_path / folder}",
+            f"--train_steps={80 * kills}",
+            "--noxla",
+            *flags,
+        )
+        command = [sys.executable, "-m", "recipes.census", *flags]
+        return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    newest = []
+    for kill in range(kills):
+        with start("killed", "--checkpoint_secs=0") as process:
+            # A fifth of the kills fall in the data's preparation, the rest in training.
+            log = read_until(process.stderr, "Preparing" if kill < kills / 5 else " loss ")
+            time.sleep(chance.uniform(0, 0.4))
+            process.kill()
+        assert "damaged" not in log
+        assert ("Resuming" in log) == bool(newest)
+        assert checkpoints(tmp_path / "killed")[-1:] >= newest
+        newest = checkpoints(tmp_path / "killed")[-1:]
+    assert newest
+    for folder in ("killed", "unbroken"):
+        process = start(folder)
+        log = process.communicate()[1]
+        assert process.returncode == 0, log
+    assert_same_values(tmp_path / "killed", tmp_path / "unbroken")
