@@ -9,80 +9,21 @@ imported only there, so that the two commands start at once and serve any framew
 
 import json
 import os
-import re
 import signal
 import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from common.base import errors, flags
-from common.base.errors import UserError
-from common.base.flags import Flags, flag
+from common.base.flags import flag
+from common.base.settings.devices import DeviceSettings, GpuSettings
 from common.hardware.gpus import acquire, claims, doctor
-from common.hardware.gpus.choice import Choice, Request
+from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.grants import CVD, INHERITED
 
 if TYPE_CHECKING:
     from common.hardware.estimator import EstimatorHardware
     from common.hardware.hardware import Hardware
-
-
-@dataclass(frozen=True)
-class GpuSettings(Flags):
-    """Choosing GPUs."""
-
-    gpus: str = flag(
-        "auto",
-        "auto, a number, or all. auto is the scheduler's grant, else one free GPU, else the CPU.",
-    )
-    gpu_ids: str = flag("", "These cards, by nvidia-smi's index or by UUID, as in 0,2.")
-    require_gpus: bool = flag(False, "Fail if the request cannot be met, in place of a warning.")
-    gpu_wait: float = flag(0.0, "Seconds to wait for cards to come free.", low=0)
-    share_gpus: bool = flag(False, "Take cards even if they are busy or claimed, and claim none.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not re.fullmatch(r"auto|all|0|[1-9][0-9]*", self.gpus):
-            raise UserError(
-                f"--gpus={self.gpus} must be auto, all or a number. --gpu_ids names cards."
-            )
-        ids = self.request.ids
-        if len(set(ids)) < len(ids) or not all(re.match(r"\d+$|GPU-|MIG-", id_) for id_ in ids):
-            raise UserError(f"--gpu_ids={self.gpu_ids} must list indices or UUIDs, each once.")
-        if self.gpus == "0" and (ids or self.require_gpus):
-            raise UserError("--gpus=0 means the CPU. Leave out --gpu_ids and --require_gpus.")
-
-    @property
-    def request(self) -> Request:
-        return Request(self.gpus, tuple(self.gpu_ids.replace(",", " ").split()), self.share_gpus)
-
-
-@dataclass(frozen=True)
-class DeviceSettings(GpuSettings):
-    """Where and how TensorFlow computes."""
-
-    cpu_replicas: int = flag(
-        0, "Train on this many logical CPU devices, by the same code as on GPUs.", low=0, high=64
-    )
-    remote: str = flag("", "Compute on another machine: HOST:PORT or ssh://[USER@]HOST[:PORT].")
-    remote_python: str = flag("python3", "With ssh://, a Python there that has this project.")
-    peer_wait: float = flag(120.0, "With several hosts, seconds to wait for all to start.", low=1)
-    soft_placement: bool = flag(True, "Run on the CPU any op that the GPU has no kernel for.")
-    log_device_placement: bool = flag(False, "Log the device of every op.")
-    mixed_precision: bool = flag(False, "Compute in float16, with loss scaling.")
-    xla: bool = flag(True, "Compile the training step on a CPU. GPUs use cuDNN in its place.")
-    inter_op_parallelism_threads: int = flag(
-        0, "How many ops run at once. Unset: from this job's cores.", short="inter", low=0
-    )
-    intra_op_parallelism_threads: int = flag(
-        0, "Threads inside one CPU op. Unset: from this job's cores.", short="intra", low=0
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        wants_gpus = self.require_gpus or (self.request.is_explicit and self.gpus != "0")
-        if self.cpu_replicas and (wants_gpus or self.remote):
-            raise UserError("--cpu_replicas runs on this CPU. Leave out --remote and GPU flags.")
 
 
 def connect(settings: DeviceSettings) -> "Hardware":

@@ -20,6 +20,7 @@ from common.base import console
 from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import flag
+from common.data.rows import shuffled_rows
 from common.data.tables.inference import ColumnSettings, infer_schema, names_in
 from common.data.tables.loading import load_tables, read_file
 from common.data.tables.predictions import print_predictions
@@ -28,7 +29,7 @@ from common.data.tables.schema import Features, Numeric, Schema
 from common.hardware.hardware import Hardware
 from common.nn.dropout import Dropout
 from common.nn.metrics.binary import binary_metrics, by_group, groups_in_words
-from common.nn.schedules import Trapezoid, shuffled_rows
+from common.nn.schedules import Trapezoid
 from common.training import export, recipe
 from common.training.run import Run, to_json
 

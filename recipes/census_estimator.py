@@ -19,6 +19,7 @@ from common.base import console
 from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import flag
+from common.data.rows import shuffled_rows
 from common.data.tables import adult
 from common.data.tables.loading import TableSettings, load_tables, read_file
 from common.data.tables.predictions import print_predictions
@@ -26,7 +27,6 @@ from common.data.tables.reading import Table, require_columns
 from common.data.tables.schema import Label
 from common.hardware.estimator import EstimatorHardware
 from common.nn.metrics.binary import binary_metrics
-from common.nn.schedules import shuffled_rows
 from common.training import export, recipe
 from common.training.estimator_loop import EstimatorLoop, sound_step
 from common.training.run import Run, to_json

@@ -19,7 +19,7 @@ from common.base import console
 from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import flag
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.data.dialogues.buckets import Batch, bucketed, each_once
 from common.data.dialogues.loading import Pair, load_pairs, read_pairs
 from common.data.dialogues.subwords import END, PAD, SMALLEST, START, Subwords

@@ -19,7 +19,7 @@ from common.base import console
 from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import flag
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.data.files.text import read_text
 from common.data.text.characters import UNKNOWN, Characters
 from common.data.text.loading import load_text

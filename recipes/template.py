@@ -15,11 +15,12 @@ import numpy as np
 
 from common.base.backend import keras, tf
 from common.base.flags import flag
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
+from common.data.rows import shuffled_rows
 from common.data.tables.labelled import Example, load_labelled, read_labelled
 from common.hardware.hardware import Hardware
 from common.nn.dropout import Dropout
-from common.nn.schedules import Trapezoid, shuffled_rows
+from common.nn.schedules import Trapezoid
 from common.training import recipe
 from common.training.run import Run, to_json
 

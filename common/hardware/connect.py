@@ -5,7 +5,7 @@ import os
 from common.base import console
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
-from common.devices import DeviceSettings, GpuSettings
+from common.base.settings.devices import DeviceSettings, GpuSettings
 from common.hardware import cluster, local
 from common.hardware.hardware import Hardware
 from common.hardware.hosts import Hosts

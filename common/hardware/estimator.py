@@ -7,7 +7,7 @@ from typing import Any
 
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
-from common.devices import DeviceSettings
+from common.base.settings.devices import DeviceSettings
 from common.hardware import local
 from common.hardware.hosts import Hosts
 from common.hardware.membership import read_membership

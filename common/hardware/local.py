@@ -2,7 +2,7 @@
 
 from common.base import console
 from common.base.backend import quiet, tf
-from common.devices import DeviceSettings, GpuSettings
+from common.base.settings.devices import DeviceSettings, GpuSettings
 from common.hardware.gpus import acquire, claims
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.cores import usable_cores

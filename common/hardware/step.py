@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from common.base import console
+from common.base import console, row_keys
 from common.base.backend import keras, tf
 from common.hardware.loss_scale import LossScale
-from common.nn import dropout
 
 if TYPE_CHECKING:
     from common.hardware.hardware import Hardware
@@ -175,7 +174,7 @@ class TrainStep:
         """Sums over this replica's rows. Adding those of all replicas gives the whole batch's."""
         state = [] if self._state is None else [tf.gather(self._state, shard.rows)]
         mixed = self.hardware.mixed_precision
-        with tf.GradientTape() as tape, dropout.keyed_by(shard.keys):
+        with tf.GradientTape() as tape, row_keys.keyed_by(shard.keys):
             loss = self._loss_fn(shard.batch, *state)
             loss = loss if isinstance(loss, Loss) else Loss(loss)
             if not loss.values.shape.rank:

@@ -4,25 +4,10 @@ A resumed run therefore repeats an unbroken one, and the number of devices makes
 The training step draws a key for each row of the batch; a mask is a hash of key and position.
 """
 
-import contextlib
-import contextvars
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
+from common.base import row_keys
 from common.base.backend import keras, tf
-
-_source: contextvars.ContextVar[tuple[tf.Tensor, Iterator[int]]] = contextvars.ContextVar("keys")
-
-
-@contextlib.contextmanager
-def keyed_by(row_keys: tf.Tensor) -> Iterator[None]:
-    """Gives all the dropout in the block its keys, one uint32 a row."""
-    token = _source.set((row_keys, itertools.count(1)))
-    try:
-        yield
-    finally:
-        _source.reset(token)
 
 
 def _hash(x: tf.Tensor) -> tf.Tensor:
@@ -43,10 +28,9 @@ class Dropout(keras.layers.Layer):
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         if not training or not self.rate:
             return inputs
-        if (source := _source.get(None)) is None:
+        if (keys := row_keys.for_next_draw()) is None:
             return tf.nn.dropout(inputs, self.rate)
-        row_keys, uses = source
-        keys = _hash(row_keys + tf.constant(next(uses), tf.uint32))
+        keys = _hash(keys)
         shape = tf.shape(inputs)
         positions = tf.cast(tf.range(tf.reduce_prod(shape[1:])), tf.uint32)
         noise = tf.reshape(_hash(keys[:, None] + positions), shape)

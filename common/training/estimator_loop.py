@@ -9,7 +9,7 @@ from typing import Any
 from common.base import console
 from common.base.backend import tf
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.training import signals
 from common.training.progress import Progress
 

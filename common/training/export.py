@@ -11,7 +11,7 @@ from typing import Any
 from common.base import console
 from common.base.backend import local_cpu, tf
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.nn import recurrent
 
 

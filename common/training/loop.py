@@ -12,7 +12,7 @@ import numpy as np
 from common.base import console
 from common.base.backend import tf
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.hardware.prefetch import prefetched
 from common.hardware.saver import Saver
 from common.hardware.step import Placed, TrainStep

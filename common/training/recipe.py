@@ -12,7 +12,7 @@ from common import devices
 from common.base import command, console, errors, flags
 from common.base.backend import tf
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.training import signals
 from common.training.folder import RunFolder
 from common.training.run import Run

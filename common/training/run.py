@@ -11,9 +11,9 @@ import numpy as np
 from common.base import atomic, command, console, flags
 from common.base.backend import keras
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.devices import DeviceSettings
+from common.base.settings.run import RunSettings
 from common.data.splits import Splits
-from common.devices import DeviceSettings
 from common.hardware.saver import Saver
 from common.hardware.step import Placed, TrainStep
 from common.training.folder import Record, RunFolder

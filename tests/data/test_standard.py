@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.data.catalogue import download, standard
 from common.data.dialogues.loading import load_pairs
 from common.data.tables.loading import TableSettings, load_tables

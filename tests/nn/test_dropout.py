@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from common.base.backend import tf
-from common.nn.dropout import Dropout, keyed_by
+from common.base.row_keys import keyed_by
+from common.nn.dropout import Dropout
 
 
 def masks(keys, uses=1):

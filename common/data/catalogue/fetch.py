@@ -1,13 +1,12 @@
 """Downloads and prepares the standard data sets, so that nodes with no network can use them."""
 
+import os
 import sys
 from dataclasses import dataclass
 
 from common.base import errors, flags
 from common.data.catalogue import standard
 from common.data.catalogue.download import Unavailable
-from common.devices import GpuSettings
-from common.hardware import local
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Settings(flags.Flags):
 def main() -> None:
     with errors.reported():
         settings = Settings(**flags.parse(Settings, sys.argv, __doc__))
-        local.take_gpus(GpuSettings(gpus="0"))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Preparing data needs no card.
         failures = []
         for data in standard.ALL:
             try:

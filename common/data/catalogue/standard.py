@@ -15,10 +15,10 @@ import tensorflow_datasets as tfds
 from common.base import console
 from common.base.backend import local_cpu, tf
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.scheduler import batch_scheduler
+from common.base.settings.data import DataSettings
 from common.data.catalogue import builders  # noqa: F401 (Registers them with TFDS.)
 from common.data.catalogue.download import Unavailable, download
-from common.hardware.gpus.grants import batch_scheduler
 
 RAW_DATA = "RECIPES_RAW_DATA"
 STRING_TYPES = (np.str_, np.object_)  # How TFDS describes a feature of text.
@@ -61,13 +61,13 @@ ADULT = Standard(
 ALL = (SHAKESPEARE, CORNELL, ADULT)
 
 
-def prepared_or_none(standard: Standard, settings: RunSettings, fallback: str) -> Any:
+def prepared_or_none(standard: Standard, settings: DataSettings, fallback: str) -> Any:
     """The prepared TFDS builder, or None after a notice that `fallback` will be used."""
     try:
         return prepared(standard, settings.data_dir, settings.download_if_missing)
     except Unavailable as error:
         scheduler = batch_scheduler(os.environ)
-        if scheduler or settings.mode != "train":
+        if scheduler or not settings.may_fall_back:
             hint = "\nOr run `make fetch-data` on a node that has a network." if scheduler else ""
             raise UserError(how_to_supply(standard, error) + hint) from None
         console.notice(f"Training on {fallback}.", how_to_supply(standard, error))
@@ -103,7 +103,7 @@ def prepared(standard: Standard, data_dir: str = "", may_download: bool = True) 
     return builder
 
 
-def by_name(name: str, settings: RunSettings) -> Any:
+def by_name(name: str, settings: DataSettings) -> Any:
     """The prepared builder for --data=tfds:NAME."""
     try:
         if standard := next((s for s in ALL if s.builder == name), None):

@@ -7,7 +7,7 @@ from typing import Any
 
 from common.base import console
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.data import DataSettings
 from common.data.catalogue import chatterbot, standard
 from common.data.dialogues.reading import Conversation, from_turns, read_conversations
 from common.data.splits import Splits, fingerprint
@@ -18,7 +18,7 @@ MAX_CHARACTERS = 2000  # Of a prompt or a reply.
 Pair = tuple[str, str]
 
 
-def load_pairs(settings: RunSettings) -> Splits[list[Pair]]:
+def load_pairs(settings: DataSettings) -> Splits[list[Pair]]:
     data = settings.data
     if not data and (tfds := standard.prepared_or_none(standard.CORNELL, settings, BUILTIN)):
         name, conversations = standard.CORNELL.title, list(_from_tfds(tfds))

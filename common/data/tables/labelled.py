@@ -3,7 +3,7 @@
 import os
 
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.data import DataSettings
 from common.data.catalogue import chatterbot
 from common.data.splits import Splits, fingerprint
 from common.data.tables.loading import FEWEST_ROWS, one_file
@@ -15,7 +15,7 @@ LANGUAGES = ("dutch", "english", "french", "german", "italian", "portuguese", "s
 Example = tuple[str, str]  # A text and its label.
 
 
-def load_labelled(settings: RunSettings) -> Splits[list[Example]]:
+def load_labelled(settings: DataSettings) -> Splits[list[Example]]:
     """--data is a table with the columns `text` and `label`."""
     if settings.data in ("", "builtin"):
         name, data = BUILTIN, "builtin"

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from common.base.errors import UserError
 from common.base.flags import flag
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.data.catalogue import standard
 from common.data.files.archives import File, files_in
 from common.data.splits import Splits, fingerprint

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.data import DataSettings
 from common.data.catalogue import standard
 from common.data.files.text import read_text
 from common.data.splits import Splits, fingerprint
@@ -12,7 +12,7 @@ from common.data.splits import Splits, fingerprint
 BUILTIN = "built-in data (the English prose of Python's own reference)"
 
 
-def load_text(settings: RunSettings) -> Splits[str]:
+def load_text(settings: DataSettings) -> Splits[str]:
     data = settings.data
     if not data and (tfds := standard.prepared_or_none(standard.SHAKESPEARE, settings, BUILTIN)):
         name, parts = standard.SHAKESPEARE.title, _from_tfds(tfds)

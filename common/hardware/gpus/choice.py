@@ -4,19 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from common.base.console import count
+from common.base.settings.devices import Request
 from common.hardware.gpus.grants import CVD, HOW_TO_ASK, Grant
 from common.hardware.gpus.inventory import EXCLUSIVE, PROHIBITED, Card, Inventory
-
-
-@dataclass(frozen=True)
-class Request:
-    gpus: str = "auto"  # "auto", "all" or a number.
-    ids: tuple[str, ...] = ()  # Indices as in nvidia-smi, or the beginnings of UUIDs.
-    share: bool = False  # Take cards even if they are busy or claimed.
-
-    @property
-    def is_explicit(self) -> bool:
-        return self.gpus != "auto" or bool(self.ids)
 
 
 @dataclass(frozen=True)

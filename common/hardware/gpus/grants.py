@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.base.scheduler import batch_scheduler
+
 CVD = "CUDA_VISIBLE_DEVICES"
 INHERITED = "RECIPES_CLAIMED_GPUS"  # Cards that a parent process claimed on our behalf.
 
@@ -36,17 +38,6 @@ class Grant:
         """Whether all the cards that we may use were set aside for this job."""
         named = self.visible is not None or self.assigned is not None
         return bool(self.inherited or self.scheduler == "Kubernetes" or (self.scheduler and named))
-
-
-def batch_scheduler(environ: Mapping[str, str]) -> str:
-    """The scheduler whose job this is, if any."""
-    if "SLURM_JOB_ID" in environ:
-        return "Slurm"
-    if "JOB_ID" in environ and any(name.startswith("SGE_") for name in environ):
-        return "Grid Engine"
-    if "PBS_JOBID" in environ:
-        return "PBS"
-    return "LSF" if "LSB_JOBID" in environ else ""
 
 
 def parse_visible(value: str) -> tuple[str, ...]:

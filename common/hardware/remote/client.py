@@ -10,7 +10,7 @@ from typing import NoReturn
 from common.base import command, console, errors
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
-from common.devices import DeviceSettings
+from common.base.settings.devices import DeviceSettings
 from common.hardware.remote import loopback, protocol
 from common.hardware.remote.ssh import Tunnel
 

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 from common.base.errors import UserError
-from common.devices import DeviceSettings
+from common.base.settings.devices import DeviceSettings
 from common.hardware.remote import protocol
 
 _URL = re.compile(r"ssh://(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9A-Fa-f:]+\])(?::(\d{1,5}))?/?")

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from common.base.errors import UserError
-from common.base.settings import RunSettings
+from common.base.settings.run import RunSettings
 from common.data.dialogues.loading import load_pairs
 
 

@@ -5,22 +5,16 @@ from dataclasses import dataclass
 
 from common.base.errors import UserError
 from common.base.flags import flag
-from common.devices import DeviceSettings
+from common.base.settings.data import DataSettings
+from common.base.settings.devices import DeviceSettings
 
 
 @dataclass(frozen=True)
-class RunSettings(DeviceSettings):
+class RunSettings(DataSettings, DeviceSettings):
     """Flags of every recipe."""
 
     mode: str = flag("train", "What to do.", saved=False)
     preset: str = flag("", "A named set of flags. Flags that you give overrule it.", saved=False)
-    data: str = flag(
-        "", "A file, folder or archive; tfds:NAME; or builtin. Unset: the standard data set."
-    )
-    eval_data: str = flag("", "The file that --mode=eval scores. In training, the test set.")
-    data_dir: str = flag(
-        "", "The TFDS cache. Unset: $TFDS_DATA_DIR, then ~/tensorflow_datasets.", short="dd"
-    )
     model_dir: str = flag("", "The run folder. Unset: runs/NAME.", short="md", saved=False)
     export_dir: str = flag(
         "", "Where to write a SavedModel, with --mode=export or after training.",
@@ -28,7 +22,6 @@ class RunSettings(DeviceSettings):
     )  # fmt: skip
     checkpoint: str = flag("best", "Which weights to use.", choices=("best", "last"), saved=False)
     clean: bool = flag(False, "Start over in place of resuming.", saved=False)
-    download_if_missing: bool = flag(True, "Download the data set if need be.", saved=False)
 
     train_steps: int = flag(0, "Steps in all. Given alone, it lifts --train_epochs.", low=0)
     train_epochs: float = flag(
@@ -40,6 +33,10 @@ class RunSettings(DeviceSettings):
     max_minutes: float = flag(0.0, "Then save and stop, ready to resume.", low=0, saved=False)
     checkpoint_secs: float = flag(60.0, "Save at least this often.", low=0, saved=False)
     profile: bool = flag(False, "Trace ten steps for TensorBoard's profiler.", saved=False)
+
+    @property
+    def may_fall_back(self) -> bool:
+        return self.mode == "train"
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """Training ends at --train_steps or --train_epochs, whichever comes first."""
