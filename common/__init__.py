@@ -1,1 +1,34 @@
-"""What every recipe needs and nobody should rewrite."""
+"""The front door: what every recipe needs. docs/reference.md describes each name."""
+
+from typing import TYPE_CHECKING
+
+from common import _moved
+from common.base import faces
+
+if TYPE_CHECKING:
+    from common.base import console
+    from common.base.backend import keras, tf
+    from common.base.errors import UserError
+    from common.base.flags import flag
+    from common.base.settings.run import RunSettings
+    from common.data.splits import Splits
+    from common.hardware.step import Loss
+    from common.training import export
+    from common.training.chat import converse
+    from common.training.run import Run
+
+__all__ = [
+    "Loss",
+    "Run",
+    "RunSettings",
+    "Splits",
+    "UserError",
+    "console",
+    "converse",
+    "export",
+    "flag",
+    "keras",
+    "tf",
+]
+__getattr__ = faces.lazily(__name__)
+_moved.install()

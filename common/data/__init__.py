@@ -1,1 +1,58 @@
-"""From the --data flag to training, validation and test splits."""
+"""From the --data flag to batches. docs/reference.md describes each name."""
+
+from typing import TYPE_CHECKING
+
+from common.base import faces
+
+if TYPE_CHECKING:
+    from common.data.dialogues.buckets import bucketed, each_once
+    from common.data.dialogues.loading import Pair, load_pairs, read_pairs
+    from common.data.dialogues.subwords import END, PAD, SMALLEST, START, Subwords
+    from common.data.files.text import read_text
+    from common.data.rows import shuffled_rows
+    from common.data.splits import Splits, fingerprint
+    from common.data.tables.inference import ColumnSettings, infer_schema, names_in
+    from common.data.tables.labelled import Example, load_labelled, read_labelled
+    from common.data.tables.loading import TableSettings, load_tables, read_file
+    from common.data.tables.predictions import print_predictions
+    from common.data.tables.reading import Table, require_columns
+    from common.data.tables.schema import Features, Label, Numeric, Schema
+    from common.data.text.characters import UNKNOWN, Characters
+    from common.data.text.loading import load_text
+
+__all__ = [
+    "END",
+    "PAD",
+    "SMALLEST",
+    "START",
+    "UNKNOWN",
+    "Characters",
+    "ColumnSettings",
+    "Example",
+    "Features",
+    "Label",
+    "Numeric",
+    "Pair",
+    "Schema",
+    "Splits",
+    "Subwords",
+    "Table",
+    "TableSettings",
+    "bucketed",
+    "each_once",
+    "fingerprint",
+    "infer_schema",
+    "load_labelled",
+    "load_pairs",
+    "load_tables",
+    "load_text",
+    "names_in",
+    "print_predictions",
+    "read_file",
+    "read_labelled",
+    "read_pairs",
+    "read_text",
+    "require_columns",
+    "shuffled_rows",
+]
+__getattr__ = faces.lazily(__name__)

@@ -1,1 +1,35 @@
-"""Keras layers that give the same results on any device, and are fast on each."""
+"""Layers, decoding, schedules and metrics. docs/reference.md describes each name."""
+
+from typing import TYPE_CHECKING
+
+from common.base import faces
+
+if TYPE_CHECKING:
+    from common.nn.decoding import NEVER, beam_search, draw, repeats, sampling
+    from common.nn.dropout import Dropout
+    from common.nn.metrics.binary import binary_metrics, by_group, groups_in_words
+    from common.nn.metrics.pictures import heat_map
+    from common.nn.metrics.replies import reply_metrics
+    from common.nn.ngrams import NGrams
+    from common.nn.recurrent import GRU, LSTM, Stack
+    from common.nn.schedules import Trapezoid
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "NEVER",
+    "Dropout",
+    "NGrams",
+    "Stack",
+    "Trapezoid",
+    "beam_search",
+    "binary_metrics",
+    "by_group",
+    "draw",
+    "groups_in_words",
+    "heat_map",
+    "repeats",
+    "reply_metrics",
+    "sampling",
+]
+__getattr__ = faces.lazily(__name__)
