@@ -61,6 +61,9 @@ class DeviceSettings(GpuSettings):
     soft_placement: bool = flag(True, "Run on the CPU any op that the GPU has no kernel for.")
     log_device_placement: bool = flag(False, "Log the device of every op.")
     mixed_precision: bool = flag(False, "Compute in float16, with loss scaling.")
+    accumulate: int = flag(
+        1, "Compute each batch in this many parts, to need less memory.", low=1, high=4096
+    )
     xla: bool = flag(True, "Compile the training step on a CPU. GPUs use cuDNN in its place.")
     inter_op_parallelism_threads: int = flag(
         0, "How many ops run at once. Unset: from this job's cores.", short="inter", low=0
