@@ -10,15 +10,22 @@ can be imported together.
 """
 
 import dataclasses
+import difflib
 import math
+import numbers
+import os
 import shutil
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from absl import flags as absl_flags
 
 from common.base.errors import UserError
+
+Value = bool | int | float | str
+Values = Mapping[str, Value]
+V = TypeVar("V", bool, int, float, str)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +39,20 @@ class Spec:
     high: float = math.inf  # The greatest value allowed.
     saved: bool = True  # Stored in the run folder, and the default for later commands on it.
     fixed: bool = False  # Cannot change once a run has begun.
+    formerly: Value | None = None  # Its value in a run that was saved before the flag existed.
 
 
-def flag(default: Any, help: str, **spec: Any) -> Any:
+class _SpecKeywords(TypedDict, total=False):
+    short: str
+    choices: tuple[str, ...]
+    low: float
+    high: float
+    saved: bool
+    fixed: bool
+    formerly: Value
+
+
+def flag(default: V, help: str, **spec: Unpack[_SpecKeywords]) -> V:
     """Declares a dataclass field as a flag. `Spec` lists the keywords."""
     return dataclasses.field(default=default, metadata={"spec": Spec(help, **spec)})
 
@@ -49,9 +67,9 @@ class Flags:
             if spec.choices and value not in spec.choices:
                 raise UserError(f"--{name}={value} is not one of {', '.join(spec.choices)}.")
             if isinstance(value, int | float) and not (
-                math.isfinite(value) and spec.low <= value <= spec.high
+                abs(value) < math.inf and spec.low <= value <= spec.high
             ):
-                limit = f" and at most {spec.high}" if spec.high < math.inf else ""
+                limit = f" and at most {spec.high:,}" if spec.high < math.inf else ""
                 raise UserError(f"--{name}={value} must be a number, at least {spec.low}{limit}.")
 
 
@@ -76,7 +94,7 @@ def parse(cls: type[Flags], argv: Sequence[str], about: str) -> dict[str, Any]:
         print(_help(cls, about))
         raise SystemExit(0)
     registry = absl_flags.FLAGS  # The global one, so that plain DEFINE_* flags work as well.
-    definers: dict[Any, Any] = {
+    definers: dict[object, Callable[..., object]] = {
         bool: absl_flags.DEFINE_bool,
         int: absl_flags.DEFINE_integer,
         float: absl_flags.DEFINE_float,
@@ -99,6 +117,32 @@ def parse(cls: type[Flags], argv: Sequence[str], about: str) -> dict[str, Any]:
     return {name: registry[name].value for name in known if registry[name].present}
 
 
+def from_keywords(cls: type[Flags], keywords: Mapping[str, object]) -> dict[str, Any]:
+    """`parse`, for a call from Python. None leaves a flag out."""
+    types = {field.name: field.type for field in dataclasses.fields(cls)}
+    for name in keywords.keys() - types.keys():
+        close = difflib.get_close_matches(name, types, 3)
+        hint = f"Did you mean: {', '.join(close)}?" if close else "--help lists the flags."
+        raise UserError(f"There is no flag {name}. {hint}")
+    return {name: _typed(name, v, types[name]) for name, v in keywords.items() if v is not None}
+
+
+def _typed(name: str, value: object, wanted: object) -> object:
+    """Allows what the command line would, as in gpus=2, gpu_ids=[0, 2] and data=Path(...)."""
+    if isinstance(value, bool):
+        if wanted is bool:
+            return value
+    elif wanted is int and isinstance(value, numbers.Integral):
+        return int(value)
+    elif wanted is float and isinstance(value, numbers.Real):
+        return float(value)
+    elif wanted is str and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    elif wanted is str and isinstance(value, str | numbers.Real | os.PathLike):
+        return str(value)
+    raise UserError(f"{name}={value!r} must be of type {getattr(wanted, '__name__', wanted)}.")
+
+
 def _help(cls: type[Flags], about: str) -> str:
     width = min(shutil.get_terminal_size().columns, 100)
     lines = [about.strip()]
@@ -110,6 +154,8 @@ def _help(cls: type[Flags], about: str) -> str:
             usage = f"--[no]{name}" if isinstance(default, bool) else f"--{name}"
             usage += f"={'|'.join(spec.choices)}" if spec.choices else ""
             usage += f", -{spec.short}" if spec.short else ""
-            lines.append(f"  {usage}" + (f"  (default: {default!r})" if default else ""))
+            notes = [f"default: {default!r}"] if default else []
+            notes += [f"at most {spec.high:,}"] if spec.high < math.inf else []
+            lines.append(f"  {usage}" + (f"  ({'; '.join(notes)})" if notes else ""))
             lines.append(textwrap.indent(textwrap.fill(spec.help, width - 6), " " * 6))
     return "\n".join([*lines, "", "--flagfile=FILE reads flags from a file, one a line."])
