@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from common.base import command
 from common.base.errors import UserError
 
 PARTIAL = ".partial"
@@ -24,7 +25,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise UserError(
             f"Cannot write {path}: {error.strerror}.\n"
-            "Nothing written earlier is harmed. Put that right, then run the same command again."
+            "Nothing written earlier is harmed. "
+            f"Put that right, then go on with: {command.to_resume()}"
         ) from None
     finally:
         with contextlib.suppress(OSError):

@@ -1,10 +1,28 @@
-"""The running command, spelled so that the user can paste it."""
+"""The running command, or call from Python, spelled so that the user can paste it."""
 
+import contextlib
 import os
 import shlex
 import shutil
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+_calls: list[Mapping[str, object]] = []  # The keywords of `recipe.run`, while it runs.
+
+
+@contextlib.contextmanager
+def called_with(keywords: Mapping[str, object]) -> Iterator[None]:
+    """In here, advice is spelled as a call of `recipe.run`, and `sys.argv` is not ours."""
+    _calls.append(keywords)
+    try:
+        yield
+    finally:
+        _calls.pop()
+
+
+def is_call() -> bool:
+    return bool(_calls)
 
 
 def name() -> str:
@@ -22,11 +40,25 @@ def python() -> str:
 
 def with_flags(*flags: str) -> str:
     """The running program with other flags."""
+    if _calls:
+        return _call(dict(flag.lstrip("-").partition("=")[::2] for flag in flags))
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     return shlex.join([python(), *(["-m", spec.name] if spec else [sys.argv[0]]), *flags])
 
 
-def to_resume() -> str:
-    """The running command, less any request to start over."""
-    flags = [word for word in sys.argv[1:] if word.lstrip("-").split("=")[0] != "clean"]
-    return with_flags(*flags)
+def to_resume(**changes: object) -> str:
+    """The running command with `changes`, less any request to start over."""
+    if _calls:
+        return _call({key: value for key, value in _calls[-1].items() if key != "clean"} | changes)
+    names = [word.lstrip("-").split("=")[0] if word[:1] == "-" else "" for word in sys.argv[1:]]
+    kept = [
+        word
+        for word, name in zip(sys.argv[1:], names, strict=True)
+        if name not in ("clean", "noclean") and not (name in changes and "=" in word)
+    ]
+    kept += [f"--{name}={value}" for name, value in changes.items()]  # The last one counts.
+    return with_flags(*kept, *(["--noclean"] if "flagfile" in names else []))
+
+
+def _call(keywords: Mapping[str, object]) -> str:
+    return f"recipe.run({', '.join(f'{key}={value!r}' for key, value in keywords.items())})"

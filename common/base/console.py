@@ -1,9 +1,12 @@
 """Messages for people. They go to stderr, because stdout carries only results."""
 
 import codecs
+import contextlib
 import io
+import os
 import re
 import sys
+from collections.abc import Iterator
 
 from tqdm import tqdm
 
@@ -23,10 +26,26 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+@contextlib.contextmanager
+def unless_gone() -> Iterator[None]:
+    """A closed terminal, or a log on a full disk, must not keep a run from saving."""
+    try:
+        yield
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
 def say(message: str) -> None:
     """Prints a message above the progress bar, if there is one."""
-    tqdm.write(printable(message), file=sys.stderr, nolock=True)
-    sys.stderr.flush()
+    with unless_gone():
+        tqdm.write(printable(message), file=sys.stderr, nolock=True)
+        sys.stderr.flush()
 
 
 def warn(message: str) -> None:
