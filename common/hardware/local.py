@@ -1,16 +1,25 @@
 """This machine's devices: claimed, shown to TensorFlow and configured, in the order it needs."""
 
+import os
+
 from common.base import console
 from common.base.backend import quiet, tf
 from common.base.settings.devices import DeviceSettings, GpuSettings
+from common.hardware import started
 from common.hardware.gpus import acquire, claims
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.cores import usable_cores
 from common.hardware.gpus.installation import as_tensorflow_sees_it
 
+_taken: started.Taken | None = None
+
 
 def take_gpus(settings: GpuSettings) -> Choice:
     """Claims the cards, and keeps those that TensorFlow can really use."""
+    global _taken
+    if started.gpus_are_fixed():
+        return started.among_those_seen(settings.request, _taken)
+    environ = dict(os.environ)
     offered = acquire.acquire(settings.request, settings.gpu_wait)
     with quiet():  # The first listing fixes what CUDA sees, so the claim had to come before it.
         gpus = tf.config.list_physical_devices("GPU")
@@ -19,6 +28,7 @@ def take_gpus(settings: GpuSettings) -> Choice:
     tf.config.set_visible_devices(gpus[: len(choice.cards)], "GPU")
     for gpu in gpus:
         tf.config.experimental.set_memory_growth(gpu, True)
+    _taken = started.Taken(settings.request, choice, environ)
     return choice
 
 
@@ -31,8 +41,20 @@ def thread_counts(settings: DeviceSettings) -> tuple[int, int]:
 
 def configure(settings: DeviceSettings) -> None:
     inter, intra = thread_counts(settings)
-    tf.config.threading.set_inter_op_parallelism_threads(inter)
-    tf.config.threading.set_intra_op_parallelism_threads(intra)
+    threading = tf.config.threading
+    if not started.has_started():
+        threading.set_inter_op_parallelism_threads(inter)
+        threading.set_intra_op_parallelism_threads(intra)
+    elif settings.inter_op_parallelism_threads not in (
+        0,
+        threading.get_inter_op_parallelism_threads(),
+    ):
+        raise started.too_late(f"set --inter={inter}")
+    elif settings.intra_op_parallelism_threads not in (
+        0,
+        threading.get_intra_op_parallelism_threads(),
+    ):
+        raise started.too_late(f"set --intra={intra}")
     tf.config.set_soft_device_placement(settings.soft_placement)
     tf.debugging.set_log_device_placement(settings.log_device_placement)
 
@@ -41,9 +63,12 @@ def take_devices(settings: DeviceSettings) -> dict[str, str]:
     """Says where the work will run. Returns each replica's device, as `GPU:0`, with a label."""
     if settings.cpu_replicas:
         take_gpus(GpuSettings(gpus="0"))
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        parts = [tf.config.LogicalDeviceConfiguration()] * settings.cpu_replicas
-        tf.config.set_logical_device_configuration(cpu, parts)
+        if not started.has_started():
+            cpu = tf.config.list_physical_devices("CPU")[0]
+            parts = [tf.config.LogicalDeviceConfiguration()] * settings.cpu_replicas
+            tf.config.set_logical_device_configuration(cpu, parts)
+        elif len(tf.config.list_logical_devices("CPU")) < settings.cpu_replicas:
+            raise started.too_late(f"make --cpu_replicas={settings.cpu_replicas}")
         logical = console.count(settings.cpu_replicas, "logical CPU device")
         console.say(f"Computing on {logical}: --cpu_replicas asks for it.")
         return {f"CPU:{i}": f"CPU:{i}" for i in range(settings.cpu_replicas)}
