@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from common.base.flags import flag
     from common.base.settings.run import RunSettings
     from common.data.splits import Splits
-    from common.hardware.step import Loss
+    from common.hardware.gradients import Loss
     from common.training import export
     from common.training.chat import converse
     from common.training.run import Run

@@ -10,8 +10,12 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from typing import Any, TypeAlias
 
-__all__ = ["keras", "local_cpu", "quiet", "tf"]
+__all__ = ["Nest", "keras", "local_cpu", "quiet", "tf"]
+
+# An array or a tensor, or tuples, lists and dicts of them, in a structure that the recipe chooses.
+Nest: TypeAlias = Any
 
 if any(word.startswith("--log_device_placement") for word in sys.argv):
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")  # Placements are logged as INFO.

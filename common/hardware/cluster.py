@@ -63,9 +63,9 @@ class Cluster(Hosts):
         ours[self.index] = value
         return self._sum(ours, 0).numpy().tolist()
 
-    def from_chief(self, data: bytes) -> bytes:
-        size = self.gather(len(data))[0]
-        padded = (data if self.is_chief else b"").ljust(size + 8 - size % 8, b"\0")
+    def from_host(self, index: int, data: bytes) -> bytes:
+        size = self.gather(len(data))[index]
+        padded = (data if self.index == index else b"").ljust(size + 8 - size % 8, b"\0")
         words = np.frombuffer(padded, np.int64)
         return self._sum(words, len(words)).numpy().tobytes()[:size]
 

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
@@ -15,12 +14,14 @@ from common.hardware.membership import read_membership
 
 @dataclass(frozen=True)
 class EstimatorHardware:
-    session_config: Any
+    session_config: tf.compat.v1.ConfigProto
     devices: tuple[str, ...]
     names: tuple[str, ...]
     hosts: Hosts = field(default_factory=Hosts)
 
-    def run_config(self, model_dir: Path, seed: int, checkpoint_secs: float) -> Any:
+    def run_config(
+        self, model_dir: Path, seed: int, checkpoint_secs: float
+    ) -> "tf.estimator.RunConfig":
         strategy = None
         if len(self.devices) > 1:
             # The default all-reduce fails on sparse gradients whose sizes differ between replicas.
@@ -36,7 +37,7 @@ class EstimatorHardware:
             keep_checkpoint_max=3,
         )
 
-    def saver_on_cpu(self) -> Any:
+    def saver_on_cpu(self) -> "tf.estimator.SessionRunHook":
         """A hook for `train`. Estimator defers building its saver; this builds it on the CPU."""
 
         class SaverOnCpu(tf.estimator.SessionRunHook):
@@ -64,6 +65,10 @@ def connect(settings: DeviceSettings) -> EstimatorHardware:
         raise UserError(
             "The Estimator runs on one machine, in float32. "
             "For --remote, several hosts or --mixed_precision, use recipes.census."
+        )
+    if settings.accumulate > 1:
+        raise UserError(
+            "The Estimator computes whole batches. For --accumulate, use recipes.census."
         )
     local.configure(settings)
     replicas = local.take_devices(settings)

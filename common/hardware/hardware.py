@@ -1,73 +1,88 @@
-"""What a recipe knows of its devices: a scope to build in, a training step and a way to run."""
+"""What a recipe knows of its devices: a scope to build in, a training step, and ways to run."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-from common.base.backend import keras, tf
-from common.hardware.hosts import Hosts
+from common.base.backend import Nest, keras, tf
+from common.hardware import evaluation
+from common.hardware.gradients import Loss
+from common.hardware.graphs import Graphs
 from common.hardware.remote.client import Connection
 from common.hardware.remote.step import RemoteTrainStep
 from common.hardware.step import TrainStep
+from common.hardware.strategy import Replicas
 
 
 @dataclass(frozen=True)
-class Hardware:
-    strategy: tf.distribute.Strategy
-    devices: tuple[str, ...]  # TensorFlow's names for the replicas that this process drives.
-    names: tuple[str, ...]  # One for each replica on any host, for results.json.
-    xla: bool = True
-    mixed_precision: bool = False
-    hosts: Hosts = field(default_factory=Hosts)
+class Hardware(Replicas):
     remote: Connection | None = None
-
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        """Create and build the model and the optimizer in here, to put them on the devices."""
-        before = keras.config.dtype_policy()
-        keras.config.set_dtype_policy("mixed_float16" if self.mixed_precision else "float32")
-        try:
-            with self.strategy.scope() if len(self.names) > 1 else tf.device(self.devices[0]):
-                yield
-        finally:
-            keras.config.set_dtype_policy(before)
+    # Every step that `train_step` has made, and whom to tell of the next.
+    steps: list[TrainStep] = field(default_factory=list, init=False, compare=False)
+    listeners: list[Callable[[TrainStep], None]] = field(
+        default_factory=list, init=False, compare=False
+    )
+    _graphs: Graphs = field(default_factory=Graphs, init=False, compare=False)
 
     def train_step(
         self,
-        loss_fn: Callable[..., Any],
+        loss_fn: Callable[..., tf.Tensor | Loss],
         model: keras.Model,
         optimizer: keras.optimizers.Optimizer,
         *,
         clip_norm: float | None = None,
-        state: np.ndarray | None = None,
+        state: Nest = None,
     ) -> TrainStep:
         """Returns the function that trains on one batch of `Run.batches`.
 
         `loss_fn(batch)` returns the loss of each row, [rows, ...], or a `Loss`. Training
-        minimises the mean over the whole batch, however many devices share it. `clip_norm` limits
-        the norm of that mean's gradient. With a first `state`, [batch_size, ...], the call is
-        `loss_fn(batch, state)`, and each row gets the state that it returned on the step before.
+        minimises the mean over the whole batch, however many devices share it, plus the model's
+        regularizers. `clip_norm` limits the norm of that gradient. With a first `state`, arrays
+        of [batch_size, ...], the call is `loss_fn(batch, state)`, and each row gets the state
+        that it returned on the step before.
         """
         kind = RemoteTrainStep if self.remote else TrainStep
-        return kind(self, loss_fn, model, optimizer, clip_norm, state)
+        step = kind(self, loss_fn, model, optimizer, clip_norm, state, self.steps)
+        self.steps.append(step)
+        for listener in self.listeners:
+            listener(step)
+        return step
 
-    def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def evaluate(
+        self, fn: Callable[..., Nest], data: Nest, *, rows: int = 256, state: Nest = None
+    ) -> dict[str, float]:
+        """Scores a whole split: the mean of each value that `fn(batch)` gives for its rows.
+
+        `fn` returns what a loss function does, which is named "loss", or a dict of such. `data`
+        is arrays, taken `rows` at a time, or batches: a `tf.data.Dataset` or an iterator. With a
+        `state`, the call is `fn(batch, state)`, as in `train_step`.
+        """
+        self.wait()
+        return evaluation.means(self._graphs.of(fn), self, evaluation.batches_of(data, rows), state)
+
+    def predict(self, fn: Callable[..., Nest], data: Nest, *, rows: int = 256) -> Nest:
+        """What `fn(batch)` gives for every row of `data`, in order, as NumPy arrays."""
+        self.wait()
+        graph, batches = self._graphs.of(fn), evaluation.batches_of(data, rows)
+        return evaluation.joined([evaluation.over_devices(graph, self, each) for each in batches])
+
+    def function(self, fn: Callable[..., Nest]) -> Callable[..., Nest]:
         """Makes `fn` a graph that runs on the first device, from NumPy values to NumPy values.
 
-        Use it to evaluate and to generate, with batches of any size. Pass numbers that vary as
-        NumPy scalars: each new Python number would trace the graph again.
+        Use it to generate. Pass numbers that vary as NumPy scalars: each new Python number would
+        trace the graph again.
         """
-        graph = tf.function(fn, reduce_retracing=True, autograph=False)
+        graph = Graphs().of(fn)
 
-        def call(*arguments: Any) -> Any:
-            with tf.device(self.devices[0]):
-                results = graph(*tf.nest.map_structure(_copy_array, arguments))
-            return tf.nest.map_structure(lambda tensor: tensor.numpy(), results)
+        def call(*arguments: Nest) -> Nest:
+            self.wait()
+            return evaluation.fetch(evaluation.start(graph, self.devices[0], arguments))
 
         return call
+
+    def wait(self) -> None:
+        """Returns once the weights are those of the last step that was called."""
+        for step in self.steps:
+            step.wait()
 
     def check_connections(self) -> None:
         """After an error in TensorFlow: raises a UserError if a lost machine explains it."""
@@ -79,8 +94,3 @@ class Hardware:
         self.hosts.close()
         if self.remote:
             self.remote.close()
-
-
-def _copy_array(value: Any) -> Any:
-    """Pushes arrays to the current device. A remote one could not come back to fetch them."""
-    return tf.identity(value) if isinstance(value, np.ndarray | np.generic) else value

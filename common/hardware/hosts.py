@@ -16,9 +16,15 @@ class Hosts:
         """Every host's value. All hosts must call this together."""
         return [value]
 
-    def from_chief(self, data: bytes) -> bytes:
-        """The chief's data. All hosts must call this together."""
+    def from_host(self, index: int, data: bytes) -> bytes:
+        """One host's data. All hosts must call this together."""
         return data
+
+    def from_chief(self, data: bytes) -> bytes:
+        return self.from_host(0, data)
+
+    def from_all(self, data: bytes) -> list[bytes]:
+        return [self.from_host(index, data) for index in range(self.count)]
 
     def check(self) -> None:
         """Raises a UserError that names a lost peer, if there is one."""

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from common.base.errors import UserError
 
@@ -34,7 +34,7 @@ def _from_tf_config(text: str) -> Membership:
         config = json.loads(text)
     except json.JSONDecodeError as error:
         _malformed(f"it is not JSON ({error.msg} at character {error.pos})")
-    jobs: Any = config.get("cluster") if isinstance(config, dict) else None
+    jobs = config.get("cluster") if isinstance(config, dict) else None
     if not (jobs and isinstance(jobs, dict) and all(isinstance(j, list) for j in jobs.values())):
         _malformed('"cluster" must map each job to a list of addresses')
     if others := sorted(jobs.keys() - {"chief", "master", "worker"}):

@@ -1,43 +1,18 @@
 """One training step, with the same result on any number of devices."""
 
 import functools
-import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from common.base import console, row_keys
-from common.base.backend import keras, tf
+from common.base import console
+from common.base.backend import Nest, keras, tf
+from common.hardware import models
+from common.hardware.gradients import Gradients, Loss, Sums, in_turn
 from common.hardware.loss_scale import LossScale
-
-if TYPE_CHECKING:
-    from common.hardware.hardware import Hardware
-
-
-class Loss(NamedTuple):
-    """What a loss function may return in place of a plain tensor."""
-
-    values: tf.Tensor  # [rows, ...]
-    mask: tf.Tensor | None = None  # Of the same shape: which values count.
-    state: tf.Tensor | None = None  # [rows, ...], for the same rows' next step.
-
-
-class Shard(NamedTuple):
-    """One replica's part of a batch."""
-
-    batch: Any
-    rows: Any  # Where each row stands in the whole batch.
-    weights: Any  # 0 for a row that is only there to give all shards one shape, else 1.
-    keys: Any  # For dropout.
-
-
-class Placed(NamedTuple):
-    """A batch that is ready for its step."""
-
-    shards: Any
-    wait: bool = False  # The caller is about to use the weights: finish this step first.
+from common.hardware.shards import Placed, Shard, rows_in, split
+from common.hardware.strategy import Replicas
 
 
 class TrainStep:
@@ -45,97 +20,91 @@ class TrainStep:
 
     def __init__(
         self,
-        hardware: "Hardware",
-        loss_fn: Callable[..., Any],
+        hardware: Replicas,
+        loss_fn: Callable[..., tf.Tensor | Loss],
         model: keras.Model,
         optimizer: keras.optimizers.Optimizer,
         clip_norm: float | None,
-        state: np.ndarray | None,
+        state: Nest,
+        others: "list[TrainStep] | None" = None,  # The run's steps, which this one is to join.
     ):
-        if not model.trainable_variables:
-            raise ValueError("The model has no weights yet. Call it once in `hardware.scope()`.")
-        if optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue:
-            raise ValueError("Keras clips before the all-reduce. Use train_step's `clip_norm`.")
+        models.check(model, optimizer, hardware)
+        models.answer_in_float32(model)
         self.hardware, self.model, self.optimizer = hardware, model, optimizer
-        self._loss_fn, self._clip_norm = loss_fn, clip_norm
+        self._clip_norm, self._others = clip_norm, [] if others is None else others
         # Keras 3 has no switch for gradients that have been through the all-reduce already.
         optimizer._all_reduce_sum_gradients = list
         with hardware.scope():
-            optimizer.build(model.trainable_variables)
+            if not optimizer.built:
+                optimizer.build(model.trainable_variables)
             self._scale = LossScale()
             # Every replica holds all rows' state, so it can resume on any number of devices.
-            self._state = None if state is None else tf.Variable(state, name="carried")
+            if state is not None:
+                state = tf.nest.map_structure(lambda x: tf.Variable(x, name="carried"), state)
+        self._carried = [] if state is None else tf.nest.flatten(state)
+        self._statistics = [] if hardware.alone else models.running_statistics(model)
+        scale = self._scale.value if hardware.mixed_precision else None
+        self.gradients = Gradients(loss_fn, model, state, scale, salt=len(self._others))
         self.variables = {
             "model": model.variables,
             "optimizer": optimizer.variables,
-            "step": [*self._scale.variables, *([] if self._state is None else [self._state])],
+            "step": [*self._scale.variables, *self._carried],
         }
+        self.calls = self.rows = 0  # So far.
         self.seconds = 0.0  # Spent in steps so far.
         self.device = ""  # Where the last step really ran.
         self.learning_rate = 0.0  # Of the last step.
+        self.failed = False  # A call was cut short, so the weights may be half updated.
         self._pending: list[tf.Tensor] = []
         self._totals = np.zeros(2)
         self._compile(hardware.xla)
 
-    def place(self, batch: Any, seed: int, step: int) -> Placed:
+    def place(self, batch: Nest, seed: int, step: int) -> Placed:
         """Splits a batch of NumPy arrays by rows, and copies each part to its device."""
         strategy, devices = self.hardware.strategy, self.hardware.devices
-        shards = self._split(batch, seed, step)
+        shards = split(batch, self.hardware, seed, step)
         for i, device in enumerate(devices):
             with tf.device(device):
                 shards[i] = tf.nest.map_structure(tf.identity, shards[i])
-        if len(self.hardware.names) == 1:
-            return Placed(shards[0])
-        return Placed(
-            strategy.experimental_distribute_values_from_function(
-                lambda context: shards[context.replica_id_in_sync_group % len(devices)]
-            )
+        if self.hardware.alone:
+            return Placed(shards[0], rows=rows_in(batch))
+        spread = strategy.experimental_distribute_values_from_function(
+            lambda context: shards[context.replica_id_in_sync_group % len(devices)]
         )
+        return Placed(spread, rows=rows_in(batch))
 
     def __call__(self, batch: Placed) -> None:
-        started = time.perf_counter()
+        if not isinstance(batch, Placed):
+            raise TypeError("A step takes what `run.batches` yields. Change it in `loss_fn`.")
+        started, self.failed = time.perf_counter(), True
         self._submit(batch.shards)
         if batch.wait:
-            self._finish()
+            self.wait()
+        self.calls, self.rows, self.failed = self.calls + 1, self.rows + batch.rows, False
         self.seconds += time.perf_counter() - started
 
     def collect(self) -> np.ndarray:
         """Waits for the device. Returns the sum of the losses since last time, and their number."""
         started = time.perf_counter()
-        self._finish()
+        self.wait()
         self.seconds += time.perf_counter() - started
         totals, self._totals = self._totals, np.zeros(2)
         return totals
 
-    def _split(self, batch: Any, seed: int, step: int) -> list[Shard]:
-        """This host's shards. Spare rows repeat real ones, since cuDNN refuses an empty row."""
-        hardware = self.hardware
-        size = len(tf.nest.flatten(batch)[0])
-        replicas = len(hardware.names)
-        slots = np.arange(math.ceil(size / replicas) * replicas).reshape(replicas, -1)
-        keys = np.random.default_rng([seed, step, 1]).integers(2**32, size=size, dtype=np.uint32)
-        first = hardware.hosts.index * len(hardware.devices)
-        shards = []
-        for ours in slots[first : first + len(hardware.devices)]:
-            rows = ours % size
-            part = tf.nest.map_structure(functools.partial(np.take, indices=rows, axis=0), batch)
-            shards.append(Shard(part, rows, (ours < size).astype(np.float32), keys[rows]))
-        return shards
-
-    def _submit(self, shards: Any) -> None:
-        self._pending.append(self._run(shards))
-
-    def _finish(self) -> None:
+    def wait(self) -> None:
+        """Returns once the device has done all the calls so far."""
         for outcome in self._pending:
             *totals, self.learning_rate = outcome.numpy()
             self._totals += totals
             self.device = outcome.backing_device
         self._pending.clear()
 
-    def _run(self, *arguments: Any) -> tf.Tensor:
-        alone = len(self.hardware.names) == 1
+    def _submit(self, shards: Nest) -> None:
+        self._pending.append(self._run(shards))
+
+    def _run(self, *arguments: Nest) -> tf.Tensor:
         try:
-            with tf.device(self.hardware.devices[0] if alone else None):
+            with tf.device(self.hardware.devices[0] if self.hardware.alone else None):
                 return self._graph(*arguments)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             if not self._xla or "XLA" not in error.message:
@@ -147,65 +116,46 @@ class TrainStep:
     def _compile(self, xla: bool) -> None:
         """XLA gets the parts on either side of the all-reduce, which it cannot compile."""
         graph = functools.partial(tf.function, reduce_retracing=True, autograph=False)
-        self._xla = xla
-        self._gradients = graph(self._local_gradients, jit_compile=xla)
+        self._xla, alone = xla, self.hardware.alone
+        self._sums = graph(self.gradients.of, jit_compile=xla)
+        if models.is_synchronized(self.model) and not alone:  # It has all-reduces of its own.
+            self._sums = self.gradients.of
         self._mean = graph(self._clipped_mean, jit_compile=xla)
-        alone = len(self.hardware.names) == 1
         self._apply = graph(self._update, jit_compile=xla) if alone else self._update
         self._graph = graph(self._step)
 
-    def _step(self, shards: Any) -> tf.Tensor:
+    def _step(self, shards: Nest) -> tf.Tensor:
         """Returns the sum of the losses, their number, and the learning rate."""
         strategy = self.hardware.strategy
 
-        def on_replica(shard: Shard) -> Any:
-            sums = self._gradients(shard)
-            sums = tf.distribute.get_replica_context().all_reduce("SUM", sums)
-            return self._mean(sums["gradients"], sums["totals"][1]), sums
+        def on_replica(shard: Shard) -> tuple[tuple[list[tf.Tensor], tf.Tensor], Sums]:
+            sums = in_turn(self._sums, shard) if self.hardware.accumulate > 1 else self._sums(shard)
+            statistics = [tf.identity(variable.value) for variable in self._statistics]
+            all_reduce = tf.distribute.get_replica_context().all_reduce
+            sums, statistics = all_reduce("SUM", (sums, statistics))
+            for variable, total in zip(self._statistics, statistics, strict=True):
+                variable.assign(total / len(self.hardware.names))
+            return self._mean(sums.gradients, sums.totals[1]), sums
 
         (gradients, norm), sums = strategy.run(on_replica, (shards,))
         norm, sums = strategy.experimental_local_results((norm, sums))[0]
         rate = self._apply(gradients, norm)
-        if self._state is not None:
-            self._state.assign(sums["state"])
-        return tf.concat([sums["totals"], [rate]], axis=0)
+        for variable, value in zip(self._carried, sums.state, strict=True):
+            variable.assign(value)
+        return tf.concat([sums.totals, [rate]], axis=0)
 
-    def _local_gradients(self, shard: Shard) -> dict[str, Any]:
-        """Sums over this replica's rows. Adding those of all replicas gives the whole batch's."""
-        state = [] if self._state is None else [tf.gather(self._state, shard.rows)]
-        mixed = self.hardware.mixed_precision
-        with tf.GradientTape() as tape, row_keys.keyed_by(shard.keys):
-            loss = self._loss_fn(shard.batch, *state)
-            loss = loss if isinstance(loss, Loss) else Loss(loss)
-            if not loss.values.shape.rank:
-                raise ValueError("Return a loss for each row. The step takes the mean itself.")
-            values = tf.cast(loss.values, tf.float32)
-            mask = tf.ones_like(values) if loss.mask is None else tf.cast(loss.mask, tf.float32)
-            mask = _by_row(mask, shard.weights)
-            total, count = tf.reduce_sum(values * mask), tf.reduce_sum(mask)
-            scale = self._scale.value / tf.maximum(count, 1.0) if mixed else 1.0
-            scaled = total * scale
-        weights = self.model.trainable_variables
-        gradients = [
-            tf.zeros(weight.shape) if gradient is None else tf.convert_to_tensor(gradient) / scale
-            for weight, gradient in zip(weights, tape.gradient(scaled, weights), strict=True)
-        ]
-        sums = {"gradients": gradients, "totals": tf.stack([total, count])}
-        if self._state is not None:
-            ours = _by_row(tf.cast(loss.state, tf.float32), shard.weights)
-            sums["state"] = tf.math.unsorted_segment_sum(ours, shard.rows, self._state.shape[0])
-        return sums
-
-    def _clipped_mean(self, sums: list[tf.Tensor], count: tf.Tensor) -> Any:
+    def _clipped_mean(
+        self, sums: list[tf.Tensor], count: tf.Tensor
+    ) -> tuple[list[tf.Tensor], tf.Tensor]:
         factor = 1 / tf.maximum(count, 1.0)
         norm = tf.linalg.global_norm(sums) * factor
         if self._clip_norm:
             factor *= self._clip_norm / tf.maximum(norm, self._clip_norm)
         return [gradient * factor for gradient in sums], norm
 
-    def _update(self, gradients: list[Any], norm: tf.Tensor) -> tf.Tensor:
+    def _update(self, gradients: list[tf.Tensor], norm: tf.Tensor) -> tf.Tensor:
         """Returns the learning rate that it used."""
-        weights, strategy = self.model.trainable_variables, self.hardware.strategy
+        weights, strategy = self.gradients.weights, self.hardware.strategy
         rate = tf.cast(tf.identity(self.optimizer.learning_rate), tf.float32)
 
         def apply() -> None:
@@ -216,7 +166,3 @@ class TrainStep:
         else:
             apply()
         return rate
-
-
-def _by_row(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    return values * tf.reshape(weights, [-1] + [1] * (values.shape.rank - 1))

@@ -5,27 +5,27 @@ Batches are therefore sent ahead, about a second's worth at a time, and the work
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
-from common.base.backend import local_cpu, tf
+from common.base.backend import Nest, local_cpu, tf
 from common.hardware.remote.client import WORKER
-from common.hardware.step import Placed, TrainStep
+from common.hardware.shards import Placed, rows_in, split
+from common.hardware.step import TrainStep
 
 CALL_SECONDS = 1.0
 MOST_BYTES = 64 << 20  # In one call.
 
 
 class RemoteTrainStep(TrainStep):
-    def __init__(self, *arguments: Any):
+    def __init__(self, *arguments: Nest):
         super().__init__(*arguments)
         self._waiting: list[list[bytes]] = []
-        self._spec: Any = None  # The narrowest that fits every batch so far.
+        self._spec: Nest = None  # The narrowest that fits every batch so far.
         self._steps_a_call = 1
         self._sender = ThreadPoolExecutor(1, thread_name_prefix="sender")
         self._sent: Future[None] | None = None
 
-    def place(self, batch: Any, seed: int, step: int) -> Placed:
-        return Placed(self._split(batch, seed, step)[0])
+    def place(self, batch: Nest, seed: int, step: int) -> Placed:
+        return Placed(split(batch, self.hardware, seed, step)[0], rows=rows_in(batch))
 
     def _compile(self, xla: bool) -> None:
         super()._compile(xla)
@@ -34,7 +34,7 @@ class RemoteTrainStep(TrainStep):
     def _many_steps(self, serialized: tf.Tensor, shapes: str) -> tf.Tensor:
         """`serialized` is [steps, arrays]. A change of `shapes` makes TensorFlow trace again."""
 
-        def one_step(i: tf.Tensor, so_far: tf.Tensor) -> Any:
+        def one_step(i: tf.Tensor, so_far: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             with tf.device(WORKER + "CPU:0"):
                 arrays = [
                     tf.ensure_shape(tf.io.parse_tensor(serialized[i, j], spec.dtype), spec.shape)
@@ -47,12 +47,15 @@ class RemoteTrainStep(TrainStep):
         start = (0, tf.zeros(3))
         return tf.while_loop(lambda i, _: i < steps, one_step, start, parallel_iterations=1)[1]
 
-    def _submit(self, shards: Any) -> None:
+    def _submit(self, shards: Nest) -> None:
+        for other in self._others:  # Or their calls would overtake one another.
+            if other is not self:
+                other.wait()
         spec = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), shards)
         if self._spec is not None:
             spec = tf.nest.map_structure(_covering, self._spec, spec)
         if spec != self._spec:
-            self._finish()
+            self.wait()
             self._spec = spec
         arrays = [tf.make_tensor_proto(a).SerializeToString() for a in tf.nest.flatten(shards)]
         self._waiting.append(arrays)
@@ -73,10 +76,10 @@ class RemoteTrainStep(TrainStep):
         with tf.device(WORKER + "CPU:0"):
             serialized = tf.identity(serialized)
         self._pending.append(self._run(serialized, str(self._spec)))
-        super()._finish()
+        super().wait()
         self._steps_a_call = max(1, int(len(batches) * CALL_SECONDS / (time.monotonic() - started)))
 
-    def _finish(self) -> None:
+    def wait(self) -> None:
         self._send()
         self._send()
 

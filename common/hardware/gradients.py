@@ -1,0 +1,110 @@
+"""What one replica adds to a step: the sums of its rows' losses, and of their gradients."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from common.base import row_keys
+from common.base.backend import Nest, keras, tf
+from common.hardware import models
+from common.hardware.graphs import with_control_flow
+from common.hardware.shards import Shard
+
+
+class Loss(NamedTuple):
+    """What a loss function may return in place of a plain tensor."""
+
+    values: tf.Tensor  # [rows, ...]
+    mask: tf.Tensor | None = None  # Of the same shape: which values count.
+    state: Nest = None  # Tensors of [rows, ...], for the same rows' next step.
+
+
+class Sums(NamedTuple):
+    """Those of all parts and all replicas add up to the whole batch's."""
+
+    gradients: list[tf.Tensor]
+    totals: tf.Tensor  # The sum of the losses, and their number.
+    state: list[tf.Tensor]  # Each [batch_size, ...], with zeros for the rows of others.
+
+
+class Gradients:
+    def __init__(
+        self,
+        loss_fn: Callable[..., tf.Tensor | Loss],
+        model: keras.Model,
+        state: Nest,  # Variables, or None.
+        loss_scale: tf.Variable | None,
+        salt: int,  # So that two steps on one batch draw differently.
+    ):
+        self._loss_fn, self._model = with_control_flow(loss_fn), model
+        self._state, self._loss_scale, self._salt = state, loss_scale, salt
+        self.weights = model.trainable_variables
+        self.draws_freely = False  # The loss has random ops whose state no checkpoint holds.
+
+    def of(self, shard: Shard) -> Sums:
+        carried = [] if self._state is None else tf.nest.flatten(self._state)
+        ours = [tf.gather(variable, shard.rows) for variable in carried]
+        state = [tf.nest.pack_sequence_as(self._state, ours)] if carried else []
+        keys = shard.keys + tf.constant(self._salt << 16, tf.uint32) if self._salt else shard.keys
+        with tf.GradientTape() as tape, row_keys.keyed_by(keys):
+            loss = self._loss(shard.batch, *state)
+            mask = tf.ones_like(loss.values)
+            mask = mask if loss.mask is None else mask * tf.cast(loss.mask, tf.float32)
+            mask = _by_row(mask, shard.weights)
+            total, count = tf.reduce_sum(loss.values * mask), tf.reduce_sum(mask)
+            scale = 1.0 if self._loss_scale is None else self._loss_scale / tf.maximum(count, 1.0)
+            scaled = total * scale
+        found = tape.gradient(scaled, self.weights)
+        if all(gradient is None for gradient in found):
+            raise ValueError("The loss does not depend on this step's model. Call it in `loss_fn`.")
+        gradients = [
+            tf.zeros(weight.shape) if gradient is None else tf.convert_to_tensor(gradient) / scale
+            for weight, gradient in zip(self.weights, found, strict=True)
+        ]
+        if carried and loss.state is None:
+            raise ValueError("This step carries a state. Return `Loss(values, state=...)`.")
+        after = zip(tf.nest.flatten(loss.state), carried, strict=True) if carried else ()
+        spread = [_spread(tf.cast(new, old.dtype), shard, old.shape[0]) for new, old in after]
+        return Sums(gradients, tf.stack([total, count]), spread)
+
+    def _loss(self, *arguments: Nest) -> Loss:
+        """In float32, with the model's regularizers added to every value."""
+        with models.noting_reads_of_losses() as readers:
+            loss = self._loss_fn(*arguments)
+        loss = loss if isinstance(loss, Loss) else Loss(loss)
+        if not getattr(getattr(loss.values, "shape", None), "rank", 0):
+            raise ValueError(
+                "Return a loss for each row, or a `Loss`. The step takes the mean itself, so give "
+                "a Keras loss `reduction=None`."
+            )
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        self.draws_freely = any(op.type.startswith(_FREE_DRAWS) for op in operations)
+        values = tf.cast(loss.values, tf.float32)
+        for penalty in () if readers else self._model.losses:
+            values += tf.reduce_sum(tf.cast(penalty, tf.float32))
+        return loss._replace(values=values)
+
+
+_FREE_DRAWS = ("Random", "TruncatedNormal", "Multinomial")
+
+
+def _by_row(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    shape = [-1] + [1] * (values.shape.rank - 1)
+    return values * tf.reshape(tf.cast(weights, values.dtype), shape)
+
+
+def _spread(state: tf.Tensor, shard: Shard, batch_size: int) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(_by_row(state, shard.weights), shard.rows, batch_size)
+
+
+def in_turn(sums_of: Callable[[Shard], Sums], parts: Shard) -> Sums:
+    """Adds up the parts of a shard one after another, so that memory holds one at a time."""
+
+    def part(i: tf.Tensor | int) -> Shard:
+        return tf.nest.map_structure(lambda array: array[i], parts)
+
+    def add(i: tf.Tensor, sums: Sums) -> tuple[tf.Tensor, Sums]:
+        return i + 1, tf.nest.map_structure(tf.add, sums, sums_of(part(i)))
+
+    count = tf.shape(parts.rows)[0]
+    start = (1, sums_of(part(0)))
+    return tf.while_loop(lambda i, _: i < count, add, start, parallel_iterations=1)[1]

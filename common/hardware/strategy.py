@@ -1,0 +1,43 @@
+"""The replicas that share each batch, and TensorFlow's strategy for them."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from common.base.backend import keras, tf
+from common.hardware.hosts import Hosts
+
+
+@dataclass(frozen=True)
+class Replicas:
+    strategy: tf.distribute.Strategy
+    devices: tuple[str, ...]  # TensorFlow's names for the replicas that this process drives.
+    names: tuple[str, ...]  # One for each replica on any host, for results.json.
+    xla: bool = True
+    mixed_precision: bool = False
+    hosts: Hosts = field(default_factory=Hosts)
+    accumulate: int = field(default=1, kw_only=True)  # The parts of each replica's rows.
+
+    @property
+    def alone(self) -> bool:
+        return len(self.names) == 1
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Create and build the model and the optimizer in here, to put them on the devices."""
+        before = keras.config.dtype_policy()
+        keras.config.set_dtype_policy("mixed_float16" if self.mixed_precision else "float32")
+        try:
+            with tf.device(self.devices[0]) if self.alone else self.strategy.scope():
+                yield
+        finally:
+            keras.config.set_dtype_policy(before)
+
+
+@functools.cache
+def mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
+    """One strategy for each set of devices, however many runs a process makes."""
+    # Strategies all number their collective groups from this base, and would meet each other's.
+    tf.distribute.MirroredStrategy._collective_key_base += 1000
+    return tf.distribute.MirroredStrategy(devices)
