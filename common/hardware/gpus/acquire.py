@@ -6,7 +6,7 @@ import time
 from common.base import console
 from common.base.errors import UserError
 from common.hardware.gpus import claims
-from common.hardware.gpus.choice import Choice, Request, choose
+from common.hardware.gpus.choice import Choice, Request, choose, faults_of
 from common.hardware.gpus.grants import CVD, Grant, read_grant
 from common.hardware.gpus.inventory import Inventory, read_inventory
 
@@ -59,3 +59,5 @@ def announce(choice: Choice, request: Request, required: bool, cpu: str = "the C
         console.say(f"Computing on {cpu}: {choice.reason if not obstacle else 'no GPU to use'}.")
     if obstacle:
         console.warn(f"{shortfall}, because {obstacle}")
+    if choice.lost and not (obstacle and obstacle.kind == "lost"):
+        console.warn(f"{faults_of(choice.lost)}.")

@@ -30,6 +30,10 @@ def examine(request: Request) -> dict[str, Any]:
             {**dataclasses.asdict(card), "claimed_by": claimed.get(card.uuid)}
             for card in inventory.cards
         ],
+        "lost": [
+            {"index": card.index, "uuid": card.uuid or None, "fault": card.fault}
+            for card in inventory.lost
+        ],
         "grant": dataclasses.asdict(grant),
         "cores": usable_cores(),
         "offered": [card.uuid for card in offered.cards],
@@ -59,6 +63,7 @@ def render(findings: dict[str, Any]) -> str:
         rows += [_row(card) for card in findings["cards"]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
+    lines += [f"Fault   GPU {card['index']} {card['fault']}" for card in findings.get("lost", ())]
     chosen = ", ".join(findings["chosen"])
     lines.append(f"Choice  {chosen}: {findings['reason']}" if chosen else "Choice  the CPU")
     if obstacle := findings["obstacle"]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PROHIBITED, EXCLUSIVE = 2, 3  # NVML's compute modes.
+UNNAMED = "GPU"
+PATIENCE = 30  # Seconds for NVML to answer.
 
 
 @dataclass(frozen=True)
@@ -15,12 +17,13 @@ class Card:
 
     index: int  # As nvidia-smi shows it, which is not always as CUDA counts.
     uuid: str
-    name: str = "GPU"
+    name: str = UNNAMED
     memory_total: int | None = None  # Bytes.
     memory_used: int | None = None
     utilization: int | None = None  # Percent.
     processes: int = 0  # Those that compute. A desktop's display does not count.
     compute_mode: int = 0
+    fault: str = ""  # Why nothing can run on it, as in "is lost". Its UUID may then be empty.
 
     @property
     def memory_share(self) -> float:
@@ -41,16 +44,39 @@ class Inventory:
     cards: tuple[Card, ...] = ()
     driver: str = ""  # Its version. Empty if there is none, or if NVML failed.
     error: str = ""  # Why NVML failed, if there seems to be a driver.
+    lost: tuple[Card, ...] = ()  # These are not among `cards`, but still take up their indices.
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the cards are of several kinds. One with no name is judged by its memory."""
+        names = {card.name for card in self.cards}
+        sizes = {card.memory_total for card in self.cards} - {None}
+        return len(names - {UNNAMED}) > 1 or (UNNAMED in names and len(sizes) > 1)
 
 
 def read_inventory() -> Inventory:
+    """A card on which NVML crashes or hangs is passed over, and the others are asked again."""
     probe = [sys.executable, "-P", str(Path(__file__).with_name("nvml_probe.py"))]
-    try:
-        done = subprocess.run(probe, capture_output=True, timeout=30, check=True)
-    except subprocess.TimeoutExpired:
-        return Inventory(error="it gave no answer in 30 s")
-    except subprocess.CalledProcessError as error:
-        last_line = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return Inventory(error=last_line or f"it crashed with status {error.returncode}")
+    fatal: list[Card] = []
+    failure, hangs = "", 0
+    while True:
+        command = [*probe, *(str(card.index) for card in fatal)]
+        try:
+            done = subprocess.run(command, capture_output=True, timeout=PATIENCE, check=True)
+            break
+        except subprocess.TimeoutExpired as error:
+            printed, failure, hangs = error.stdout, f"it gave no answer in {PATIENCE} s", hangs + 1
+        except subprocess.CalledProcessError as error:
+            last_line = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            printed = error.stdout
+            failure = last_line or f"it crashed with status {error.returncode}"
+        asked = (printed or b"").strip().rpartition(b"\n")[2]
+        if not asked.isdigit() or hangs > 1:
+            return Inventory(error=failure)
+        fatal.append(Card(int(asked), "", fault=f"is lost (NVML: {failure})"))
     found = json.loads(done.stdout.splitlines()[-1])
-    return Inventory(tuple(Card(**card) for card in found.pop("cards", ())), **found)
+    cards = tuple(Card(**card) for card in found.pop("cards", ()))
+    lost = [Card(**card) for card in found.pop("lost", ())]
+    if fatal and not cards:  # Then the fault is more likely NVML's own, and CUDA may work.
+        return Inventory(error=failure)
+    return Inventory(cards, lost=(*lost, *fatal), **found)

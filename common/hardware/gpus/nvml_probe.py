@@ -1,24 +1,42 @@
-"""Prints what NVML knows, as JSON.
+"""Prints what NVML knows, as JSON: nvml_probe.py [INDEX OF A CARD TO PASS OVER]...
 
-This runs as a process of its own, because NVML can crash or hang on a sick driver.
+This runs as a process of its own, because NVML can crash or hang on a sick driver or card. Each
+card's index is printed before it is asked anything, so the last line names the one to blame.
 """
 
+import contextlib
+import ctypes
 import json
-from collections.abc import Callable, Iterator
-from typing import Any
+import sys
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
 
 import pynvml
 
+T = TypeVar("T")
+Handle = ctypes.c_void_p
+Fields = dict[str, object]  # Those of an `inventory.Card`.
 
-def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+# pynvml decodes text strictly, and some drivers fill a name with stray bytes.
+_FAILURES = (pynvml.NVMLError, UnicodeDecodeError)
+_GONE = (
+    pynvml.NVML_ERROR_GPU_IS_LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED,
+    pynvml.NVML_ERROR_GPU_NOT_FOUND,
+)
+
+
+def _ask(query: Callable[..., T], *arguments: object) -> T | None:
     """Any query can be unsupported: on MIG, on WSL2, or with unified memory."""
     try:
         return query(*arguments)
-    except pynvml.NVMLError:
+    except _FAILURES as error:
+        if getattr(error, "value", None) in _GONE:
+            raise
         return None
 
 
-def _instances(card: Any) -> Iterator[Any]:
+def _instances(card: Handle) -> Iterator[Handle]:
     """The card itself or, if it is split by MIG, its parts."""
     mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, card)
     if not mig_mode or mig_mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
@@ -29,39 +47,59 @@ def _instances(card: Any) -> Iterator[Any]:
             yield instance
 
 
-def _describe(index: int, handle: Any) -> dict[str, Any]:
+def _describe(index: int, handle: Handle) -> Fields:
+    name = _ask(pynvml.nvmlDeviceGetName, handle)
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
     processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
+    if all(answer is None for answer in (name, memory, rates, processes, mode)):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
     return {
         "index": index,
-        "uuid": _ask(pynvml.nvmlDeviceGetUUID, handle),
-        "name": _ask(pynvml.nvmlDeviceGetName, handle) or "GPU",
+        "uuid": pynvml.nvmlDeviceGetUUID(handle),
+        "name": name or "GPU",
         "memory_total": memory.total if memory else None,
         "memory_used": memory.used if memory else None,
         "utilization": rates.gpu if rates else None,
         "processes": len(processes or ()),
-        "compute_mode": _ask(pynvml.nvmlDeviceGetComputeMode, handle) or 0,
+        "compute_mode": mode or 0,
     }
 
 
-def probe() -> dict[str, Any]:
+def _lost(index: int, error: Exception) -> Fields:
+    uuid = ""
+    with contextlib.suppress(*_FAILURES):
+        uuid = pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
+    if getattr(error, "value", None) == pynvml.NVML_ERROR_NO_PERMISSION:
+        return {"index": index, "uuid": uuid, "fault": "is closed to this user"}
+    said = error if isinstance(error, pynvml.NVMLError) else "an unreadable UUID"
+    return {"index": index, "uuid": uuid, "fault": f"is lost (NVML: {said})"}
+
+
+def probe(
+    passed_over: Collection[int] = (), before_card: Callable[[int], None] = lambda index: None
+) -> dict[str, object]:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
         return {"error": "" if error.value in absent else str(error)}
-    cards = []
-    for index in range(count):
-        # A card that is lost, or not ours to see, must not hide the others.
-        if card := _ask(pynvml.nvmlDeviceGetHandleByIndex, index):
+    driver = "unknown"
+    with contextlib.suppress(*_FAILURES):
+        driver = pynvml.nvmlSystemGetDriverVersion() or driver
+    cards: list[Fields] = []
+    lost: list[Fields] = []
+    for index in (index for index in range(count) if index not in passed_over):
+        before_card(index)
+        try:
+            card = pynvml.nvmlDeviceGetHandleByIndex(index)
             cards += [_describe(index, handle) for handle in _instances(card)]
-    return {
-        "driver": _ask(pynvml.nvmlSystemGetDriverVersion) or "unknown",
-        "cards": [card for card in cards if card["uuid"]],
-    }
+        except _FAILURES as error:
+            lost.append(_lost(index, error))
+    return {"driver": driver, "cards": cards, "lost": lost}
 
 
 if __name__ == "__main__":
-    print(json.dumps(probe()))
+    print(json.dumps(probe(set(map(int, sys.argv[1:])), lambda index: print(index, flush=True))))
