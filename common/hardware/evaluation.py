@@ -27,7 +27,7 @@ def fetch(tensors: Nest) -> Nest:
 
 
 def batches_of(data: Nest, rows: int) -> Iterator[Nest]:
-    """`data` is arrays of [rows, ...], or else batches of them: a Dataset, an iterator or a list."""
+    """`data` is arrays of [rows, ...], or batches of them: a Dataset, an iterator or a list."""
     if isinstance(data, tf.data.Dataset):
         with tf.device(local_cpu()):
             if data.cardinality() == tf.data.INFINITE_CARDINALITY:

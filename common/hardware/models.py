@@ -22,7 +22,8 @@ def answer_in_float32(model: keras.Layer) -> None:
     last = model.layers[-1] if isinstance(model, keras.Sequential) else None
     outputs = getattr(model, "outputs", None) or ()
     for layer in [last] if last else [output._keras_history.operation for output in outputs]:
-        if isinstance(layer, keras.Layer):
+        # A model of one layer would have no half precision left.
+        if isinstance(layer, keras.Layer) and len(layer.weights) < len(model.weights):
             layer.dtype_policy = "float32"
     call = model.call
 
