@@ -1,10 +1,10 @@
-"""The one front door to hardware.
+"""The one face of hardware.
 
     python -m common.devices                          what is there, and what would be chosen
     python -m common.devices --gpus=2 -- COMMAND...   claim cards and run any command on them
 
-Recipes call `connect`, which applies the flags below and returns a `Hardware`. TensorFlow is
-imported only there, so that the two commands start at once and serve any framework.
+`connect` applies the flags below and returns a `Hardware`. TensorFlow is imported only there, so
+that the two commands start at once and serve any framework.
 """
 
 import json
@@ -14,7 +14,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
-from common.base import errors, flags
+from common.base import errors, faces, flags
 from common.base.flags import flag
 from common.base.settings.devices import DeviceSettings, GpuSettings
 from common.hardware.gpus import acquire, claims, doctor
@@ -24,6 +24,19 @@ from common.hardware.gpus.grants import CVD, INHERITED
 if TYPE_CHECKING:
     from common.hardware.estimator import EstimatorHardware
     from common.hardware.hardware import Hardware
+    from common.hardware.saver import Saver
+
+__all__ = [
+    "DeviceSettings",
+    "EstimatorHardware",
+    "GpuSettings",
+    "Hardware",
+    "Saver",
+    "claim_gpus",
+    "connect",
+    "connect_estimator",
+]
+__getattr__ = faces.lazily(__name__)
 
 
 def connect(settings: DeviceSettings) -> "Hardware":

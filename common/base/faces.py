@@ -5,6 +5,7 @@ libraries of the other recipes.
 """
 
 import ast
+import functools
 import importlib
 import inspect
 import sys
@@ -13,15 +14,9 @@ from collections.abc import Callable
 
 def lazily(face: str) -> Callable[[str], object]:
     """A module's `__getattr__`, which serves the imports under its `if TYPE_CHECKING:`."""
-    module = sys.modules[face]
-    homes = {
-        alias.name: node.module
-        for node in ast.walk(ast.parse(inspect.getsource(module)))
-        if isinstance(node, ast.ImportFrom) and node.module
-        for alias in node.names
-    }
 
     def resolve(name: str) -> object:
+        homes = {} if name.startswith("__") else _homes(face)
         if name not in homes:
             raise AttributeError(f"module {face!r} has no attribute {name!r}")
         home = importlib.import_module(homes[name])
@@ -30,3 +25,16 @@ def lazily(face: str) -> Callable[[str], object]:
         return getattr(home, name)
 
     return resolve
+
+
+@functools.cache
+def _homes(face: str) -> dict[str, str]:
+    tree = ast.parse(inspect.getsource(sys.modules[face]))
+    return {
+        alias.name: node.module
+        for block in tree.body
+        if isinstance(block, ast.If)
+        for node in block.body
+        if isinstance(node, ast.ImportFrom) and node.module
+        for alias in node.names
+    }
