@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from common.nn.metrics.pictures import heat_map
     from common.nn.metrics.replies import reply_metrics
     from common.nn.ngrams import NGrams
+    from common.nn.noise import normal_noise
     from common.nn.recurrent import GRU, LSTM, Stack
     from common.nn.schedules import Trapezoid
 
@@ -28,6 +29,7 @@ __all__ = [
     "draw",
     "groups_in_words",
     "heat_map",
+    "normal_noise",
     "repeats",
     "reply_metrics",
     "sampling",

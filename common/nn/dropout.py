@@ -10,14 +10,6 @@ from common.base import row_keys
 from common.base.backend import keras, tf
 
 
-def _hash(x: tf.Tensor) -> tf.Tensor:
-    """MurmurHash3's finaliser: each bit of `x` flips about half the bits of the result."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        x = tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, tf.constant(shift, tf.uint32)))
-        x *= tf.constant(factor, tf.uint32)
-    return x
-
-
 class Dropout(keras.layers.Layer):
     """Takes [rows, ...]. Outside `Hardware.train_step` it draws at random, as Keras's does."""
 
@@ -30,9 +22,7 @@ class Dropout(keras.layers.Layer):
             return inputs
         if (keys := row_keys.for_next_draw()) is None:
             return tf.nn.dropout(inputs, self.rate)
-        keys = _hash(keys)
         shape = tf.shape(inputs)
-        positions = tf.cast(tf.range(tf.reduce_prod(shape[1:])), tf.uint32)
-        noise = tf.reshape(_hash(keys[:, None] + positions), shape)
+        noise = tf.reshape(row_keys.bits(keys, tf.reduce_prod(shape[1:])), shape)
         kept = noise >= tf.constant(int(self.rate * 2**32), tf.uint32)
         return tf.where(kept, inputs * (1 / (1 - self.rate)), tf.zeros_like(inputs))
