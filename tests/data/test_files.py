@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.base.errors import UserError
+from common.base.settings.data import DataSettings
 from common.data.files import archives, text
 from common.data.files.text import read_text
 
@@ -70,7 +71,10 @@ def test_a_folder_is_its_text_files_in_order(tmp_path, capsys):
     [
         (b"", "holds no text"),
         (bytes(range(256)), "binary"),
-        (("ok\n" + "Мороз и солнце, день чудесный. " * 9).encode("cp1251"), "line 2.*\n.*iconv"),
+        (
+            ("ok\n" + "Мороз и солнце, день чудесный. " * 9).encode("cp1251"),
+            "not UTF-8.*\n.*--encoding=cp1251",
+        ),
         (gzip.compress(b"text" * 999)[:-9], "damaged"),
         (zipped(a="text")[:-9], "damaged"),
         (zipped(**{"[Content_Types].xml": ""}), "office document"),
@@ -106,3 +110,40 @@ def test_only_records_have_a_longest_line(tmp_path):
 def test_any_lines_come_back(lines, codec, end):
     file = archives.File("f", lambda: io.BytesIO(end.join(lines).encode(codec)))
     assert list(text.lines(file)) == lines
+
+
+@pytest.mark.parametrize(
+    ("content", "codec"),
+    [("Мороз и солнце\n", "cp1251"), ("Zażółć gęślą\n", "cp1250"), ("こんにちは\n", "shift-jis")],
+)
+def test_a_named_encoding_reaches_into_archives(tmp_path, content, codec):
+    (tmp_path / "f").write_bytes(zipped(a=content.encode(codec)))
+    assert read_text(tmp_path / "f", codec) == content
+    with pytest.raises(UserError, match=r"is not utf-8 .* another --encoding"):
+        read_text(tmp_path / "f", "utf-8")
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64"])
+def test_an_unknown_encoding_is_refused_at_once(name):
+    with pytest.raises(UserError, match=f"--encoding={name} is unknown"):
+        DataSettings(encoding=name)
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252", "utf-16-le"])
+def test_a_first_accent_far_into_the_file_is_read(tmp_path, codec):
+    content = "12;3.50\n" * 200_000 + "CAF\u00c9\u2019S;5 \u20ac, Zo\u00eb\n"
+    (tmp_path / "f").write_bytes(content.encode(codec))
+    assert read_text(tmp_path / "f").endswith(content[-40:])
+
+
+@pytest.mark.parametrize("kind", ["gz", "bz2", "xz"])
+def test_a_compressed_tar_is_gone_through_once(tmp_path, kind):
+    path = tmp_path / f"f.tar.{kind}"
+    with tarfile.open(path, f"w:{kind}") as archive:
+        for i in reversed(range(100)):
+            member = tarfile.TarInfo(f"{i:02}")
+            member.size = 2
+            archive.addfile(member, io.BytesIO(b"%02d" % i))
+    files = archives.files_in(path)
+    path.write_bytes(b"")  # Nothing goes back to it.
+    assert [text.first_line(file) for file in files] == [f"{i:02}" for i in range(100)]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from common.base.errors import UserError
 from common.base.flags import Flags, flag
 
 
@@ -13,10 +14,23 @@ class DataSettings(Flags):
         "", "A file, folder or archive; tfds:NAME; or builtin. Unset: the standard data set."
     )
     eval_data: str = flag("", "The file that --mode=eval scores. In training, the test set.")
+    encoding: str = flag(
+        "", "That of --data and --eval_data, such as cp1251. Unset: Unicode or Windows-1252."
+    )
     data_dir: str = flag(
         "", "The TFDS cache. Unset: $TFDS_DATA_DIR, then ~/tensorflow_datasets.", short="dd"
     )
     download_if_missing: bool = flag(True, "Download the data set if need be.", saved=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UserError(
+                f"--encoding={self.encoding} is unknown. Give one of Python's names for an "
+                "encoding, such as utf-8, cp1251, iso-8859-2 or shift-jis."
+            ) from None
 
     @property
     def may_fall_back(self) -> bool:

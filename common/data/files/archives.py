@@ -1,6 +1,8 @@
 """The files inside whatever the user names: a file, a folder or an archive.
 
-Archives are read as streams and never unpacked, so they can write nothing anywhere.
+No member is written out under its name, so an archive can put nothing anywhere. This uses zipfile
+and tarfile, since fsspec goes by a file's suffix, takes `[` and `*` in a name for a pattern, and
+searches a tar for each member.
 """
 
 import contextlib
@@ -9,22 +11,30 @@ import gzip
 import io
 import lzma
 import tarfile
+import tempfile
+import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from common.base.errors import UserError
 
 MAX_UNPACKED_BYTES = 4 << 30
 
+_DAMAGE = (
+    *(gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError),
+    *(zlib.error, lzma.LZMAError, EOFError),
+)
+
 
 @dataclass(frozen=True)
 class File:
     path: str  # For messages. Inside an archive, `archive.zip/member.txt`.
-    _open: Callable[[], Any]
+    _open: Callable[[], IO[bytes]]
+    encoding: str = ""  # Of its text, if the user has named it.
 
     @property
     def name(self) -> str:
@@ -34,27 +44,16 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The contents, with any gzip compression undone."""
-        try:
-            with self._open() as raw:
-                zipped = raw.read(2) == b"\x1f\x8b"
-                raw.seek(0)
-                yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
-        except (
-            gzip.BadGzipFile,
-            zipfile.BadZipFile,
-            zlib.error,
-            lzma.LZMAError,
-            EOFError,
-        ) as error:
-            raise _damaged(self.path, error) from None
+        with _intact(self.path), self._open() as raw:
+            zipped = raw.read(2) == b"\x1f\x8b"
+            raw.seek(0)
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
 
     def chunks(self, size: int = 1 << 20) -> Iterator[bytes]:
-        total = 0
         with self.open() as stream:
             while chunk := stream.read(size):
-                total += len(chunk)
-                if isinstance(stream, gzip.GzipFile):
-                    _check_size(self.path, total)
+                if isinstance(stream, gzip.GzipFile):  # Only reading shows its size.
+                    _check_size(self.path, stream.tell())
                 yield chunk
 
     def head(self, size: int) -> bytes:
@@ -62,7 +61,7 @@ class File:
             return stream.read(size)
 
 
-def files_in(source: str | Path) -> list[File]:
+def files_in(source: str | Path, encoding: str = "") -> list[File]:
     """In order of name, leaving out hidden files and what macOS adds to archives."""
     path = Path(source).expanduser()
     if not path.exists():
@@ -76,21 +75,19 @@ def files_in(source: str | Path) -> list[File]:
         found = [File(str(path), functools.partial(io.BytesIO, path.read_bytes()))]
     if not found:
         raise UserError(f"{path} holds no files. Check the path.")
-    return found
+    return [replace(file, encoding=encoding) for file in found]
 
 
 def _file_or_members(path: Path, named: bool) -> list[File]:
-    file = File(str(path), functools.partial(path.open, "rb"))
-    head = file.head(262)
+    file = File(str(path), lambda: path.open("rb"))
     if path.suffix.lower() in (".xlsx", ".docx", ".ods", ".odt", ".epub") and not named:
         return [file]  # Zip files too, but no use as archives.
-    try:
+    head = file.head(262)
+    with _intact(file.path):
         if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
             return _zip_members(path)
-        if head[257:] == b"ustar":
+        if head[257:] == b"ustar" or path.name.lower().endswith((".tar.bz2", ".tar.xz")):
             return _tar_members(path)
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError) as error:
-        raise _damaged(str(path), error) from None
     return [file]
 
 
@@ -107,14 +104,21 @@ def _zip_members(path: Path) -> list[File]:
 
 
 def _tar_members(path: Path) -> list[File]:
-    archive = tarfile.open(path)  # noqa: SIM115 (The files outlive this call.)
-    members = []
-    for member in archive:
-        _check_size(str(path), member.offset_data + member.size)
-        if member.isfile() and _is_visible(member.name):
-            members.append(member)
-    members.sort(key=lambda member: member.name)
-    return [File(f"{path}/{m.name}", functools.partial(archive.extractfile, m)) for m in members]
+    """To go back in a compressed tar is to start again, so one pass makes a plain copy."""
+    copy = tempfile.SpooledTemporaryFile(64 << 20)  # noqa: SIM115 (The files outlive this call.)
+    with tarfile.open(path) as packed, tarfile.open(fileobj=copy, mode="w") as plain:
+        for member in packed:
+            _check_size(str(path), max(member.offset_data, copy.tell()) + member.size)
+            if member.isfile() and _is_visible(member.name):
+                entry = tarfile.TarInfo(member.name)
+                entry.size = member.size
+                plain.addfile(entry, packed.extractfile(member))
+    copy.seek(0)
+    archive = tarfile.open(fileobj=copy)  # noqa: SIM115
+    weakref.finalize(archive, copy.close)
+    extract = cast(Callable[[tarfile.TarInfo], IO[bytes]], archive.extractfile)
+    members = sorted(archive, key=lambda member: member.name)
+    return [File(f"{path}/{m.name}", functools.partial(extract, m)) for m in members]
 
 
 def _is_visible(name: str) -> bool:
@@ -128,5 +132,9 @@ def _check_size(path: str, size: int) -> None:
         raise UserError(f"{path} unpacks to more than {limit} GiB. Unpack the part that you need.")
 
 
-def _damaged(path: str, error: Exception) -> UserError:
-    return UserError(f"{path} is a damaged archive ({error}). Get another copy.")
+@contextlib.contextmanager
+def _intact(path: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise UserError(f"{path} is a damaged archive ({error}). Get another copy.") from None

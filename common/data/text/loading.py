@@ -24,9 +24,9 @@ def load_text(settings: DataSettings) -> Splits[str]:
         name, parts = data, _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
     else:
         name = data = os.path.abspath(os.path.expanduser(data))
-        parts = _split(read_text(data))
+        parts = _split(read_text(data, settings.encoding))
     train, validation, test = parts
-    test = read_text(settings.eval_data) if settings.eval_data else test
+    test = read_text(settings.eval_data, settings.encoding) if settings.eval_data else test
     return Splits(train, validation, test, name, data, fingerprint([train, validation]))
 
 
