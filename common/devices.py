@@ -35,8 +35,20 @@ __all__ = [
     "claim_gpus",
     "connect",
     "connect_estimator",
+    "setup",
 ]
 __getattr__ = faces.lazily(__name__)
+
+
+def setup(**keywords: object) -> "Hardware":
+    """Gives a script or notebook of your own its devices, as in `devices.setup(gpus=2)`.
+
+    The keywords are the device flags. Call it before any other use of TensorFlow.
+    """
+    settings = DeviceSettings(**flags.from_keywords(DeviceSettings, keywords))
+    from common.hardware.scripts import defaults
+
+    return defaults.apply(settings)
 
 
 def connect(settings: DeviceSettings) -> "Hardware":
