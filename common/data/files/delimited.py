@@ -1,11 +1,15 @@
-"""Rows of CSV, TSV and their relatives. The delimiter and the quoting are found from the text."""
+"""Rows of CSV, TSV and their relatives. The delimiter and the quoting are found from the text.
+
+The sniffers of `csv` and CleverCSV are not used: in a short TSV of sentences both split at the
+commas or give up, and the first also fails on a title above the header.
+"""
 
 import collections
 import csv
-import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from common.base.errors import UserError
 from common.data.files import text
@@ -13,6 +17,7 @@ from common.data.files.archives import File
 
 DELIMITERS = "\t;,|"  # Of two that fit equally well, the earlier is less likely to be mere text.
 SAMPLE_LINES = 5000
+SAMPLE_CHARACTERS = 4_000_000
 
 csv.field_size_limit(text.MAX_LINE)
 
@@ -61,20 +66,44 @@ def _parse(lines: Iterable[str], delimiter: str, quoted: bool, path: str = "") -
         ) from None
 
 
-def _fit(sample: list[str], delimiter: str, quoted: bool) -> tuple[float, int]:
-    """The share of rows that have the commonest width, and that width."""
-    widths: collections.Counter[int] = collections.Counter()
+class _Fit(NamedTuple):
+    share: float  # Of the rows that have the commonest width.
+    width: int
+    lines: list[int]  # Where those rows are.
+
+
+def _fit(sample: list[str], whole: bool, delimiter: str, quoted: bool) -> _Fit:
+    lines: dict[int, list[int]] = collections.defaultdict(list)  # By width.
     reached = 0
     try:
-        for reached, cells in _parse(sample, delimiter, quoted):  # noqa: B007
-            widths[len(cells)] += 1
+        for reached, cells in _parse(sample, delimiter, quoted):
+            lines[len(cells)].append(reached)
     except UserError:
-        cut_short = len(sample) == SAMPLE_LINES and reached > SAMPLE_LINES - 100
+        cut_short = not whole and reached > len(sample) - 100
         if delimiter == "\t" and not cut_short:
-            return 0.0, 1
-    several = [(rows, width) for width, rows in widths.items() if width > 1]
+            return _Fit(0.0, 1, [])
+    several = [(len(found), width) for width, found in lines.items() if width > 1]
     rows, width = max(several, default=(0, 1))
-    return rows / max(widths.total(), 1), width
+    return _Fit(rows / max(sum(map(len, lines.values())), 1), width, lines[width] if rows else [])
+
+
+def _adds_header(fit: _Fit, other: _Fit, sample: list[str]) -> bool:
+    """Whether `fit` has the rows of `other`, and also a line above them that is no sentence."""
+    header = fit.lines[0]
+    below = [number for number in other.lines if number >= header]
+    covered = below[:1] == [header + 1] and set(below) <= set(fit.lines)
+    return covered and not re.search("[,;] ", sample[header - 1])
+
+
+def _sample(file: File) -> tuple[list[str], bool]:
+    """The first lines, and whether they are all."""
+    sample, size = [], 0
+    for line in text.lines(file):
+        sample.append(line)
+        size += len(line)
+        if len(sample) == SAMPLE_LINES or size > SAMPLE_CHARACTERS:
+            return sample, False
+    return sample, True
 
 
 def _has_bare_quotes(sample: list[str]) -> bool:
@@ -84,19 +113,21 @@ def _has_bare_quotes(sample: list[str]) -> bool:
 
 
 def find_layout(file: File) -> Layout:
-    sample = list(itertools.islice(text.lines(file), SAMPLE_LINES))
+    sample, whole = _sample(file)
     if not any(line.strip() for line in sample):
         raise UserError(f"{file.path} is empty. Check that it is the right file.")
     # Only tab-separated files are commonly written with no quoting at all.
     plain_first = _has_bare_quotes(sample) or not any('"' in line for line in sample)
     options = [("\t", not plain_first), ("\t", plain_first), *((d, True) for d in DELIMITERS[1:])]
-    fits = {option: _fit(sample, *option) for option in options}
-    best = max(share for share, _ in fits.values())
+    fits = {option: _fit(sample, whole, *option) for option in options}
+    if not (best := max(fit.share for fit in fits.values())):
+        return Layout(",", True, width=1)
     # A title or a few ragged rows must not hand the choice to a comma in the text.
-    close = [option for option in options if fits[option][0] >= (0.7 if best else 0) * best]
-    delimiter = close[0][0] if best else ","
-    option = max((o for o in options if o[0] == delimiter), key=lambda o: fits[o][0])
-    return Layout(*option, width=fits[option][1])
+    first, *others = (option for option in options if fits[option].share >= 0.7 * best)
+    if first[0] != "\t":  # Every row may have a list, as in a;b, or a decimal comma.
+        first = next((o for o in others if _adds_header(fits[o], fits[first], sample)), first)
+    option = max((o for o in options if o[0] == first[0]), key=lambda o: fits[o].share)
+    return Layout(*option, width=fits[option].width)
 
 
 def rows(file: File, layout: Layout) -> Iterator[Row]:
