@@ -3,6 +3,7 @@ import pytest
 from sklearn import metrics
 
 from common.nn.metrics.binary import binary_metrics, by_group
+from common.nn.metrics.pictures import CELL, MARGIN, heat_map
 from common.nn.metrics.replies import reply_metrics
 
 
@@ -25,6 +26,15 @@ def test_error_rates_by_group():
     report = by_group(groups, labels, np.array([0.9, 0.1, 0.1, 0.1, 0.9]))
     assert list(report["a"].values()) == [4, 0.5, 1 / 3, 1.0]
     assert list(report["b"].values()) == [1, 1.0, None, 0.0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_heat_map_shades_each_cell_and_takes_any_text_for_a_label():
+    weights = np.array([[0, 1, 0.5], [1, 0, 0]])
+    pixels = heat_map(weights, ["▁да", r"$\\oops{$"], ["a", "雨", ""])
+    assert (pixels.shape, pixels.dtype) == ((MARGIN + 2 * CELL, MARGIN + 3 * CELL, 3), np.uint8)
+    reds = pixels[MARGIN + CELL // 2 :: CELL, MARGIN + CELL // 2 :: CELL, 0]
+    assert np.digitize(reds, [50, 200]).tolist() == [[2, 0, 1], [0, 2, 2]]
 
 
 def test_reply_variety():

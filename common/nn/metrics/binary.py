@@ -1,15 +1,17 @@
 """Scores of a binary classifier, exact and not by a grid of thresholds."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
+Scores = dict[str, float | None]
 
-def binary_metrics(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
+
+def binary_metrics(labels: np.ndarray, probabilities: np.ndarray) -> Scores:
     """`pr_auc` is average precision. The areas are None if only one class occurs."""
     positive, p = labels == 1, probabilities.astype(np.float64)
     likelihoods = np.where(positive, p, 1 - p).clip(np.finfo(np.float32).eps)
-    metrics: dict[str, Any] = {
+    metrics: Scores = {
         "loss": float(-np.log(likelihoods).mean()),
         "accuracy": float(((p > 0.5) == positive).mean()),
         "auc": None,
@@ -24,26 +26,29 @@ def binary_metrics(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, A
     return metrics
 
 
-def by_group(groups: np.ndarray, labels: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
+def by_group(
+    groups: np.ndarray, labels: np.ndarray, probabilities: np.ndarray
+) -> dict[str, Scores]:
     """Accuracy and error rates within each group. A rate over no rows is None."""
-    wrong = (probabilities > 0.5) != (labels == 1)
+    names, members = np.unique(groups, return_inverse=True)
+    counts = np.zeros((len(names), 2, 2), int)  # [group, label, guess]
+    np.add.at(counts, (members, (labels == 1).astype(int), (probabilities > 0.5).astype(int)), 1)
 
-    def rate(events: np.ndarray, among: np.ndarray) -> float | None:
-        return float(events[among].mean()) if among.any() else None
+    def rate(events: int, among: int) -> float | None:
+        return events / among if among else None
 
-    report = {}
-    for group in np.unique(groups):
-        members = groups == group
-        report[str(group)] = {
-            "rows": int(members.sum()),
-            "accuracy": rate(~wrong, members),
-            "false_positive_rate": rate(wrong, members & (labels == 0)),
-            "false_negative_rate": rate(wrong, members & (labels == 1)),
+    return {
+        str(name): {
+            "rows": tn + fp + fn + tp,
+            "accuracy": rate(tn + tp, tn + fp + fn + tp),
+            "false_positive_rate": rate(fp, tn + fp),
+            "false_negative_rate": rate(fn, fn + tp),
         }
-    return report
+        for name, ((tn, fp), (fn, tp)) in zip(names, counts.tolist(), strict=True)
+    }
 
 
-def groups_in_words(reports: dict[str, dict[str, Any]]) -> str:
+def groups_in_words(reports: Mapping[str, Mapping[str, Scores]]) -> str:
     """A table of `by_group`'s reports for several columns."""
     lines = [f"{'':30}{'rows':>8}{'accuracy':>11}{'false pos.':>11}{'false neg.':>11}"]
     for column, report in reports.items():
