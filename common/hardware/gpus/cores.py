@@ -1,4 +1,8 @@
-"""How many cores this job really has, which is often fewer than its host."""
+"""How many cores this job really has, which is often fewer than its host.
+
+`joblib.cpu_count` is not used: it reads only the topmost control group, and so misses the quota
+that systemd or JupyterHub sets for one user or job.
+"""
 
 import contextlib
 import math
