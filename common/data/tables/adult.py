@@ -12,6 +12,8 @@ COLUMNS = (
     *("native_country", LABEL),
 )
 NUMERIC = ("age", "fnlwgt", "education_num", "capital_gain", "capital_loss", "hours_per_week")
+# Protected attributes, and the census's sampling weight.
+NOT_INPUTS = ("race", "gender", "sex", "fnlwgt")
 
 
 def is_row(cells: Sequence[str]) -> bool:
@@ -21,6 +23,11 @@ def is_row(cells: Sequence[str]) -> bool:
     row = dict(zip(COLUMNS, cells, strict=False))
     has_numbers = all(row[name][:1].isdigit() for name in NUMERIC)
     return has_numbers and row["gender"].lower() in ("male", "female")
+
+
+def has_its_columns(names: Sequence[str]) -> bool:
+    """Copies of Adult rename or drop a few columns."""
+    return len(set(names) & {*COLUMNS, "sex"}) >= 9
 
 
 def find(files: list[File]) -> tuple[File, File] | None:

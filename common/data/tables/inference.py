@@ -1,6 +1,8 @@
 """Working out a table's schema from its training split."""
 
+import collections
 import re
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,15 +11,20 @@ import pyarrow.compute as pc
 
 from common.base.errors import UserError
 from common.base.flags import flag
-from common.data.tables import adult, numbers
+from common.data.tables import adult, labels, numbers
 from common.data.tables.loading import TableSettings
 from common.data.tables.reading import CHUNK_ROWS, Table, column_name, require_columns
-from common.data.tables.schema import Label, Numeric, Schema, spelled_alike
+from common.data.tables.schema import Numeric, Schema, by_frequency, numbers_as_trained
 
 MAX_KNOTS, QUANTILES = 256, 64
 MAX_CATEGORIES = 10_000  # In one column. Rarer ones are treated as unseen.
-_YES = ("1", "true", "t", "yes", "y", "positive", "good", ">50k")
-_NOT_INPUTS = "race,gender,sex,fnlwgt"
+MAX_ALL_KNOTS = 40_000  # Each is an input of the network, so a very wide table gets fewer a column.
+
+# Names are in lower case, where only the word before it tells `customerid` from `unpaid`.
+_THINGS = "account|booking|case|client|cust|customer|device|emp|employee|event|item|listing|loan"
+_THINGS += "|member|object|order|passenger|patient|person|policy|product|record|respondent|row"
+_THINGS += "|sample|session|store|student|subject|ticket|transaction|unique|user|u|uu|gu"
+_ID_NAME = re.compile(rf"(^|_)({_THINGS})?id$|^id_|^(index|key|no)$")
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,11 @@ class ColumnSettings(TableSettings):
 
     label: str = flag(adult.LABEL, "The column to predict. It must have two values.", fixed=True)
     positive_label: str = flag("", "Its value whose probability is given.", fixed=True)
-    exclude_columns: str = flag(_NOT_INPUTS, "Columns that are not inputs.", fixed=True)
+    exclude_columns: str = flag(
+        "auto",
+        "Columns that are not inputs. auto: race, gender and fnlwgt in Adult, and otherwise none.",
+        fixed=True,
+    )
     numeric_columns: str = flag("", "Overrules what is inferred, as in age,height.", fixed=True)
     categorical_columns: str = flag("", "Overrules what is inferred.", fixed=True)
 
@@ -36,30 +47,35 @@ def names_in(listed: str) -> list[str]:
 
 
 def infer_schema(table: Table, settings: ColumnSettings) -> Schema:
-    label = _label(table, settings)
+    label = labels.infer_label(table, column_name(settings.label), settings.positive_label)
     numeric, categorical = map(names_in, (settings.numeric_columns, settings.categorical_columns))
-    excluded = names_in(settings.exclude_columns)
-    named = [*numeric, *categorical, *(n for n in excluded if n not in names_in(_NOT_INPUTS))]
+    excluded = _excluded(table, settings.exclude_columns)
+    named = [*numeric, *categorical, *(name for name in excluded if name not in adult.NOT_INPUTS)]
     require_columns(table, named, "Correct the flag that names it.")
 
-    schema = Schema(label, {}, {}, {})
+    schema, overruled = Schema(label, {}, {}, {}), {*numeric, *categorical}
+    found: dict[str, tuple[np.ndarray, str]] = {}  # A numeric column's values and decimal mark.
     for name in sorted(set(table.names) - {label.name}):  # So that their order does not matter.
         cells = table.cells[name].filter(~numbers.is_missing(table.cells[name]))
-        overruled = name in numeric + categorical
-        if name in excluded and not overruled:
-            schema.ignored[name] = "in --exclude_columns"
+        if name in excluded and name not in overruled:
+            schema.ignored[name] = excluded[name]
         elif not len(cells) or pc.count_distinct(pc.utf8_lower(table.cells[name])).as_py() < 2:
             schema.ignored[name] = "the same in every row"
         elif name in numeric or (name not in categorical and _looks_numeric(cells)):
-            values = table.numbers(name)
-            if not overruled and _counts_rows(name, values):
+            values, mark = _values(table, name)
+            if name not in overruled and _counts_rows(name, values):
                 schema.ignored[name] = "looks like an ID"
             else:
-                schema.numeric[name] = _numeric(values[~np.isnan(values)].astype(np.float32))
-        elif not overruled and pc.count_distinct(cells).as_py() > max(len(cells) / 2, 10):
+                found[name] = values[~np.isnan(values)].astype(np.float32), mark
+        elif name not in overruled and _mostly_distinct(cells):
             schema.ignored[name] = "looks like an ID or free text"
         else:
             schema.categorical[name] = _categories(cells)
+    knots = {name: _knots(values, MAX_KNOTS, QUANTILES) for name, (values, _) in found.items()}
+    if sum(map(len, knots.values())) > MAX_ALL_KNOTS:
+        most = min(MAX_ALL_KNOTS // len(knots), QUANTILES + 1)
+        knots = {name: _knots(values, most, most - 1) for name, (values, _) in found.items()}
+    schema.numeric.update({name: _numeric(*found[name], knots[name]) for name in found})
     if not schema.numeric and not schema.categorical:
         raise UserError(
             f"No column is left to learn from:\n{schema.describe()}\n"
@@ -68,55 +84,70 @@ def infer_schema(table: Table, settings: ColumnSettings) -> Schema:
     return schema
 
 
-def _by_frequency(cells: pa.ChunkedArray) -> list[tuple[str, int]]:
-    counts = [(row["values"], row["counts"]) for row in pc.value_counts(cells).to_pylist()]
-    return sorted(counts, key=lambda pair: (-pair[1], pair[0]))
+def _excluded(table: Table, listed: str) -> dict[str, str]:
+    """The columns to leave out, and why."""
+    if listed != "auto":
+        return dict.fromkeys(names_in(listed), "in --exclude_columns")
+    names = adult.NOT_INPUTS if adult.has_its_columns(table.names) else ()
+    return dict.fromkeys(names, "in --exclude_columns by default, for Adult")
 
 
-def _label(table: Table, settings: ColumnSettings) -> Label:
-    name = column_name(settings.label)
-    require_columns(table, [name], "Name the column to predict with --label.")
-    cells = spelled_alike(table.cells[name])
-    values = [value for value, _ in _by_frequency(cells.filter(~numbers.is_missing(cells)))]
-    if len(values) != 2:
-        raise UserError(
-            f"The label must have two values, and {name} has {len(values):,} in the training rows: "
-            f"{', '.join(map(repr, values[:6]))}.\nMerge them into two, or choose another --label."
-        )
-    positive = next((value for value in values if value in _YES), values[1])  # Else the rarer.
-    if settings.positive_label:
-        positive = spelled_alike(pa.chunked_array([[settings.positive_label]]))[0].as_py()
-        if positive not in values:
-            raise UserError(f"--positive_label must be {values[0]!r} or {values[1]!r}.")
-    return Label(name, values[1 - values.index(positive)], positive)
+def _mostly_distinct(cells: pa.ChunkedArray) -> bool:
+    return pc.count_distinct(cells).as_py() > max(len(cells) / 2, 10)
 
 
 def _looks_numeric(cells: pa.ChunkedArray) -> bool:
-    """A few other cells among numbers are mistakes, which `Table.numbers` will point out."""
+    """Nine cells in ten are numbers, or there are too many for categories, and a few words."""
     sample = cells.slice(0, CHUNK_ROWS)
     if pc.any(pc.match_substring_regex(sample, r"^0\d{3,}$")).as_py():  # Such as postcodes.
         return False
-    return max(np.isfinite(numbers.parse(sample, mark)).mean() for mark in ".,") >= 0.9
+    if any(np.isfinite(numbers.parse(sample, mark)).mean() >= 0.9 for mark in ".,"):
+        return True
+    if not _mostly_distinct(cells):
+        return False
+    words = (sample.filter(np.isnan(numbers.read(sample, mark))) for mark in ".,")
+    return any(pc.count_distinct(each).as_py() <= 3 for each in words)
+
+
+def _values(table: Table, name: str) -> tuple[np.ndarray, str]:
+    """A numeric column's values and decimal mark. `Schema.encode` gives the warnings."""
+    mark = table.mark_of(name)
+    values = numbers_as_trained(table, name, mark, warn=lambda _: None)
+    if np.isnan(values).all():
+        raise table.not_a_number(name, numbers.strays(table.cells[name], values)[0])
+    return values, mark
 
 
 def _counts_rows(name: str, values: np.ndarray) -> bool:
+    """Whole, distinct numbers that are named as an ID, or that lie as close as serial numbers."""
     if (values % 1 != 0).any() or len(np.unique(values)) < 0.95 * len(values):
         return False
-    return bool(re.search(r"id$|^id_|^(index|key|no)$", name)) or np.ptp(values) < 2 * len(values)
+    long_serials = name.endswith("id") and values.min() >= max(1e6, 10 * np.ptp(values))
+    return bool(_ID_NAME.search(name) or long_serials or np.ptp(values) < 2 * len(values))
 
 
-def _numeric(values: np.ndarray) -> Numeric:
-    knots = np.unique(values)
-    if len(knots) > MAX_KNOTS:
-        quantiles = np.quantile(values, np.linspace(0, 1, QUANTILES + 1), method="nearest")
-        knots = np.unique(quantiles)
-    gaps = zip(knots[:-1].astype(float), np.diff(knots.astype(float)), strict=True)
-    means = [float(np.clip((values - low) / width, 0, 1).mean()) for low, width in gaps]
+def _knots(values: np.ndarray, most: int, quantiles: int) -> np.ndarray:
+    if len(distinct := np.unique(values)) <= most:
+        return distinct
+    return np.unique(np.quantile(values, np.linspace(0, 1, quantiles + 1), method="nearest"))
+
+
+def _numeric(values: np.ndarray, mark: str, knots: np.ndarray) -> Numeric:
+    # A value has crossed all the gaps before its own, and a part of that one.
+    knots = knots.astype(float)
+    gaps = np.searchsorted(knots, values, side="right") - 1
+    parts = (values - knots[gaps]) / np.append(np.diff(knots), np.inf)[gaps]
+    beyond = len(values) - np.bincount(gaps, minlength=len(knots)).cumsum()
+    means = (beyond + np.bincount(gaps, parts, len(knots)))[:-1] / len(values)
     deciles = np.unique(np.quantile(values, np.arange(1, 10) / 10, method="nearest"))
-    return Numeric(knots.tolist(), means, deciles.tolist())
+    return Numeric(knots.tolist(), means.tolist(), deciles.tolist(), mark)
 
 
 def _categories(cells: pa.ChunkedArray) -> list[str]:
-    """Leaving out those seen once trains the id that unseen ones will get."""
-    common = _by_frequency(pc.utf8_lower(cells))[:MAX_CATEGORIES]
-    return [value for value, count in common if count > 1]
+    """Each in its commonest spelling. Leaving out those seen once trains the id of unseen ones."""
+    spellings: dict[str, str] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    for value, count in by_frequency(pc.utf8_lower(cells)):
+        counts[spellings.setdefault(unicodedata.normalize("NFKD", value), value)] += count
+    common = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES]
+    return [value for value in common if counts[value] > 1]

@@ -23,17 +23,18 @@ def load_labelled(settings: DataSettings) -> Splits[list[Example]]:
         examples = [(text, language) for turns, language in said for text in turns]
     else:
         name = data = os.path.abspath(os.path.expanduser(settings.data))
-        examples = read_labelled(settings.data)
+        examples = read_labelled(settings.data, settings.encoding)
     examples = sorted(set(examples), key=lambda example: (fingerprint(example[:1]), example))
     if len(examples) < FEWEST_ROWS:
         raise UserError(f"{name} has {len(examples)} texts. Training needs {FEWEST_ROWS}.")
     tenth = len(examples) // 10
-    test = read_labelled(settings.eval_data) if settings.eval_data else examples[:tenth]
+    source = settings.eval_data
+    test = read_labelled(source, settings.encoding) if source else examples[:tenth]
     contents = fingerprint(part for example in examples for part in example)
     return Splits(examples[2 * tenth :], examples[tenth : 2 * tenth], test, name, data, contents)
 
 
-def read_labelled(source: str) -> list[Example]:
-    table = read_table(one_file(source))
+def read_labelled(source: str, encoding: str = "") -> list[Example]:
+    table = read_table(one_file(source, encoding), plain=True)
     require_columns(table, ["text", "label"])
     return list(zip(table.cells["text"].to_pylist(), table.categories("label"), strict=True))

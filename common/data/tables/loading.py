@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,9 @@ from common.data.tables import adult, reading
 from common.data.tables.reading import Table
 from common.data.tables.synthetic import synthetic_census
 
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
+
 BUILTIN = "built-in data (a synthetic table with Adult's columns)"
 FEWEST_ROWS = 20
 
@@ -29,6 +33,17 @@ class TableSettings(RunSettings):
     decimal_mark: str = flag(
         "auto", "For numbers such as 1,234.", choices=("auto", "point", "comma"), saved=False
     )
+    table_layout: str = flag(
+        "auto",
+        "auto finds the header, and leaves out rows of units and totals. "
+        "plain takes the first full row for the header, and all later ones for data.",
+        choices=("auto", "plain"),
+        formerly="plain",
+    )
+
+    @property
+    def plain(self) -> bool:
+        return self.table_layout == "plain"
 
     @property
     def mark(self) -> str:
@@ -52,7 +67,7 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
         table, test = _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
     else:
         name = data = os.path.abspath(os.path.expanduser(data))
-        if pair := adult.find(files_in(data)):
+        if pair := adult.find(files_in(data, settings.encoding)):
             table, test = (reading.read_table(file, settings.mark) for file in pair)
         else:
             table = read_file(data, settings)
@@ -69,8 +84,8 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
     return Splits(train, table.take(np.sort(validation)), test, name, data, contents)
 
 
-def one_file(source: str | Path) -> File:
-    files = files_in(source)
+def one_file(source: str | Path, encoding: str = "") -> File:
+    files = files_in(source, encoding)
     if len(files) > 1:
         files = [f for f in files if f.name.endswith((".csv", ".tsv", ".parquet"))] or files
     if len(files) > 1:
@@ -79,16 +94,16 @@ def one_file(source: str | Path) -> File:
 
 
 def read_file(source: str | Path, settings: TableSettings) -> Table:
-    return reading.read_table(one_file(source), settings.mark)
+    return reading.read_table(one_file(source, settings.encoding), settings.mark, settings.plain)
 
 
-def _contents(table: Table) -> Any:
+def _contents(table: Table) -> Iterator[str]:
     for name in sorted(table.names):
         yield name
-        yield "\n".join(table.cells[name].to_pylist()).lower()
+        yield "\n".join(table.cells[name].to_numpy()).lower()
 
 
-def _from_tfds(builder: Any) -> tuple[Table, Table | None]:
+def _from_tfds(builder: "DatasetBuilder") -> tuple[Table, Table | None]:
     def read(split: str) -> Table:
         batches = [dict(_flattened(batch)) for batch in standard.batches(builder, split)]
         columns = pa.concat_tables(map(pa.table, batches))
@@ -99,7 +114,7 @@ def _from_tfds(builder: Any) -> tuple[Table, Table | None]:
     return train, read("test") if {"train", "test"} <= set(splits) else None
 
 
-def _flattened(batch: dict[str, Any]) -> Any:
+def _flattened(batch: Mapping[str, np.ndarray | dict]) -> Iterator[tuple[str, np.ndarray]]:
     """The features that hold one value a row, however they are nested."""
     for name, value in batch.items():
         if isinstance(value, dict):

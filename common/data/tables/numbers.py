@@ -1,4 +1,10 @@
-"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, $1,234 or 12%."""
+"""Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, $1,234 or 12%.
+
+Arrow converts plain numbers. Babel and Arrow's `decimal_point` are no use for the others: the first
+reads 1,5 as 15 or, if strict, refuses 1 234,5; the second knows no thousands separators.
+"""
+
+import contextlib
 
 import numpy as np
 import pyarrow as pa
@@ -7,6 +13,10 @@ import pyarrow.compute as pc
 # Spellings of a missing value, in lower case.
 MISSING = ["", "?", "-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "nan", "null", "none"]
 MISSING += ["nil", "missing", "<na>", "#n/a", "#na", "#value!", "#div/0!", "\\n", "(blank)"]
+
+OTHER_MARK = {".": ",", ",": "."}
+_BOUND = r"(?i)^[<>≤≥~≈]=? *| *(\+|or more|or less|or over|and over|and above)$"
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 
 def _pattern(mark: str) -> str:
@@ -36,14 +46,47 @@ def _plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def parse(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
     """The values if the decimal mark is `mark`, and NaN for any cell that is then no number."""
+    values = _converted(cells, mark)
+    return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
+
+
+def _converted(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
+    if mark == ".":
+        with contextlib.suppress(pa.ArrowInvalid):
+            return np.asarray(pc.cast(pc.if_else(is_missing(cells), "nan", cells), pa.float64()))
     cells = _plain(cells)
     cells = pc.if_else(pc.match_substring_regex(cells, _pattern(mark)), cells, "nan")
-    cells = pc.replace_substring_regex(cells, "[ ',]" if mark == "." else "[ '.]", "")
-    values = np.asarray(pc.cast(pc.replace_substring(cells, ",", "."), pa.float64()))
-    return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
+    for separator in (" ", "'", OTHER_MARK[mark]):
+        cells = pc.replace_substring(cells, separator, "")
+    return np.asarray(pc.cast(pc.replace_substring(cells, ",", "."), pa.float64()))
+
+
+def read(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
+    """`parse`, which also takes a bound, such as 3+ or <0.5, for its number."""
+    values = parse(cells, mark)
+    if len(rows := strays(cells, values)):
+        rest = [[cell.translate(_FULL_WIDTH) for cell in cells.take(rows).to_pylist()]]
+        values[rows] = parse(pc.replace_substring_regex(pa.chunked_array(rest), _BOUND, ""), mark)
+    return values
+
+
+def strays(cells: pa.ChunkedArray, values: np.ndarray) -> np.ndarray:
+    """The rows that are neither a number nor a spelling of a missing one."""
+    rows = np.flatnonzero(np.isnan(values))
+    return rows[~is_missing(cells.take(rows))] if len(rows) else rows
+
+
+def with_marks(cells: pa.ChunkedArray) -> np.ndarray:
+    """The rows whose reading may depend on the decimal mark."""
+    return np.flatnonzero(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))
 
 
 def mark_shown_by(cells: pa.ChunkedArray) -> str:
     """ "." or "," if more cells are numbers with that decimal mark than with the other, else ""."""
-    with_point, with_comma = (np.isfinite(parse(cells, mark)).sum() for mark in ".,")
-    return "" if with_point == with_comma else "." if with_point > with_comma else ","
+    if not len(rows := with_marks(cells)):
+        return ""
+    for sample in (rows[:200], rows):  # The first few settle nearly every column.
+        point, comma = (np.isfinite(read(cells.take(sample), mark)).sum() for mark in ".,")
+        if abs(point - comma) > len(sample) / 2:
+            break
+    return "" if point == comma else "." if point > comma else ","

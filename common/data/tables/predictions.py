@@ -25,7 +25,8 @@ def print_predictions(settings: TableSettings, predict: Callable[[Table], np.nda
     if not settings.data or settings.data == "builtin" or settings.data.startswith("tfds:"):
         raise UserError("--mode=predict needs the rows to predict for. Pass --data=FILE.")
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    for number, table in enumerate(read_chunks(one_file(settings.data), settings.mark)):
+    file = one_file(settings.data, settings.encoding)
+    for number, table in enumerate(read_chunks(file, settings.mark, settings.plain)):
         probabilities = (f"{probability:.6g}" for probability in predict(table))
         if number == 0:
             names = [f"input_{name}" if name == "probability" else name for name in table.names]

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,11 @@ import pyarrow.compute as pc
 from common.base.errors import UserError
 from common.data.files import delimited
 from common.data.files.archives import File
-from common.data.tables import adult, numbers
+from common.data.tables import framing, numbers
 
 MAX_COLUMNS = 2000
 CHUNK_ROWS = 16_384
+CHUNK_CELLS = 2_000_000  # As Python strings, they take ten times the room that they do in Arrow.
 
 
 def column_name(header: str) -> str:
@@ -52,14 +53,24 @@ class Table:
     def numbers(self, name: str) -> np.ndarray:
         """A column's values, with NaN for missing ones. Anything else must be a number."""
         cells = self.cells[name]
-        mark = self.decimal_mark or numbers.mark_shown_by(cells) or self._settled_mark(name)
-        values = numbers.parse(cells, mark)
-        if len(wrong := np.flatnonzero(np.isnan(values) & ~numbers.is_missing(cells))):
-            raise UserError(
-                f"{self.where(wrong[0])}: {name} is {cells[wrong[0]].as_py()!r}, not a number.\n"
-                f"Mend or empty that cell, or train with --categorical_columns={name}."
-            )
+        values = numbers.read(cells, self.mark_of(name) or ".")
+        if len(wrong := numbers.strays(cells, values)):
+            raise self.not_a_number(name, wrong[0])
         return values
+
+    def cell_in_words(self, name: str, row: int) -> str:
+        return f"{self.where(row)}: {name} is {self.cells[name][row].as_py()[:60]!r}"
+
+    def not_a_number(self, name: str, row: int) -> UserError:
+        return UserError(
+            f"{self.cell_in_words(name, row)}, not a number.\n"
+            f"Mend or empty that cell, or train with --categorical_columns={name}."
+        )
+
+    def mark_of(self, name: str) -> str:
+        """A column's decimal mark. Empty if the column has none, and the others show none."""
+        cells = self.cells[name]
+        return self.decimal_mark or numbers.mark_shown_by(cells) or self._settled_mark(name)
 
     @functools.cached_property
     def shown_mark(self) -> str:
@@ -71,12 +82,12 @@ class Table:
     def _settled_mark(self, name: str) -> str:
         """For a column that could be read either way, such as one that holds only 1,234."""
         cells = self.cells[name]
-        doubtful = np.flatnonzero(pc.match_substring_regex(cells, r"\d[.,]\d"))
-        if not len(doubtful):
-            return "."
-        cell = cells[doubtful[0]].as_py()
         if self.shown_mark:
             return self.shown_mark
+        doubtful = np.flatnonzero(pc.match_substring_regex(cells, r"\d[.,]\d"))
+        if not len(doubtful):
+            return ""
+        cell = cells[doubtful[0]].as_py()
         if self.delimiter == "," or (self.delimiter != ";" and "," not in cell):
             return "."
         raise UserError(
@@ -86,7 +97,7 @@ class Table:
 
 
 def from_columns(
-    columns: dict[str, Sequence[object]] | pa.Table, path: str, first: int = 1
+    columns: Mapping[str, Sequence[object] | np.ndarray] | pa.Table, path: str, first: int = 1
 ) -> Table:
     """For typed data, which has no doubt about its numbers."""
     table = pa.table(columns)
@@ -100,16 +111,16 @@ def from_columns(
     return Table(cells, first + np.arange(len(cells)), path, decimal_mark=".")
 
 
-def read_chunks(file: File, decimal_mark: str = "") -> Iterator[Table]:
-    """Streams a table of any length."""
-    chunks = _parquet(file) if file.head(4) == b"PAR1" else _delimited(file, decimal_mark)
+def read_chunks(file: File, decimal_mark: str = "", plain: bool = False) -> Iterator[Table]:
+    """Streams a table of any length. If `plain`, every row below the first full one is data."""
+    chunks = _parquet(file) if file.head(4) == b"PAR1" else _delimited(file, decimal_mark, plain)
     if (first := next(chunks, None)) is None:
         raise UserError(f"{file.path} has no rows. Check that it is the right file.")
     return itertools.chain([first], chunks)
 
 
-def read_table(file: File, decimal_mark: str = "") -> Table:
-    chunks = list(read_chunks(file, decimal_mark))
+def read_table(file: File, decimal_mark: str = "", plain: bool = False) -> Table:
+    chunks = list(read_chunks(file, decimal_mark, plain))
     cells = pa.concat_tables(chunk.cells for chunk in chunks)
     return dataclasses.replace(
         chunks[0], cells=cells, lines=np.concatenate([chunk.lines for chunk in chunks])
@@ -129,26 +140,14 @@ def _parquet(file: File) -> Iterator[Table]:
             raise UserError(f"{file.path} is damaged ({error}). Get another copy.") from None
 
 
-def _delimited(file: File, decimal_mark: str) -> Iterator[Table]:
+def _delimited(file: File, decimal_mark: str, plain: bool) -> Iterator[Table]:
     layout = delimited.find_layout(file)
     rows = delimited.rows(file, layout)
-    # A title is shorter than the table, or fills one cell of a row that a spreadsheet has padded.
-    least = min(layout.width, 2)
-    starts = (r for r in rows if len(r[1]) >= layout.width - 1 and sum(map(bool, r[1])) >= least)
-    if (first := next(starts, None)) is None:
+    header, rows = framing.header_and_rows(rows, layout.width, file.path, plain)
+    if not header:
         return
-    number, header = first
-    if adult.is_row(header):
-        header, rows = list(adult.COLUMNS[: len(header)]), itertools.chain([first], rows)
-    elif _is_data(header):
-        raise UserError(
-            f"{file.path}, line {number}: these are values, not names. "
-            "Add a first row that names the columns."
-        )
-    while not header[-1]:  # A delimiter at the end of each line.
-        header = header[:-1]
     names = _names(header, file.path)
-    while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
+    while chunk := list(itertools.islice(rows, min(CHUNK_ROWS, CHUNK_CELLS // len(names)))):
         for number, cells in chunk:
             if len(cells) < len(names) or any(cells[len(names) :]):
                 raise UserError(
@@ -159,14 +158,6 @@ def _delimited(file: File, decimal_mark: str) -> Iterator[Table]:
         cells = pa.table([pa.array(column, pa.string()) for column in columns], names)
         lines = np.array([number for number, _ in chunk])
         yield Table(cells, lines, file.path, layout.delimiter, decimal_mark)
-
-
-def _is_data(cells: list[str]) -> bool:
-    """Columns may be named 0, 1, 2 or by year, but such names are whole, distinct and rising."""
-    values = numbers.parse(pa.chunked_array([cells]), ".")
-    values = values[np.isfinite(values)]
-    counting = len(values) > 1 and (np.diff(values) == 1).all()
-    return len(values) >= len(cells) / 3 and not counting
 
 
 def _names(header: Sequence[str], path: str) -> list[str]:
@@ -180,8 +171,9 @@ def _names(header: Sequence[str], path: str) -> list[str]:
 
 
 def require_columns(table: Table, names: list[str], hint: str = "") -> None:
-    if missing := [name for name in names if name not in table.names]:
+    present = set(table.names)
+    if missing := [name for name in names if name not in present]:
         raise UserError(
-            f"{table.path} has no column {', '.join(missing)}. {hint or 'Add or rename it.'}\n"
+            f"{table.path} has no column {', '.join(missing[:40])}. {hint or 'Add or rename it.'}\n"
             f"Its columns are: {', '.join(table.names[:40])}"
         )

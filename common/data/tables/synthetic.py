@@ -1,7 +1,5 @@
 """A synthetic table with Adult's columns, for a first run with no network. Nobody in it is real."""
 
-from typing import Any
-
 import numpy as np
 
 from common.data.tables import adult
@@ -10,7 +8,7 @@ _SCHOOLING = {"11th": 7, "HS-grad": 9, "Some-college": 10, "Bachelors": 13, "Mas
 _JOB_EFFECTS = {"Exec-managerial": 0.9, "Prof-specialty": 0.6, "Sales": 0.1, "Other-service": -1.2}
 
 
-def synthetic_census(rows: int, seed: int = 0) -> dict[str, Any]:
+def synthetic_census(rows: int, seed: int = 0) -> dict[str, np.ndarray]:
     random = np.random.default_rng(seed)
 
     def pick(*options: str) -> np.ndarray:

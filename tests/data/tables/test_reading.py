@@ -1,12 +1,9 @@
-import csv
 import io
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from common.base.errors import UserError
 from common.data.files.archives import File, files_in
@@ -15,9 +12,9 @@ from common.data.tables import adult, reading
 CLEAN = 'city,unit_price\n"Paris, TX",1234.5\nMalmö,\nOslo,-0.25\n'
 
 
-def read(content, mark=""):
+def read(content, mark="", plain=False):
     content = content.encode() if isinstance(content, str) else content
-    return reading.read_table(File("t.csv", lambda: io.BytesIO(content)), mark)
+    return reading.read_table(File("t.csv", lambda: io.BytesIO(content)), mark, plain)
 
 
 def parquet():
@@ -38,6 +35,13 @@ SAVED = {
     "padded title": "Prices in May,\n,\n" + CLEAN + ",\n\n",
     "padded": 'city , unit_price\n "Paris, TX" , 1234.5 \nMalmö , n/a\nOslo , -2.5e-1\n',
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
+    "title with a comma": "Prices, May\n\n" + CLEAN,
+    "units": CLEAN.replace("price\n", "price\n,EUR\n"),
+    "totals and notes": CLEAN + "Total,1234.25\n\nSource: our books,\n",
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "joined files": CLEAN.replace("Oslo", "city,unit_price\nOslo"),
+    "bars": "city|unit_price\nParis, TX|1234,5\nMalmö|\nOslo|-0,25\n",
+    "full width": CLEAN.replace("1234", "\uff11\uff12\uff13\uff14"),
 }
 
 
@@ -76,33 +80,53 @@ def test_the_rest_of_the_file_or_a_flag_settles_a_doubtful_number(content, mark,
         ("a,x\nq,1\nq,2\nq,1,5\n", "line 4: 3 cells, but 2 columns"),
         ('a,x\nq,1\n"q,2\nq,3\n', "line 3: a quoted cell is not closed"),
         ("q,1.5\nr,2\n", "line 1: these are values, not names"),
+        ("red,big,drop\nred,small,keep\nblue,big,drop\n", "line 1: these are values, not names"),
+        ("Cars\nann,7,red,no\nbo,8,red,no\ncy,9,tan,yes\n", "line 2: these are values, not names"),
+        ("a,x\nq,1,5\nq,2,5\nq,3,5\n", "line 2: 3 cells, but 2 columns"),
+        ("a,x\nq,1\nq,2\nq,3\n4\n", "line 5: 1 cells, but 2 columns"),
         ("x,X\n1,2\n", "2 columns named x"),
         ("a,x\n", "has no rows"),
         ("", "is empty"),
         (",".join(f"c{i}" for i in range(2001)), "Keep at most 2,000"),
         (parquet()[:-20], "damaged"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_what_is_ambiguous_is_named(content, message):
     with pytest.raises(UserError, match=message):
         read(content).numbers("x")
 
 
-@given(
-    st.lists(
-        st.tuples(st.text('ab ,;"\né').map(str.strip), st.integers(-(10**9), 10**9)), min_size=1
-    ),
-    st.sampled_from(",;\t"),
-    st.sampled_from([",.", ".,", " ,", "'."]),
+@pytest.mark.parametrize(
+    ("content", "names", "rows"),
+    [
+        ("0,1,2\n2,1,0\n1,2,2\n0,2,1\n", ["0", "1", "2"], 3),
+        ("bread,milk\nbread,\n,milk\nbread,\n", ["bread", "milk"], 3),
+        ("smoker,age\nsmoker,40\nnever,50\n", ["smoker", "age"], 2),
+        (",a,x\n0,q,1\n1,r,2\n", ["column_1", "a", "x"], 2),
+        ("a,x\n\nq,unknown\nq,1\nr,2\n", ["a", "x"], 3),
+        ("kind,x\npart,1\ntotal,2\npart,3\ntotal,4\n", ["kind", "x"], 4),
+        ("Sales,,Costs,\na,b,c,d\n1,2,3,4\n5,6,7,8\n", ["a", "b", "c", "d"], 2),
+        (",Sales,Costs\na,b,c\n1,2,3\n5,6,7\n", ["a", "b", "c"], 2),
+        ("Made,2024-05-01,\nBy,Sales,\na,b,c\n1,2,3\n5,6,7\n", ["a", "b", "c"], 2),
+        ("a,tags\n" + "q,r;s\n" * 9, ["a", "tags"], 9),
+        ("a,tags\n" + "q,r|s\n" * 9, ["a", "tags"], 9),
+        ("Sales, May\na|x\n" + "q|1,5\n" * 9, ["a", "x"], 9),
+    ],
 )
-def test_any_rows_survive_a_spreadsheet(rows, delimiter, marks):
-    buffer, local = io.StringIO(), str.maketrans(",.", marks)
-    cells = [(word, f"{cents / 100:,.2f}".translate(local)) for word, cents in rows]
-    csv.writer(buffer, delimiter=delimiter).writerows([("word", "x"), *cells])
-    table = read(buffer.getvalue())
-    assert table.cells["word"].to_pylist() == [word for word, _ in rows]
-    assert table.numbers("x").tolist() == [cents / 100 for _, cents in rows]
+def test_the_header_and_the_data_are_told_apart(content, names, rows):
+    table = read(content)
+    assert (table.names, len(table)) == (names, rows)
+
+
+def test_a_plain_layout_keeps_every_row():
+    assert len(read("a,x\n,EUR\nq,1\nr,2\nTotal,3\n", plain=True)) == 4
+    assert read("400,402\n1,2\n", plain=True).names == ["400", "402"]
+
+
+def test_a_bound_counts_as_its_number():
+    table = read("a;x\nq;3+\nq;<0,5\nq;>= 10\nq;5 or more\nq;2\n")
+    assert table.numbers("x").tolist() == [3, 0.5, 10, 5, 2]
 
 
 def test_adults_raw_files_load_as_they_are(real_data):
