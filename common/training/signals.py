@@ -11,7 +11,7 @@ from common.base import command, console
 
 # Grid Engine sends this before it suspends a job: save, and carry on.
 SUSPENSION = signal.SIGUSR1
-STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 OUT_OF_TIME, SAVE_DUE = -1, -2  # Requests that are no signal.
 
 
@@ -45,7 +45,9 @@ def survive_suspension_warnings() -> None:
 def deferred(max_minutes: float) -> Iterator[Requests]:
     requests = Requests(max_minutes)
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (SUSPENSION, *STOPS) if on_main_thread else ()
+    numbers = {SUSPENSION, *STOPS} if on_main_thread else set()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
+        numbers.discard(signal.SIGHUP)
     before = {number: signal.signal(number, requests.note) for number in numbers}
     try:
         yield requests
