@@ -1,35 +1,45 @@
-"""A conversation at the terminal, or through a pipe."""
+"""A conversation at the terminal, in a notebook, or through a pipe."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
 from common.base import console
+from common.base.errors import UserError
 
 
-def converse(reply_to: Callable[[str], str], transcript: str = "") -> None:
-    """Prints one reply for each line. The transcript gets each exchange as a line of TSV."""
-    at_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+def converse(reply_to: Callable[[str], str], transcript: str = "") -> list[tuple[str, str]]:
+    """Prints one reply for each line, and returns the exchanges. The transcript has them as TSV."""
+    typed = console.in_notebook() or (sys.stdin.isatty() and sys.stdout.isatty())
+    exchanges = []
     with contextlib.ExitStack() as stack:
         record = (
             stack.enter_context(open(transcript, "a", encoding="utf-8")) if transcript else None
         )
-        for line in _typed_lines() if at_terminal else sys.stdin:
+        for line in _typed_lines() if typed else sys.stdin:
             prompt = " ".join(line.removeprefix("\ufeff").split())
             reply = console.printable(reply_to(prompt))
-            print(f"bot> {reply}" if at_terminal else reply, flush=True)
+            print(f"bot> {reply}" if typed else reply, flush=True)
+            exchanges.append((prompt, reply))
             if record:
                 print(prompt, reply, sep="\t", file=record, flush=True)
+    return exchanges
 
 
 def _typed_lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (Gives `input` line editing and history.)
-    console.say("Say something. Ctrl-D ends the chat.")
+    in_notebook = console.in_notebook()
+    console.say(f"Say something. {'An empty line' if in_notebook else 'Ctrl-D'} ends the chat.")
     while True:
         try:
-            if (line := input("you> ")).strip():
-                yield line
+            line = input("you> ")
         except (EOFError, KeyboardInterrupt):
             print()
+            return
+        except NotImplementedError:
+            raise UserError("This notebook takes no input. Chat in one that is open.") from None
+        if line.strip():
+            yield line
+        elif in_notebook:
             return

@@ -1,5 +1,6 @@
-"""A progress bar on a terminal, and a plain line now and then anywhere else."""
+"""A progress bar on a terminal or in a notebook's cell, and elsewhere a plain line now and then."""
 
+import html
 import sys
 import time
 
@@ -14,13 +15,14 @@ class Progress:
     def __init__(self, step: int, total: int, unit: str):
         self._total, self._unit = total, unit
         self._last_line = -float("inf")
-        self._first: tuple[int, float] | None = None  # The pace counts from after compilation.
+        self._first: tuple[int, float] | None = None  # The time left counts from after compilation.
+        self._cell = _Cell(step, total) if console.in_notebook() else None
         self._bar = tqdm(
             total=total,
             initial=step,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
             dynamic_ncols=True,
-            disable=not sys.stderr.isatty(),
+            disable=bool(self._cell) or not sys.stderr.isatty(),
         )
 
     def update(self, step: int, loss: float, per_second: float) -> None:
@@ -29,14 +31,35 @@ class Progress:
         if self._first is None:
             self._first = step, now
         else:
-            left = (self._total - step) * (now - self._first[1]) / (step - self._first[0])
+            left = (self._total - step) * (now - self._first[1]) / max(step - self._first[0], 1)
             text += f"  {per_second:,.0f} {self._unit}/s  {tqdm.format_interval(left)} left"
-        if not self._bar.disable:
+        if self._cell:
+            self._cell.draw(step, text)
+        elif not self._bar.disable:
             self._bar.n = step
-            self._bar.set_description_str(text)
+            with console.unless_gone():
+                self._bar.set_description_str(text)
         elif now - self._last_line >= LINE_SECONDS or step == self._total:
             console.say(text)
             self._last_line = now
 
     def close(self) -> None:
-        self._bar.close()
+        with console.unless_gone():
+            self._bar.close()
+
+
+class _Cell:
+    """One output that is drawn over. Carriage returns would break around each message."""
+
+    def __init__(self, step: int, total: int):
+        from IPython.display import display
+
+        self._total = total
+        self._output = display(self._forms(step, "compiling"), raw=True, display_id=True)
+
+    def draw(self, step: int, text: str) -> None:
+        self._output.update(self._forms(step, text), raw=True)
+
+    def _forms(self, step: int, text: str) -> dict[str, str]:
+        bar = f'<progress value="{step}" max="{self._total}"></progress>'
+        return {"text/plain": text, "text/html": f"{bar} <code>{html.escape(text)}</code>"}
