@@ -39,6 +39,7 @@ class Spec:
     high: float = math.inf  # The greatest value allowed.
     saved: bool = True  # Stored in the run folder, and the default for later commands on it.
     fixed: bool = False  # Cannot change once a run has begun.
+    inherited: bool = True  # A run that starts from another, by --init_from, takes its value.
     formerly: Value | None = None  # Its value in a run that was saved before the flag existed.
 
 
@@ -49,6 +50,7 @@ class _SpecKeywords(TypedDict, total=False):
     high: float
     saved: bool
     fixed: bool
+    inherited: bool
     formerly: Value
 
 

@@ -66,11 +66,13 @@ class DeviceSettings(GpuSettings):
     )
     xla: bool = flag(True, "Compile the training step on a CPU. GPUs use cuDNN in its place.")
     inter_op_parallelism_threads: int = flag(
-        0, "How many ops run at once. Unset: from this job's cores.", short="inter", low=0
-    )
+        0, "How many ops run at once. Unset: from this job's cores.",
+        short="inter", low=0, high=1024,
+    )  # fmt: skip
     intra_op_parallelism_threads: int = flag(
-        0, "Threads inside one CPU op. Unset: from this job's cores.", short="intra", low=0
-    )
+        0, "Threads inside one CPU op. Unset: from this job's cores.",
+        short="intra", low=0, high=1024,
+    )  # fmt: skip
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -22,12 +22,20 @@ class RunSettings(DataSettings, DeviceSettings):
     )  # fmt: skip
     checkpoint: str = flag("best", "Which weights to use.", choices=("best", "last"), saved=False)
     clean: bool = flag(False, "Start over in place of resuming.", saved=False)
-
-    train_steps: int = flag(0, "Steps in all. Given alone, it lifts --train_epochs.", low=0)
-    train_epochs: float = flag(
-        0.0, "Passes over the data. Given alone, it lifts --train_steps.", short="te", low=0
+    init_from: str = flag(
+        "", "Start a new run from the weights of the one in this folder.", fixed=True, formerly=""
     )
-    batch_size: int = flag(32, "Rows a step, over all devices.", short="bs", low=1, fixed=True)
+
+    train_steps: int = flag(
+        0, "Steps in all. Given alone, it lifts --train_epochs.", low=0, high=10**9
+    )
+    train_epochs: float = flag(
+        0.0, "Passes over the data. Given alone, it lifts --train_steps.",
+        short="te", low=0, high=10**6,
+    )  # fmt: skip
+    batch_size: int = flag(
+        32, "Rows a step, over all devices.", short="bs", low=1, high=2**18, fixed=True
+    )
     learning_rate: float = flag(0.001, "The peak learning rate.", low=1e-12)
     seed: int = flag(0, "Seeds all that is random.", low=0, high=2**31 - 1, fixed=True)
     max_minutes: float = flag(0.0, "Then save and stop, ready to resume.", low=0, saved=False)
