@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
+DEPTH = 4
 
 
 def prefetched(
-    make: Callable[[int], T], steps: Iterable[int], depth: int = 4
+    make: Callable[[int], T], steps: Iterable[int], depth: int = DEPTH
 ) -> Generator[T, None, None]:
     """Yields `make(step)` for each step, while another thread makes the next few."""
     with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:

@@ -1,0 +1,148 @@
+"""A `tf.data.Dataset` as a function from a step to its batch, with a position to resume from."""
+
+import json
+import threading
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from common.base import console
+from common.base.backend import Nest, local_cpu, tf
+from common.base.errors import UserError
+from common.hardware.prefetch import DEPTH
+
+GROUP = "input/"  # In a checkpoint.
+SKIP_SECONDS = 20  # For a pipeline that can find its place only by reading up to it.
+_FAIL, _IGNORE = 2, 1  # What TensorFlow does on saving an iterator with state outside it.
+
+
+class Pipeline:
+    """Repeats the dataset without end, on this machine's CPU. Ask for its batches in order."""
+
+    def __init__(self, dataset: tf.data.Dataset):
+        _check(dataset)
+        self._about = repr(dataset.element_spec)
+        with tf.device(local_cpu()):
+            self._endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY
+            self._stream = dataset.enumerate().repeat()
+            self._iterator = iter(self._stream)
+        self._recent: dict[int, Nest] = {}  # Step -> its batch's place in a pass, and the batch.
+        self._lock = threading.Lock()  # Batches are fetched by another thread than saves.
+        self._exact = True
+
+    def __call__(self, step: int) -> Nest:
+        with self._lock, tf.device(local_cpu()):
+            if step not in self._recent:
+                self._recent[step] = self._next()
+            self._recent.pop(step - DEPTH - 3, None)
+            return tf.nest.map_structure(lambda tensor: tensor.numpy(), self._recent[step][1])
+
+    def _next(self) -> Nest:
+        try:
+            return next(self._iterator)
+        except StopIteration:
+            raise UserError(
+                "The tf.data pipeline gives no batch. Check its files and filters, that it has at "
+                "least --batch_size rows, and that a generator in it can start again."
+            ) from None
+
+    def position(self, step: int) -> dict[str, np.ndarray]:
+        """What `resume` needs to go on with `step`. Batches fetched ahead of it are part of it."""
+        with self._lock, tf.device(local_cpu()):
+            ahead = [batch for later, batch in sorted(self._recent.items()) if later >= step]
+            state = self._iterator_state()
+            tensors = [] if state is None else [state, *tf.nest.flatten(ahead)]
+            facts = {
+                "elements": self._about,
+                "exact": self._exact,
+                "into_pass": int(self._recent[step - 1][0]) + 1,
+                "tensors": len(tensors),
+            }
+            values = {f"{GROUP}{i}": _as_bytes(tensor) for i, tensor in enumerate(tensors)}
+        return values | {f"{GROUP}facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
+
+    def _iterator_state(self) -> tf.Tensor | None:
+        handle = self._iterator._iterator_resource
+        for policy in (_FAIL, _IGNORE):
+            try:
+                state = tf.raw_ops.SerializeIterator(
+                    resource_handle=handle, external_state_policy=policy
+                )
+            except tf.errors.OpError:
+                continue
+            if policy == _IGNORE:
+                self._inexact(_STATEFUL)
+            return state
+        self._inexact(_UNSAVED)
+        return None
+
+    def resume(self, values: Mapping[str, np.ndarray], step: int) -> None:
+        facts = json.loads(values[f"{GROUP}facts"].tobytes()) if f"{GROUP}facts" in values else {}
+        with tf.device(local_cpu()):
+            if facts.get("elements") != self._about:
+                self._inexact(_CHANGED)
+            elif not facts["tensors"]:
+                self._inexact(_UNSAVED)
+                self._skip(0 if self._endless else facts["into_pass"])
+            elif not self._restore([values[f"{GROUP}{i}"] for i in range(facts["tensors"])], step):
+                self._inexact(_CHANGED)
+            elif not facts["exact"]:
+                self._inexact(_STATEFUL)
+
+    def _restore(self, stored: list[np.ndarray], step: int) -> bool:
+        specs = tf.nest.flatten(self._stream.element_spec)
+        try:
+            state = tf.io.parse_tensor(stored[0].tobytes(), tf.variant)
+            handle = self._iterator._iterator_resource
+            tf.raw_ops.DeserializeIterator(resource_handle=handle, serialized=state)
+        except tf.errors.OpError:
+            self._iterator = iter(self._stream)
+            return False
+        for later, first in enumerate(range(1, len(stored), len(specs)), step):
+            parts = zip(stored[first:], specs, strict=False)
+            tensors = [tf.io.parse_tensor(part.tobytes(), spec.dtype) for part, spec in parts]
+            self._recent[later] = tf.nest.pack_sequence_as(self._stream.element_spec, tensors)
+        return True
+
+    def _skip(self, batches: int) -> None:
+        deadline = time.monotonic() + SKIP_SECONDS
+        for _ in range(batches):
+            if time.monotonic() > deadline:
+                break
+            self._next()
+
+    def _inexact(self, reason: str) -> None:
+        if self._exact:
+            console.warn(f"this tf.data pipeline cannot resume exactly: {reason}")
+        self._exact = False
+
+
+_STATEFUL = (
+    "it has ops with a state of their own, such as tf.random's, or Python functions. Its order is "
+    "kept, and its random draws are not. The stateless_ ops, with seeds from Dataset.random, are."
+)
+_UNSAVED = (
+    "TensorFlow cannot save its position, as with from_generator. A resumed run skips to its place "
+    "in a finite pass, and starts an endless one again."
+)
+_CHANGED = "it is not the one whose position was saved, so it starts from its beginning."
+
+
+def _as_bytes(tensor: tf.Tensor) -> np.ndarray:
+    return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), np.uint8)
+
+
+def _check(dataset: tf.data.Dataset) -> None:
+    for spec in tf.nest.flatten(dataset.element_spec):
+        if not isinstance(spec, tf.TensorSpec):
+            raise UserError(
+                f"The tf.data pipeline gives a {type(spec).__name__}, which cannot be split over "
+                "devices. Pad it to a dense tensor, as `padded_batch` does."
+            )
+        if spec.shape.rank == 0:
+            raise UserError(
+                "The tf.data pipeline gives single rows. End it with `.batch(settings.batch_size)`."
+            )
+    if not dataset._variant_tensor.device.startswith(local_cpu().partition("/device:")[0]):
+        raise UserError("Build the tf.data pipeline outside `hardware.scope()`, on this machine.")
