@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import sentencepiece
 
+from common.base import console
+
 PAD, START, END, _UNUSED = 0, 1, 2, 3
 _RESERVED = 4 + 256 + 1  # Those, the bytes, and the mark that begins a word.
 SMALLEST = 300
@@ -51,6 +53,15 @@ class Subwords:
             minloglevel=2,
         )
         return stored.getvalue()
+
+    @staticmethod
+    def keep(stored: bytes, texts: Sequence[str]) -> bytes:
+        """`stored` as it is, for new texts. Says which of their characters it has no piece for."""
+        known = {" ", *"".join(piece for piece in Subwords(stored).pieces if len(piece) == 1)}
+        if new := "".join(sorted(set().union(*texts) - known)):
+            counted = console.count(len(new), "character")
+            console.say(f"New to the vocabulary, and spelled in bytes, {counted}: {new[:200]!r}")
+        return stored
 
     def __len__(self) -> int:
         return len(self.pieces)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from common.base import console
 from common.base.errors import UserError
 
 UNKNOWN = 0  # The id of any character that the training text lacks.
@@ -30,6 +31,15 @@ class Characters:
                 f"{MAX_CHARACTERS:,}. Check that it is text."
             )
         return "".join(distinct).encode()
+
+    @staticmethod
+    def extend(stored: bytes, text: str) -> bytes:
+        """`stored`, followed by the characters of `text` that it lacks."""
+        known = stored.decode()
+        new = "".join(sorted(set(Characters.learn(known + text).decode()) - set(known)))
+        if new:
+            console.say(f"Adding {console.count(len(new), 'new character')}: {new[:200]!r}")
+        return stored + new.encode()
 
     def __len__(self) -> int:
         return len(self.points)
