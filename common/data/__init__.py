@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from common.data.tables.schema import Features, Label, Numeric, Schema
     from common.data.text.characters import UNKNOWN, Characters
     from common.data.text.loading import load_text
+    from common.data.text.windows import scoring_windows
 
 __all__ = [
     "END",
@@ -53,6 +54,7 @@ __all__ = [
     "read_pairs",
     "read_text",
     "require_columns",
+    "scoring_windows",
     "shuffled_rows",
 ]
 __getattr__ = faces.lazily(__name__)

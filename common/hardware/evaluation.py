@@ -71,6 +71,8 @@ def means(
 ) -> dict[str, float]:
     totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
     for batch in batches:
+        if state is not None and rows_in(state) == 1:
+            state = take(state, np.zeros(rows_in(batch), int))
         outputs = over_devices(graph, replicas, batch, *([] if state is None else [state]))
         for name, score in (outputs if isinstance(outputs, Mapping) else {"loss": outputs}).items():
             values, mask, after = score if isinstance(score, Loss) else Loss(score)

@@ -54,7 +54,7 @@ class Hardware(Replicas):
 
         `fn` returns what a loss function does, which is named "loss", or a dict of such. `data`
         is arrays, taken `rows` at a time, or batches: a `tf.data.Dataset` or an iterator. With a
-        `state`, the call is `fn(batch, state)`, as in `train_step`.
+        `state`, the call is `fn(batch, state)`, as in `train_step`; one row of it serves for all.
         """
         self.wait()
         return evaluation.means(self._graphs.of(fn), self, evaluation.batches_of(data, rows), state)
