@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from common.base import faces
 
 if TYPE_CHECKING:
-    from common.nn.decoding import NEVER, beam_search, draw, repeats, sampling
+    from common.nn import decoding
+    from common.nn.decoding import NEVER
     from common.nn.dropout import Dropout
     from common.nn.metrics.binary import binary_metrics, by_group, groups_in_words
     from common.nn.metrics.pictures import heat_map
@@ -23,15 +24,12 @@ __all__ = [
     "NGrams",
     "Stack",
     "Trapezoid",
-    "beam_search",
     "binary_metrics",
     "by_group",
-    "draw",
+    "decoding",
     "groups_in_words",
     "heat_map",
     "normal_noise",
-    "repeats",
     "reply_metrics",
-    "sampling",
 ]
 __getattr__ = faces.lazily(__name__)

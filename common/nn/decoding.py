@@ -1,17 +1,21 @@
 """Choosing tokens from a model's scores, in graph ops, so that the loops can be exported."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from common.base.backend import tf
 
 NEVER = -1e9  # The score of a token that must not be chosen.
 
+Whole: TypeAlias = int | tf.Tensor
+Real: TypeAlias = float | tf.Tensor
 # (tokens so far [beams, time], state [beams, ...]) -> (next scores [beams, vocabulary], state)
 Advance = Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 
-def draw(logits: tf.Tensor, seed: Any, temperature: Any, top_k: Any, top_p: Any) -> tf.Tensor:
+def draw(
+    logits: tf.Tensor, seed: Sequence[Whole], temperature: Real, top_k: Whole, top_p: Real
+) -> tf.Tensor:
     """One token for each row of `logits`. `seed` is two integers.
 
     Temperature 0 takes the likeliest. `top_k` keeps that many tokens (0: all), and `top_p` then
@@ -26,7 +30,7 @@ def draw(logits: tf.Tensor, seed: Any, temperature: Any, top_k: Any, top_p: Any)
     return tf.gather(tokens, tf.argmax(ranked + gumbel, -1), batch_dims=1)
 
 
-def repeats(tokens: tf.Tensor, n: Any, vocabulary: int) -> tf.Tensor:
+def repeats(tokens: tf.Tensor, n: Whole, vocabulary: int) -> tf.Tensor:
     """Which next tokens would repeat an n-gram of their row, [rows, vocabulary]. 0 allows all."""
     length = tf.shape(tokens)[1]
     context = tf.clip_by_value(n - 1, 0, length)
@@ -42,9 +46,9 @@ def beam_search(
     state: tf.Tensor,
     start: int,
     end: int,
-    max_length: Any,
-    width: Any,
-    length_penalty: Any,
+    max_length: Whole,
+    width: Whole,
+    length_penalty: Real,
 ) -> tf.Tensor:
     """The sequence with the best sum of scores over `length ** length_penalty`.
 
@@ -52,7 +56,13 @@ def beam_search(
     length. A hypothesis that ends gives up its place in the beam, so a width of 1 is greedy.
     """
 
-    def extend(tokens: Any, totals: Any, state: Any, best: Any, best_score: Any) -> Any:
+    def extend(
+        tokens: tf.Tensor,
+        totals: tf.Tensor,
+        state: tf.Tensor,
+        best: tf.Tensor,
+        best_score: tf.Tensor,
+    ) -> tuple[tf.Tensor, ...]:
         scores, state = advance(tokens, state)
         length, size = tf.shape(tokens)[1], tf.shape(scores)[1]
         must_end = (length > max_length) & (tf.range(size) != end)
@@ -73,7 +83,13 @@ def beam_search(
         return tokens, totals, tf.gather(state, parents), best, tf.where(better, score, best_score)
 
     first = (tf.constant([[start]]), tf.zeros(1), state, tf.zeros(0, tf.int32), -float("inf"))
-    shapes: Any = ([None, None], [None], [None, *state.shape[1:]], [None], [])
+    shapes: tuple[list[int | None], ...] = (
+        [None, None],
+        [None],
+        [None, *state.shape[1:]],
+        [None],
+        [],
+    )
     return tf.while_loop(
         lambda tokens, *_: tf.shape(tokens)[0] > 0,
         extend,
@@ -82,7 +98,7 @@ def beam_search(
     )[3]
 
 
-def sampling(advance: Advance, seed: Any, temperature: Any, top_p: Any) -> Advance:
+def sampling(advance: Advance, seed: Whole, temperature: Real, top_p: Real) -> Advance:
     """Leaves one drawn token possible at each step, which turns the search into sampling."""
 
     def advance_by_chance(tokens: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
