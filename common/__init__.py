@@ -6,6 +6,7 @@ from common import _moved
 from common.base import faces
 
 if TYPE_CHECKING:
+    from common import devices
     from common.base import console
     from common.base.backend import keras, tf
     from common.base.errors import UserError
@@ -15,20 +16,25 @@ if TYPE_CHECKING:
     from common.hardware.gradients import Loss
     from common.training import export
     from common.training.chat import converse
+    from common.training.recipe import Recipe
+    from common.training.results import to_json
     from common.training.run import Run
 
 __all__ = [
     "Loss",
+    "Recipe",
     "Run",
     "RunSettings",
     "Splits",
     "UserError",
     "console",
     "converse",
+    "devices",
     "export",
     "flag",
     "keras",
     "tf",
+    "to_json",
 ]
 __getattr__ = faces.lazily(__name__)
 _moved.install()

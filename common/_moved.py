@@ -1,9 +1,11 @@
 """Keeps every released module path working, with no file at the old place.
 
 A path with one home is that very module. One with several is a view, which looks a name up in each
-home in turn. `common._released:NAME` is a home for what has been retired.
+home in turn. `common._released:NAME` is a home for what has been retired, and
+`common._released.of_RECIPE` gives what a recipe has retired.
 """
 
+import functools
 import importlib
 import pkgutil
 import sys
@@ -16,7 +18,7 @@ MOVED = {
     "common.atomic": "common.base.atomic",
     "common.backend": "common.base.backend",
     "common.chat": "common.training.chat",
-    "common.cli": "common.training.recipe",
+    "common.cli": "common.training.recipe common._released:cli",
     "common.command": "common.base.command",
     "common.compute.cluster": "common.hardware.cluster",
     "common.compute.estimator": "common.hardware.estimator",
@@ -134,6 +136,8 @@ class _Importer:
         return _View(spec.name) if " " in MOVED.get(spec.name, "") else None
 
     def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ == "common.runs.run":
+            importlib.import_module("common._released")  # It gives `Run` its retired methods.
         if module.__name__ in MOVED and not isinstance(module, _View):
             sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
 
@@ -142,6 +146,27 @@ class _Importer:
         home = MOVED[name].split()[-1]
         source = f"import runpy; runpy.run_module({home!r}, run_name='__main__', alter_sys=True)"
         return compile(source, name, "exec")
+
+
+class _Recipes(ModuleType):
+    """Python sets each recipe on its package as it is imported. That lends it its retired names."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, ModuleType):
+            vars(value).setdefault("__getattr__", functools.partial(_retired_from, name))
+
+
+def _retired_from(recipe: str, name: str) -> object:
+    if not name.startswith("_"):
+        names = getattr(importlib.import_module("common._released"), f"of_{recipe}", dict)()
+        if name in names:
+            return names[name]
+    raise AttributeError(f"module 'recipes.{recipe}' has no attribute {name!r}")
+
+
+def install_for_recipes() -> None:
+    sys.modules["recipes"].__class__ = _Recipes
 
 
 def install() -> None:

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from common import cli
 from common.base import console
 from common.base.backend import keras, tf
 from common.base.errors import UserError
@@ -30,7 +31,7 @@ from common.hardware.hardware import Hardware
 from common.nn.dropout import Dropout
 from common.nn.metrics.binary import binary_metrics, by_group, groups_in_words
 from common.nn.schedules import Trapezoid
-from common.training import export, recipe
+from common.training import export
 from common.training.run import Run, to_json
 
 # The features. Every column is an input unless --exclude_columns names it, and gives these:
@@ -306,4 +307,4 @@ def export_model(settings: Settings, hardware: Hardware, run: Run) -> None:
 
 if __name__ == "__main__":
     modes = {"train": train, "eval": evaluate, "predict": predict, "export": export_model}
-    recipe.main(Settings, modes)
+    cli.main(Settings, modes)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from common import devices
+from common import cli, devices
 from common.base import console
 from common.base.backend import keras, tf
 from common.base.errors import UserError
@@ -27,7 +27,7 @@ from common.data.tables.reading import Table, require_columns
 from common.data.tables.schema import Label
 from common.hardware.estimator import EstimatorHardware
 from common.nn.metrics.binary import binary_metrics
-from common.training import export, recipe
+from common.training import export
 from common.training.estimator_loop import EstimatorLoop, sound_step
 from common.training.run import Run, to_json
 
@@ -187,4 +187,4 @@ def export_model(settings: Settings, hardware: EstimatorHardware, run: Run) -> N
 
 if __name__ == "__main__":
     modes = {"train": train, "eval": evaluate, "predict": predict, "export": export_model}
-    recipe.main(Settings, modes, connect=devices.connect_estimator)
+    cli.main(Settings, modes, connect=devices.connect_estimator)

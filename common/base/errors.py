@@ -28,8 +28,12 @@ def reported() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except OSError as error:
-        console.say(f"Error: {error.strerror or error}: {error.filename or 'input or output'}")
+        console.say(f"Error: {describe(error)}")
         sys.exit(1)
+
+
+def describe(error: OSError) -> str:
+    return f"{error.strerror or error}: {error.filename or 'input or output'}"
 
 
 def abort(message: str) -> NoReturn:

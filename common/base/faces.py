@@ -19,10 +19,8 @@ def lazily(face: str) -> Callable[[str], object]:
         homes = {} if name.startswith("__") else _homes(face)
         if name not in homes:
             raise AttributeError(f"module {face!r} has no attribute {name!r}")
-        home = importlib.import_module(homes[name])
-        if not hasattr(home, name):
-            importlib.import_module(f"{homes[name]}.{name}")
-        return getattr(home, name)
+        home = vars(importlib.import_module(homes[name]))
+        return home[name] if name in home else importlib.import_module(f"{homes[name]}.{name}")
 
     return resolve
 

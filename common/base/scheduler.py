@@ -12,3 +12,9 @@ def batch_scheduler(environ: Mapping[str, str]) -> str:
     if "PBS_JOBID" in environ:
         return "PBS"
     return "LSF" if "LSB_JOBID" in environ else ""
+
+
+def was_restarted(environ: Mapping[str, str]) -> bool:
+    """Whether Slurm has requeued this job, or Grid Engine has run it again."""
+    count = {"Slurm": "SLURM_RESTART_COUNT", "Grid Engine": "RESTARTED"}
+    return environ.get(count.get(batch_scheduler(environ), ""), "0") not in ("", "0")

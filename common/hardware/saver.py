@@ -8,16 +8,15 @@ pulls the values into this process's memory, and no device ever sees a file name
 import collections
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from common.base.backend import local_cpu, tf
+from common.base.backend import keras, local_cpu, tf
 from common.base.errors import UserError
 
 
 class Saver:
-    def __init__(self, groups: Mapping[str, Sequence[Any]]):
+    def __init__(self, groups: Mapping[str, Sequence["keras.Variable | tf.Variable"]]):
         """`groups` holds Keras or TensorFlow variables, as in {"model": model.variables}."""
         self._groups = tuple(f"{group}/" for group in groups)
         self._variables = {}
@@ -41,17 +40,23 @@ class Saver:
         values = (np.asarray(copy.numpy()) for copy in self._pull())
         return dict(zip(self._variables, values, strict=True))
 
-    def restore(self, values: Mapping[str, np.ndarray]) -> None:
-        """Sets all the variables or, if `values` does not fit them, none."""
+    def misfit(self, values: Mapping[str, np.ndarray]) -> str:
+        """How `values` fail to fit the variables, or nothing if they do fit."""
         ours = {name: tuple(variable.shape) for name, variable in self._variables.items()}
         saved = {name: v.shape for name, v in values.items() if name.startswith(self._groups)}
         for name in sorted(ours.keys() | saved.keys()):
             if ours.get(name) != saved.get(name):
-                raise UserError(
-                    f"The checkpoint does not fit this model: {name} is "
-                    f"{saved.get(name, 'absent')} there and {ours.get(name, 'absent')} here.\n"
-                    "Undo the change to the model, choose another --model_dir, or pass --clean."
-                )
+                there, here = saved.get(name, "absent"), ours.get(name, "absent")
+                return f"{name} is {there} there and {here} here"
+        return ""
+
+    def restore(self, values: Mapping[str, np.ndarray]) -> None:
+        """Sets all the variables or, if `values` does not fit them, none."""
+        if misfit := self.misfit(values):
+            raise UserError(
+                f"The checkpoint does not fit this model: {misfit}.\n"
+                "Undo the change to the model, or train it in another --model_dir."
+            )
         for name, variable in self._variables.items():
             with tf.device(local_cpu()):
                 value = tf.constant(values[name])

@@ -4,6 +4,7 @@ Each is one NumPy archive, so it appears at once by a rename, carries checksums,
 that could run. One that beat all earlier validation losses has `.best` in its name.
 """
 
+import dataclasses
 import json
 import re
 import zipfile
@@ -19,10 +20,28 @@ from common.base.errors import UserError
 KEEP_LAST, KEEP_BEST = 3, 2
 _NAME = re.compile(r"step-(\d+)(\.best)?\.npz")
 
+Metrics = dict[str, float]
+
+
+@dataclasses.dataclass
+class State:
+    """What a checkpoint holds besides arrays."""
+
+    step: int = 0
+    train_loss: float | None = None  # The mean over the steps between the last two evaluations.
+    train_totals: tuple[float, float] = (0.0, 0.0)  # The sum and the count of the losses since.
+    validation: Metrics | None = None  # The latest.
+    best_loss: float | None = None
+    best_step: int = 0
+    loop: int = 0  # Which of the recipe's calls of `Run.batches` this is from.
+    first_loss: float | None = None  # Of that loop.
+    sound_step: int = 0  # The last whose weights were seen to do no worse than that.
+    models: dict[str, str] = dataclasses.field(default_factory=dict)  # Each group's model's name.
+
 
 class Checkpoint(NamedTuple):
     values: Mapping[str, np.ndarray]
-    progress: dict[str, Any]  # `step`, and whatever else the loop needs to go on.
+    progress: dict[str, Any]  # The fields of `State`, as JSON has them.
 
 
 class Checkpoints:
@@ -35,14 +54,23 @@ class Checkpoints:
         matches.sort(key=lambda match: (int(match[1]), bool(match[2])), reverse=True)
         return [self.folder / match[0] for match in matches]
 
-    def save(self, checkpoint: Checkpoint, best: bool) -> None:
+    def save(self, checkpoint: Checkpoint, best: bool) -> Path:
         name = f"step-{checkpoint.progress['step']:08}{'.best' if best else ''}.npz"
-        arrays: dict[str, Any] = {"progress": json.dumps(checkpoint.progress), **checkpoint.values}
+        arrays = {"progress": np.array(json.dumps(checkpoint.progress)), **checkpoint.values}
         with atomic.replacing(self.folder / name) as file:
-            np.savez(file, **arrays)
+            np.savez(file, **arrays)  # type: ignore[arg-type]
         paths = self.paths()
         for path in set(paths[KEEP_LAST:]) - set(_best(paths)[:KEEP_BEST]):
             path.unlink()
+        return self.folder / name
+
+    def set_aside_after(self, step: int) -> int:
+        """Renames those of later steps, which have diverged. Returns the newest step left, or 0."""
+        for path in self.paths():
+            if (saved := int(path.name.removeprefix("step-").partition(".")[0])) <= step:
+                return saved
+            path.replace(path.with_name(path.name + ".diverged"))
+        return 0
 
     def latest(self) -> Checkpoint:
         """The newest sound one, to resume from. Damaged ones after it are renamed."""
@@ -74,7 +102,8 @@ class Checkpoints:
             except (zipfile.BadZipFile, OSError, ValueError, EOFError, KeyError, RuntimeError):
                 console.warn(f"{path} is damaged. Falling back to the checkpoint before it.")
         raise UserError(
-            f"{self.folder} holds no sound checkpoint. Restore a copy, or train with --clean."
+            f"{self.folder} holds no sound checkpoint. "
+            "Restore a copy, or train a new run in another --model_dir."
         )
 
 

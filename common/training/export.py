@@ -6,10 +6,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from common.base import console
-from common.base.backend import local_cpu, tf
+from common.base.backend import Nest, local_cpu, tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
 from common.nn import recurrent
@@ -26,7 +25,7 @@ def folder(settings: RunSettings) -> Path:
     return Path(settings.export_dir or Path(settings.model_dir, "export")).expanduser()
 
 
-def vocabulary(words: Sequence[str]) -> Any:
+def vocabulary(words: Sequence[str]) -> tf.lookup.StaticHashTable:
     """A lookup table that counts the words from 1, and gives 0 for any other."""
     entries = tf.lookup.KeyValueTensorInitializer(["", *words], tf.range(len(words) + 1))
     return tf.lookup.StaticHashTable(entries, 0)
@@ -34,10 +33,10 @@ def vocabulary(words: Sequence[str]) -> Any:
 
 def save(
     settings: RunSettings,
-    functions: Mapping[str, Callable[..., Any]],
-    uses: list[Any],
+    functions: Mapping[str, Callable[..., Nest]],
+    uses: Sequence[object],
     files: Mapping[str, bytes] | None = None,
-) -> None:
+) -> Path:
     """Exports `tf.function`s that have an input signature. The first is `serving_default` too.
 
     `uses` lists the variables and lookup tables that they read. `files` go beside the model.
@@ -59,3 +58,4 @@ def save(
         shutil.copytree(scratch, target, dirs_exist_ok=True, copy_function=os.replace)
         os.chmod(target, Path(target, "variables").stat().st_mode)  # Not the scratch folder's.
     console.say(f"Exported a SavedModel to {target}.")
+    return target

@@ -8,16 +8,16 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from common.base import atomic, command, console
 from common.base.errors import UserError
+from common.base.flags import Value
 from common.hardware.hosts import Hosts
 from common.training.checkpoints import Checkpoints
 
-FORMAT = 1
+FORMAT = 2
 
 # All that a run writes but its assets, which its record lists, and that record.
 _OUTPUTS = (
@@ -39,11 +39,12 @@ class Record:
     """The contents of run.json."""
 
     recipe: str
-    settings: dict[str, Any]
+    settings: dict[str, Value]
     data: str  # Its name, for people.
     fingerprint: str
     assets: list[str] = dataclasses.field(default_factory=list)
     format: int = FORMAT
+    checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # Of assets, by SHA-256.
 
 
 class RunFolder:
@@ -64,7 +65,7 @@ class RunFolder:
             raise UserError(f"There is no trained model in {self.path}. Train one with: {train}")
 
     def read_record(self) -> Record:
-        record = self._any_record()
+        record = self.any_record()
         if record.recipe != self.recipe:
             raise UserError(
                 f"{self.path} holds a run of {record.recipe}, not of {self.recipe}. "
@@ -72,7 +73,8 @@ class RunFolder:
             )
         return record
 
-    def _any_record(self) -> Record:
+    def any_record(self) -> Record:
+        """Whichever recipe's it is."""
         try:
             fields = json.loads(self._record.read_bytes())
             if fields["format"] > FORMAT:
@@ -98,7 +100,7 @@ class RunFolder:
     def clear(self) -> None:
         """Deletes what a run wrote, and nothing else. The record stays until it is replaced."""
         if self._record.exists():
-            for path in [*self._outputs(), *map(self.asset_path, self._any_record().assets)]:
+            for path in [*self._outputs(), *map(self.asset_path, self.any_record().assets)]:
                 path.unlink(missing_ok=True)
 
     def _outputs(self) -> list[Path]:
@@ -108,10 +110,16 @@ class RunFolder:
     @contextlib.contextmanager
     def opened_for_training(self, hosts: Hosts, clean: bool) -> Iterator["RunFolder"]:
         """Yields this folder, locked. Hosts other than the chief get a throwaway copy of it."""
+        with contextlib.ExitStack() as stack:
+            if hosts.is_chief:
+                stack.enter_context(self._locked(clean))
+            yield stack.enter_context(self.as_the_chief_has_it(hosts, empty=clean))
+
+    @contextlib.contextmanager
+    def as_the_chief_has_it(self, hosts: Hosts, empty: bool = False) -> Iterator["RunFolder"]:
         if hosts.is_chief:
-            with self._locked(clean):
-                hosts.from_chief(self._pack() if hosts.count > 1 and not clean else b"")
-                yield self
+            hosts.from_chief(self._pack() if hosts.count > 1 and not empty else b"")
+            yield self
             return
         with tempfile.TemporaryDirectory(prefix="run-copy-") as scratch:
             if packed := hosts.from_chief(b""):
@@ -122,7 +130,7 @@ class RunFolder:
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
             if self.is_trained():
-                assets = map(self.asset_path, self.read_record().assets)
+                assets = filter(Path.exists, map(self.asset_path, self.any_record().assets))
                 for path in (self._record, *assets, *self.checkpoints.paths()):
                     archive.write(path, path.relative_to(self.path))
         return packed.getvalue()

@@ -5,56 +5,70 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from common.base import console
-from common.base.backend import tf
+from common.base.backend import Nest, tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
 from common.hardware.prefetch import prefetched
-from common.hardware.saver import Saver
-from common.hardware.step import Placed, TrainStep
-from common.training import signals
-from common.training.checkpoints import Checkpoint
+from common.hardware.shards import Placed
+from common.hardware.step import TrainStep
+from common.training import pipeline, signals
+from common.training.checkpoints import Checkpoint, Metrics, State
+from common.training.divergence import Watch
 from common.training.folder import RunFolder
 from common.training.meter import Meter
 from common.training.summaries import Summaries
-
-Metrics = dict[str, float]
-
-
-@dataclasses.dataclass
-class State:
-    """What a checkpoint holds besides variables."""
-
-    step: int = 0
-    train_loss: float | None = None  # The mean over the steps between the last two evaluations.
-    train_totals: tuple[float, float] = (0.0, 0.0)  # The sum and the count of the losses since.
-    validation: Metrics | None = None  # The latest.
-    best_loss: float | None = None
-    best_step: int = 0
+from common.training.variables import Variables
 
 
 class Loop:
+    """One call of `Run.batches`. It takes up from the newest checkpoint."""
+
     def __init__(
-        self, settings: RunSettings, folder: RunFolder, step: TrainStep, summaries: Summaries
+        self,
+        settings: RunSettings,
+        folder: RunFolder,
+        step: TrainStep,
+        summaries: Summaries,
+        variables: Variables | None = None,  # Of all the run's steps.
+        number: int = 0,  # How many loops the run has had before.
     ):
         self._settings, self._folder, self._step = settings, folder, step
         self._summaries, self._hosts = summaries, step.hardware.hosts
-        self._saver = Saver(step.variables)
+        self._variables, self._number = variables or Variables(), number
+        self._variables.add(step)
         self.state = State()
-        self.evaluation_due = self.finished = False
+        self.evaluation_due = self.finished = self.was_left = False
         self.timings: Metrics = {}
+        self.unsure: Path | None = None  # A checkpoint that holds only if no exception caused it.
+        self._pipeline: pipeline.Pipeline | None = None
+        self._position: dict[str, np.ndarray] | None = None
         if folder.checkpoints.paths():
-            checkpoint = folder.checkpoints.latest()
-            self._saver.restore(checkpoint.values)
-            self.state = State(**checkpoint.progress)
+            self._resume(folder.checkpoints.latest())
+        self._watch = Watch(self.state)
+        self._saved_step = self._reported_step = self.state.step
+        self._calls_before = 0
+        self._has_diverged = False
+
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        values = dict(checkpoint.values)
+        position = {n: values.pop(n) for n in checkpoint.values if n.startswith(pipeline.GROUP)}
+        self.state = State(**checkpoint.progress)
+        unsaved = self._variables.load(values)
+        if self.state.loop < self._number:
+            self.state.loop, self.state.first_loss = self._number, None
+            return
+        self._position = position
+        for step in unsaved:
+            console.warn(f"the checkpoint has nothing for {step.model.name}, which starts afresh.")
 
     def batches(
         self,
-        batch_at: Callable[[int], Any],
+        batch_at: Callable[[int], Nest],
         total_steps: int,
         evaluate_every: int,
         unit: str,
@@ -66,16 +80,16 @@ class Loop:
             reached = until and state.validation and until(state.validation)
             return state.step >= total_steps or bool(until and self._hosts.gather(bool(reached))[0])
 
-        self.finished = is_done()
+        self.finished = state.loop > self._number or is_done()
         if self.finished:
-            console.say(f"This run ended at step {state.step}. Raise --train_steps to go on.")
+            if state.loop == self._number:
+                console.say(f"This run ended at step {state.step}. Raise --train_steps to go on.")
             return
-        if state.step:
-            console.say(f"Resuming {settings.model_dir} from step {state.step}.")
+        self._take_up(batch_at)
 
         steps = range(state.step, total_steps)
         feed = prefetched(lambda i: self._step.place(batch_at(i), settings.seed, i), steps)
-        meter = Meter(self._step, self._summaries, steps, unit)
+        meter = Meter(self._step, self._summaries, steps, unit, self._variables.steps)
         saved_at = time.monotonic()
         with (
             signals.deferred(settings.max_minutes) as asked,
@@ -90,7 +104,12 @@ class Loop:
                 self.evaluation_due = state.step % evaluate_every == 0 or state.step == total_steps
                 if settings.profile:
                     self._profile(profiling, steps)
-                yield batch._replace(wait=self.evaluation_due)
+                self._calls_before = self._calls()
+                try:
+                    yield batch._replace(wait=self.evaluation_due)
+                except GeneratorExit:
+                    self._leave(meter)
+                    raise
 
                 request = asked.take()
                 if not request and time.monotonic() - saved_at >= settings.checkpoint_secs:
@@ -108,6 +127,32 @@ class Loop:
                     break
         self.evaluation_due = False
 
+    def _take_up(self, batch_at: Callable[[int], Nest]) -> None:
+        self._pipeline = batch_at if isinstance(batch_at, pipeline.Pipeline) else None
+        if self._position is not None:
+            console.say(f"Resuming {self._settings.model_dir} from step {self.state.step}.")
+            if self._pipeline:
+                self._pipeline.resume(self._position, self.state.step)
+            self._position = None
+
+    def _calls(self) -> int:
+        return sum(step.calls for step in self._variables.steps)
+
+    def _leave(self, meter: Meter) -> None:
+        """Saves on a `break`. An exception in the recipe's loop looks just the same from here."""
+        state, steps, self.was_left = self.state, self._variables.steps, True
+        if self._has_diverged or any(step.failed for step in steps):
+            return
+        unreported = self.evaluation_due and self._reported_step < state.step
+        if self._calls() == self._calls_before:
+            state.step -= 1
+        self.evaluation_due = False
+        if state.step > self._saved_step:
+            self._count(meter.read(state.step))
+            path = self._save()
+            self.unsure = path if unreported or len(steps) > 1 else None
+        self.finished, self.timings = True, meter.timings()
+
     def _profile(self, profiling: contextlib.ExitStack, steps: range) -> None:
         first = steps.start + min(10, len(steps) // 2) + 1  # After compilation.
         if self.state.step == first:
@@ -117,32 +162,36 @@ class Loop:
 
     def _count(self, totals: np.ndarray) -> None:
         state = self.state
-        total, count = np.add(state.train_totals, totals).tolist()
-        if not math.isfinite(total):
+        if totals[1] and self._watch.has_diverged(float(totals[0] / totals[1]), state.step):
             raise self._diverged()
+        total, count = np.add(state.train_totals, totals).tolist()
         state.train_totals = (total, count)
         if self.evaluation_due:
             state.train_loss, state.train_totals = total / max(count, 1), (0.0, 0.0)
 
-    def _save(self) -> None:
-        state, values = self.state, self._saver.snapshot()
+    def _save(self) -> Path:
+        state, values = self.state, self._variables.snapshot()
         if not all(np.isfinite(value).all() for value in values.values()):
             raise self._diverged()
+        if self._pipeline:
+            values |= self._pipeline.position(state.step)
         self._summaries.flush()
+        state.models |= self._variables.names()
+        self._saved_step = state.step
         checkpoint = Checkpoint(values, dataclasses.asdict(state))
-        self._folder.checkpoints.save(checkpoint, best=state.best_step == state.step)
+        return self._folder.checkpoints.save(checkpoint, best=state.best_step == state.step)
 
     def record_validation(self, metrics: Metrics) -> None:
-        state = self.state
-        if not math.isfinite(metrics["loss"]):
+        state, loss = self.state, metrics.get("loss")
+        state.validation, self._reported_step = metrics, state.step
+        if loss is None:
+            return
+        if not math.isfinite(loss):
             raise self._diverged()
-        state.validation = metrics
-        if state.best_loss is None or metrics["loss"] < state.best_loss:
-            state.best_loss, state.best_step = metrics["loss"], state.step
+        if state.best_loss is None or loss < state.best_loss:
+            state.best_loss, state.best_step = loss, state.step
 
     def _diverged(self) -> UserError:
-        return UserError(
-            f"The loss or the weights were not finite (NaN) by step {self.state.step}. Earlier "
-            f"checkpoints are unharmed.\nRun again with a --learning_rate below "
-            f"{self._settings.learning_rate:g}."
-        )
+        self._has_diverged = True
+        rate, usual = self._settings.learning_rate, type(self._settings).learning_rate
+        return self._watch.go_back(self._folder.checkpoints, self.state.step, rate, usual)

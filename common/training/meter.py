@@ -1,9 +1,9 @@
-"""How training is going: the loss, the pace, and where the time goes."""
+"""How training is going: the loss, the throughput, and where the time goes."""
 
 import collections
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,13 +19,22 @@ STARVED = 0.2  # Above this share of time spent waiting for input, say what to d
 class Meter:
     """Reads the loss only about once a second, since each reading waits for the device."""
 
-    def __init__(self, step: TrainStep, summaries: Summaries, steps: range, unit: str):
+    def __init__(
+        self,
+        step: TrainStep,
+        summaries: Summaries,
+        steps: range,
+        unit: str,
+        all_steps: Sequence[TrainStep] = (),  # It may grow.
+    ):
         self._step, self._summaries, self._steps, self._unit = step, summaries, steps, unit
+        self._all = all_steps or [step]
         self._progress = Progress(steps.start, steps.stop, unit)
         self._interval = 4.0 if step.hardware.remote else 1.0
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._read_at = self._started = time.monotonic()
         self._busy = self._items = self._first_step = 0.0
+        self._rows, self._earlier_seconds = step.rows, sum(each.seconds for each in self._all)
         self._proved = False
 
     @contextlib.contextmanager
@@ -40,27 +49,32 @@ class Meter:
 
     def read(self, step: int) -> np.ndarray:
         """Shows the steps since the last reading. Returns their losses' sum and number."""
-        total, count = totals = self._step.collect()
-        before, self._busy = self._busy, self._step.seconds + self._seconds["input"]
-        loss, pace = total / max(count, 1), count / (self._busy - before)
-        scalars = {"loss": loss, f"{self._unit}_per_second": pace}
+        totals = self._step.collect()
+        others = {each: each.collect() for each in self._all if each is not self._step}
+        rows, self._rows = self._step.rows - self._rows, self._step.rows
+        items = rows if self._unit == "rows" else totals[1]
+        stepping = sum(each.seconds for each in self._all) - self._earlier_seconds
+        before, self._busy = self._busy, stepping + self._seconds["input"]
+        loss, throughput = totals[0] / max(totals[1], 1), items / max(self._busy - before, 1e-9)
+        scalars = {"loss": loss} if totals[1] else {}
+        scalars |= {f"loss/{each.model.name}": t[0] / t[1] for each, t in others.items() if t[1]}
         if step == self._steps.start + 1:  # That one compiled the graph: leave it out.
-            self._first_step, self._seconds["input"] = self._step.seconds, 0.0
-            self._busy = self._step.seconds
-            scalars = {"loss": loss}
+            self._first_step = self._busy = stepping
+            self._seconds["input"] = 0.0
         else:
-            self._items += count
+            scalars[f"{self._unit}_per_second"] = throughput
+            self._items += items
         with self.timing("saving"):
             scalars["learning_rate"] = self._step.learning_rate
             self._summaries.scalars("train", step, scalars)
-        self._progress.update(step, loss, pace)
+        self._progress.update(step, loss, throughput)
         if not self._proved and step >= min(self._steps.start + 1 + PROOF_STEPS, self._steps.stop):
             self._prove()
         self._read_at = time.monotonic()
         return totals
 
     def timings(self) -> dict[str, float]:
-        """For this process's steps. The pace leaves out the first step, evaluation and saving."""
+        """For this process. The throughput leaves out the first step, evaluation and saving."""
         busy = max(self._busy - self._first_step, 1e-9)
         seconds = time.monotonic() - self._started
         return {
@@ -82,10 +96,15 @@ class Meter:
             f"{_short(self._step.device)}{' and its mirrors' if len(copies) > 1 else ''}; "
             f"{waiting:.0%} of the time spent waiting for input."
         )
+        if any(each.gradients.draws_freely for each in self._all):
+            console.warn(
+                "the loss draws from tf.random, so a resumed run will not repeat an unbroken one. "
+                "With common.nn's normal_noise and Dropout, it does."
+            )
         if waiting > STARVED:
             console.warn(
-                "the device is starved of input. Move work out of the batch function, to before "
-                "training or into the model, or give this job more cores."
+                "the device is starved of input. Move work out of the batch function or pipeline, "
+                "to before training or into the model, or give this job more cores."
             )
 
     def close(self) -> None:

@@ -1,135 +1,183 @@
-"""A recipe's `main`: from the command line to one call of `mode(settings, hardware, run)`."""
+"""A recipe's two ways in, from a shell and from Python, to `mode(settings, hardware, run)`."""
 
 import contextlib
-import dataclasses
 import os
+import signal
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from common import devices
-from common.base import command, console, errors, flags
-from common.base.backend import tf
+from common.base import command, console, errors, flags, scheduler
+from common.base.backend import keras, tf
 from common.base.errors import UserError
+from common.base.flags import Value, Values
 from common.base.settings.run import RunSettings
-from common.training import signals
+from common.hardware import connect as connecting
+from common.hardware.hardware import Hardware
+from common.training import flag_sources, results, signals, source
+from common.training.flag_sources import overlay
 from common.training.folder import RunFolder
 from common.training.run import Run
 
 S = TypeVar("S", bound=RunSettings)
-Values = Mapping[str, Any]
 
 
-def main(
-    cls: type[S],
-    modes: Mapping[str, Callable[[S, Any, Run], None]],
-    presets: Mapping[str, Values] | None = None,
-    connect: Callable[[S], Any] = devices.connect,
-) -> None:
-    """Runs the function that --mode names. `connect` turns the device flags into its hardware."""
-    console.tolerate_any_text()
-    with errors.reported(), contextlib.ExitStack() as stack:
-        presets = presets or {}
-        given = flags.parse(cls, sys.argv, _about(modes, presets))
-        if preset := given.get("preset"):
-            _check_choice("preset", preset, presets)
-            given = _overlay(presets[preset], given)
-        given["model_dir"] = os.path.expanduser(given.get("model_dir") or f"runs/{command.name()}")
-        settings = cls(**_overlay({}, given))
-        _check(settings, modes)
+class Recipe(Generic[S]):
+    """A recipe's flags and modes. --mode names the function that is called.
 
-        folder = RunFolder(Path(settings.model_dir), command.name())
-        if settings.mode == "train":
-            signals.survive_suspension_warnings()
-            hardware = connect(settings)
-            folder = stack.enter_context(folder.opened_for_training(hardware.hosts, settings.clean))
-        else:
+    `name` is that of its run folders; by default it is the name of the recipe's file. `connect`
+    turns the device flags into the modes' `hardware`, which for the Estimator is of its own kind.
+    """
+
+    def __init__(
+        self,
+        settings: type[S],
+        modes: Mapping[str, Callable[[S, Any, Run], object]],
+        presets: Mapping[str, Values] | None = None,
+        *,
+        connect: Callable[[S], Any] = connecting.connect,
+        name: str = "",
+    ):
+        module = sys._getframe(1).f_globals
+        self.name = name or Path(module.get("__file__", "notebook")).stem
+        self.about = module.get("__doc__") or ""
+        self.settings, self.modes, self.presets = settings, modes, presets or {}
+        self._connect = connect
+
+    def main(self) -> None:
+        """Runs the command line. A mistake of the user's ends it with a message."""
+        console.tolerate_any_text()
+        with errors.reported():
+            given = flags.parse(self.settings, sys.argv, self._help())
+            if given.get("mode", "train") == "train":
+                signals.survive_suspension_warnings()
+            self._run(given)
+
+    def run(self, **keywords: object) -> Any:
+        """Runs a mode with these flags, and returns its result: for training, `results.json`.
+
+        A mistake raises `UserError`. An interrupt saves, then raises `KeyboardInterrupt`.
+        """
+        with command.called_with(keywords):
+            try:
+                return self._run(flags.from_keywords(self.settings, keywords))
+            except OSError as error:
+                raise UserError(errors.describe(error)) from error
+            except SystemExit as stop:
+                if stop.code == 128 + signal.SIGINT:
+                    raise KeyboardInterrupt from None
+                raise
+
+    def _help(self) -> str:
+        lines = [self.about, f"Modes: {', '.join(self.modes)}."]
+        for name, values in self.presets.items():
+            spelled = " ".join(f"--{flag}={value}" for flag, value in values.items())
+            lines.append(f"--preset={name} is {spelled}")
+        return "\n".join(lines)
+
+    def _run(self, given: Values) -> object:
+        given = self._completed(given)
+        settings = self._settings_from(overlay({}, given))
+        self._check(settings)
+        folder = RunFolder(Path(settings.model_dir), self.name)
+        training = settings.mode == "train"
+        if not training:
             folder.require_trained()
-            hardware = connect(settings)
-        if folder.is_trained() and not settings.clean:
-            settings = _with_saved(cls, given, folder)
+        hardware = self._connect(settings)
+        with _closing(hardware), contextlib.ExitStack() as stack:
+            hosts, origin = hardware.hosts, None
+            if training:
+                first = {"clean": settings.clean, "init_from": bool(settings.init_from)}
+                flag_sources.require_agreement(hosts, first)
+                folder = stack.enter_context(folder.opened_for_training(hosts, settings.clean))
+            if folder.is_trained() and not settings.clean:
+                given = flag_sources.with_saved(self.settings, given, folder)
+            elif settings.init_from:
+                path = Path(settings.init_from).expanduser()
+                origin = stack.enter_context(source.opened(path, self.name, hosts))
+                given = flag_sources.with_inherited(self.settings, given, origin)
+            settings = self._settings_from(overlay({}, given))
+            flag_sources.require_agreement(hosts, flag_sources.shared_by_hosts(settings))
+            return self._call(settings, hardware, Run(settings, folder, hardware, origin))
 
-        run = Run(settings, folder, hardware)
+    def _call(self, settings: S, hardware: Hardware, run: Run) -> object:
+        keras.utils.set_random_seed(settings.seed)
         try:
-            modes[settings.mode](settings, hardware, run)
-            if settings.mode == "train" and settings.export_dir and hardware.hosts.is_chief:
-                modes["export"](settings, hardware, run)
-        except SystemExit:  # A signal, which all hosts have agreed to stop on.
-            hardware.close()
-            raise
-        except tf.errors.ResourceExhaustedError as error:
-            raise UserError(_out_of_room(settings, error.message)) from None
+            with run.guarding():
+                result = self.modes[settings.mode](settings, hardware, run)
+            if settings.mode != "train":
+                return result
+            if settings.export_dir and hardware.hosts.is_chief:
+                self.modes["export"](settings, hardware, run)
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            raise UserError(_out_of_room(settings, str(error))) from None
         except tf.errors.OpError:
             hardware.check_connections()
             raise
+        return results.read(run.folder) if (run.folder.path / results.FILE).exists() else result
+
+    def _settings_from(self, values: Values) -> S:
+        return self.settings(**values)  # type: ignore[arg-type]
+
+    def _completed(self, given: Values) -> dict[str, Value]:
+        given = dict(given)
+        if preset := given.get("preset"):
+            _check_choice("preset", str(preset), self.presets)
+            given = overlay(self.presets[str(preset)], given)
+        if given.get("clean") and scheduler.was_restarted(os.environ):
+            console.say("The scheduler has restarted this job, so it resumes in spite of --clean.")
+            given["clean"] = False
+        folder = str(given.get("model_dir") or f"runs/{self.name}")
+        return given | {"model_dir": os.path.expanduser(folder)}
+
+    def _check(self, settings: S) -> None:
+        """Refuses what can be refused before any work."""
+        mode = settings.mode
+        _check_choice("mode", mode, self.modes)
+        if settings.clean and mode != "train":
+            raise UserError(f"--clean starts training over. Leave it out of --mode={mode}.")
+        if settings.export_dir and "export" not in self.modes:
+            raise UserError("This recipe has no export. Leave out --export_dir.")
+        if settings.init_from:
+            source.check_paths(Path(settings.init_from).expanduser(), Path(settings.model_dir))
+        for name in ("data", "eval_data"):
+            value = getattr(settings, name)
+            is_path = name == "eval_data" or not (value == "builtin" or value.startswith("tfds:"))
+            if value and is_path and not Path(value).expanduser().exists():
+                raise UserError(f"--{name}={value} does not exist. Check the path.")
+
+
+@contextlib.contextmanager
+def _closing(hardware: Hardware) -> Iterator[None]:
+    try:
+        yield
+    except SystemExit:  # A signal, which all hosts have agreed to stop on.
         hardware.close()
+        raise
+    except BaseException:
+        if hardware.hosts.count == 1:  # Of several, the others may never come to take leave.
+            hardware.close()
+        raise
+    hardware.close()
 
 
-def _about(modes: Values, presets: Mapping[str, Values]) -> str:
-    lines = [sys.modules["__main__"].__doc__ or "", f"Modes: {', '.join(modes)}."]
-    for name, values in presets.items():
-        lines.append(f"--preset={name} is " + " ".join(f"--{k}={v}" for k, v in values.items()))
-    return "\n".join(lines)
-
-
-def _overlay(below: Values, above: Values) -> dict[str, Any]:
-    """`above` wins. Naming one limit on the length of training lifts the other."""
-    limits = {"train_steps": 0, "train_epochs": 0.0}
-    return {**below, **(limits if limits.keys() & above.keys() else {}), **above}
-
-
-def _check_choice(name: str, value: str, choices: Values) -> None:
+def _check_choice(name: str, value: str, choices: Mapping[str, object]) -> None:
     if value not in choices:
         raise UserError(f"--{name}={value} is unknown. This recipe has: {', '.join(choices)}.")
 
 
-def _check(settings: RunSettings, modes: Values) -> None:
-    """Refuses what can be refused before any work."""
-    _check_choice("mode", settings.mode, modes)
-    if settings.clean and settings.mode != "train":
-        raise UserError(f"--clean starts training over. Leave it out of --mode={settings.mode}.")
-    if settings.export_dir and "export" not in modes:
-        raise UserError("This recipe has no export. Leave out --export_dir.")
-    for name in ("data", "eval_data"):
-        value = getattr(settings, name)
-        is_path = name == "eval_data" or not (value == "builtin" or value.startswith("tfds:"))
-        if value and is_path and not Path(value).expanduser().exists():
-            raise UserError(f"--{name}={value} does not exist. Check the path.")
-
-
-def _with_saved(cls: type[S], given: Values, folder: RunFolder) -> S:
-    """Fills in from the run folder whatever the command line leaves out."""
-    specs = flags.specs(cls)
-    saved = {name: value for name, value in folder.read_record().settings.items() if name in specs}
-    training = given.get("mode", "train") == "train"
-    # Outside training, the seed and the batch size are free: they shape no weights.
-    exempt = () if training else flags.specs(RunSettings)
-    changes = [
-        f"--{name}={saved[name]}, not {value}"
-        for name, value in given.items()
-        if specs[name].fixed and name not in exempt and saved.get(name, value) != value
-    ]
-    if changes:
-        raise UserError(
-            f"{folder.path} was trained with {'; '.join(changes)}.\n"
-            "Leave that flag out, choose another --model_dir, or start over with --clean."
-        )
-    if training:
-        del saved["data"]  # Unset means the standard set. `Run.start` compares the contents.
-    elif "data" in given:
-        del saved["eval_data"]
-    elif given["mode"] == "predict":
-        del saved["data"]
-    return dataclasses.replace(cls(), **_overlay(saved, given))
-
-
 def _out_of_room(settings: RunSettings, message: str) -> str:
     if "No space left" in message or "quota" in message:
-        return f"The disk is full. Free some space for {settings.model_dir}, then run this again."
+        return (
+            f"The disk is full. Free some space for {settings.model_dir}, "
+            f"then go on with: {command.to_resume()}"
+        )
     sizes = ("batch_size", "seq_length", "max_length", "rnn_units", "num_layers", "hidden_units")
     now = " ".join(f"--{n}={getattr(settings, n)}" for n in sizes if hasattr(settings, n))
     return (
-        f"The device ran out of memory. Lower one of {now}\n"
-        "On a GPU, --mixed_precision or more --gpus help too."
+        "The device ran out of memory. --accumulate computes each batch in parts, to the same "
+        f"result: {command.to_resume(accumulate=2 * settings.accumulate)}\n"
+        "On a GPU, --mixed_precision or more --gpus help too. "
+        f"Or train a new run in another --model_dir. Lower one of {now} for it."
     )

@@ -1,131 +1,230 @@
 """A recipe's view of its run. In training it calls `start`, `batches`, `report` and `finish`."""
 
-import json
+import contextlib
 import math
-import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
+from pathlib import Path
+from typing import TypeVar, overload
 
 import numpy as np
 
-from common.base import atomic, command, console, flags
-from common.base.backend import keras
+from common.base import console
+from common.base.backend import Nest, keras, tf
 from common.base.errors import UserError
-from common.base.settings.devices import DeviceSettings
 from common.base.settings.run import RunSettings
 from common.data.splits import Splits
-from common.hardware.saver import Saver
-from common.hardware.step import Placed, TrainStep
-from common.training.folder import Record, RunFolder
-from common.training.loop import Loop, Metrics
+from common.hardware.hardware import Hardware
+from common.hardware.shards import Placed
+from common.hardware.step import TrainStep
+from common.training import results, source
+from common.training.checkpoints import Metrics
+from common.training.folder import RunFolder
+from common.training.loop import Loop
+from common.training.manifest import Manifest, data_flag, read_asset, require_same_data
+from common.training.pipeline import Pipeline
+from common.training.results import Scores, to_json
 from common.training.summaries import Summaries
+from common.training.variables import Variables, restore_model
+
+__all__ = ["Run", "to_json"]
 
 T = TypeVar("T")
 
 
 class Run:
-    def __init__(self, settings: RunSettings, folder: RunFolder, hardware: Any):
-        self.settings, self.folder, self._hardware = settings, folder, hardware
+    def __init__(
+        self,
+        settings: RunSettings,
+        folder: RunFolder,
+        hardware: Hardware,
+        source: RunFolder | None = None,  # That of --init_from, while the run is new.
+    ):
+        self.settings, self.folder, self.source, self._hardware = settings, folder, source, hardware
         self._summaries = Summaries(folder.events)
-        self._new_assets: dict[str, bytes] | None = None  # Of a new run, until it begins.
-        self._loop: Loop
+        self._variables = Variables()
+        self._manifest: Manifest | None = None
+        self._loops: list[Loop] = []
+        self._total_steps = self._best_step = 0
+        self._batches: Callable[[], Generator[Placed, None, None] | None] = lambda: None
+        self._failure: Exception | None = None  # Of the save on a `break`, which cannot raise.
+        self._assets_grew = self._is_finished = False
 
-    def start(self, data: Splits[Any]) -> None:
-        """Checks that a run being resumed used this data. Nothing is written before `begin`."""
-        resuming = self.folder.is_trained() and not self.settings.clean
-        if resuming:
-            self._require_same(data)
-        settings = self._saved_settings(data)
-        self._require_agreement(f"{data.fingerprint} {settings['seed']} {settings['batch_size']}")
-        assets = self.folder.read_record().assets if resuming else []
-        self._record = Record(self.folder.recipe, settings, data.name, data.fingerprint, assets)
-        self._new_assets = None if resuming else {}
+    def start(self, data: Splits[T]) -> None:
+        """Names the run's data, so that a resume on other data is refused, and seeds all draws."""
+        self._manifest = Manifest(self.settings, self.folder, self._hardware.hosts, data)
         keras.utils.set_random_seed(self.settings.seed)
 
-    def begin(self) -> None:
-        """Writes the run folder. `batches` calls this, so no mistake before it costs an old run."""
-        if self._new_assets is not None:
-            self.folder.clear()
-            self._record.assets = list(self._new_assets)
-        self.folder.write_record(self._record)
-        for name, content in (self._new_assets or {}).items():
-            atomic.write(self.folder.asset_path(name), content)
-        self._new_assets = None
+    @property
+    def manifest(self) -> Manifest:
+        """For a recipe that never calls `start`, the name of --data stands for its contents."""
+        if not self._manifest:
+            data = Splits(Path(self.settings.data).name, "", "")
+            self._manifest = Manifest(self.settings, self.folder, self._hardware.hosts, data)
+        return self._manifest
 
-    def test_split(self, load: Callable[[Any], Splits[T]]) -> T:
+    def test_split(self, load: Callable[..., Splits[T]]) -> T:
         """The test split of --data, or else of the very data that the run was trained on."""
         data = load(self.settings)
-        if data.flag == self.folder.read_record().settings["data"]:
-            self._require_same(data)
+        if data_flag(data, self.settings.data) == self.folder.read_record().settings["data"]:
+            require_same_data(self.folder, data, self.settings.data)
         return data.test
 
-    def _require_same(self, data: Splits[Any]) -> None:
-        record = self.folder.read_record()
-        if record.fingerprint != data.fingerprint:
-            now = "that data has changed" if record.data == data.name else f"this is {data.name}"
-            flag = f"--data={record.settings['data']}" if record.settings["data"] else "that data"
-            raise UserError(
-                f"{self.folder.path} was trained on {record.data}, but {now}.\n"
-                f"Give it {flag} as it was, choose another --model_dir, or train with --clean."
-            )
+    @overload
+    def asset(
+        self,
+        name: str,
+        make: Callable[[], bytes] | None = None,
+        *,
+        extend: Callable[[bytes], bytes] | None = None,
+    ) -> bytes: ...
 
-    def _saved_settings(self, data: Splits[Any]) -> dict[str, Any]:
-        specs, local = flags.specs(type(self.settings)), flags.specs(DeviceSettings)
-        saved = {
-            n: getattr(self.settings, n) for n, s in specs.items() if s.saved and n not in local
-        }
-        for name in ("eval_data", "data_dir"):
-            saved[name] = saved[name] and os.path.abspath(os.path.expanduser(saved[name]))
-        return {**saved, "data": data.flag}
+    @overload
+    def asset(
+        self,
+        name: str,
+        make: Callable[[], bytes] | None = None,
+        *,
+        parse: Callable[[bytes], T],
+        extend: Callable[[bytes], bytes] | None = None,
+    ) -> T: ...
 
-    def _require_agreement(self, terms: str) -> None:
-        hosts = self._hardware.hosts
-        if any(hosts.gather(hosts.from_chief(terms.encode()) != terms.encode())):
-            raise UserError("The hosts differ in data or flags. Give them all the same.")
+    def asset(
+        self,
+        name: str,
+        make: Callable[[], bytes] | None = None,
+        *,
+        parse: Callable[[bytes], object] = bytes,
+        extend: Callable[[bytes], bytes] | None = None,
+    ) -> object:
+        """A file that belongs with the weights, such as a vocabulary, after `parse`.
 
-    def asset(self, name: str, make: Callable[[], bytes] | None = None) -> bytes:
-        """A file that belongs with the weights, such as a vocabulary. A new run calls `make`."""
-        if make and self._new_assets is not None:
-            hosts = self._hardware.hosts
-            self._new_assets[name] = hosts.from_chief(make() if hosts.is_chief else b"")
-            return self._new_assets[name]
-        path = self.folder.asset_path(name)
-        if not path.exists():
-            raise UserError(f"{path} is missing. Copy the whole run folder, or train with --clean.")
-        return path.read_bytes()
+        A new run calls `make`. With --init_from it takes the source's file, and `extend` may add
+        to its end: weights then grow to match, and keep their values for the entries of old.
+        """
+        training = self.settings.mode == "train"
+        if self._manifest and (made := self._manifest.new_asset(name)) is not None:
+            return parse(made)
+        if not (make and training and self.manifest.is_new):
+            return read_asset(self.folder, name, parse, make if training else None)
+        if self.source and name in self.source.any_record().assets:
+            read_asset(self.source, name, parse)
+            old = read_asset(self.source, name, bytes)
+            new = self.manifest.add_asset(name, lambda: extend(old) if extend else old)
+            self._assets_grew |= new != old
+        return parse(self.manifest.add_asset(name, make))
 
-    def restore(self, model: keras.Model) -> int:
+    def restore(self, model: keras.Model, *others: keras.Model) -> int:
         """Loads the weights that did best in validation, or the --checkpoint. Returns the step."""
         checkpoint = self.folder.checkpoints.chosen(best=self.settings.checkpoint == "best")
-        Saver({"model": model.variables}).restore(checkpoint.values)
+        for each in (model, *others):
+            restore_model(each, checkpoint)
         return checkpoint.progress["step"]
 
     def batches(
         self,
-        batch_at: Callable[[int], Any],
+        batch_at: Callable[[int], Nest] | tf.data.Dataset,
         step: TrainStep,
-        total_steps: int,
+        total_steps: int | None = None,
         *,
         unit: str = "rows",
         evaluate_every: int = 0,
         until: Callable[[Metrics], bool] | None = None,
     ) -> Iterator[Placed]:
-        """Yields what is left of the batches. Call `step` on each.
+        """Yields what is left of the batches. Call `step`, and any other steps, on each.
 
-        Between steps this resumes, reports, saves, and stops on a signal. `batch_at(i)` returns
-        NumPy arrays, [rows, ...], and must depend on `i` and the seed alone. Evaluation is due
-        ten times a run unless `evaluate_every` says otherwise, and `until(validation)` can end
-        training early, which `break` cannot. Afterwards the model holds its best weights.
+        Between steps this resumes, reports, saves, and stops on a signal. A batch is arrays of
+        [rows, ...], from a `tf.data.Dataset`, or from a function of the step and the seed alone.
+        Evaluation is due ten times a run unless `evaluate_every` says otherwise. A `break` ends
+        training early, and so does `until(validation)`. Afterwards the models hold their best
+        weights.
         """
-        self.begin()
-        self._loop = Loop(self.settings, self.folder, step, self._summaries)
-        size = sum(math.prod(weight.shape) for weight in step.model.trainable_variables)
-        console.say(f"Training {size:,} weights for {total_steps:,} steps in {self.folder.path}.")
+        self._end_loop()
+        total = self._steps_for(batch_at) if total_steps is None else total_steps
+        if self._loops and total <= self._total_steps:
+            raise ValueError(
+                "A second `run.batches` counts on from the first, so its `total_steps` must be "
+                f"above {self._total_steps}. For epochs, give one call the steps of them all."
+            )
+        self._total_steps = total
+        feed = Pipeline(batch_at) if isinstance(batch_at, tf.data.Dataset) else batch_at
+        if not callable(feed):
+            raise TypeError("`run.batches` takes a tf.data.Dataset, or a function of the step.")
+        every = evaluate_every or max(math.ceil(total / 10), 20)
+        batches = self._train(step, lambda loop: loop.batches(feed, total, every, unit, until))
+        self._batches = weakref.ref(batches)  # Weak, so that a `break` closes it at once.
+        return batches
+
+    def _steps_for(self, batches: Callable[[int], Nest] | tf.data.Dataset) -> int:
+        per_epoch = int(batches.cardinality()) if isinstance(batches, tf.data.Dataset) else -1
+        if per_epoch < 0 and not self.settings.train_steps:
+            raise UserError("The length of an epoch is unknown here. Set --train_steps.")
+        if per_epoch < 0:
+            return self.settings.train_steps
+        return self.settings.total_steps(max(per_epoch, 1))
+
+    def _train(
+        self, step: TrainStep, batches_of: Callable[[Loop], Iterator[Placed]]
+    ) -> Generator[Placed, None, None]:
+        if self._loops and not self._loop.finished:  # It stopped at --max_minutes.
+            return
+        loop = self._open_loop(step)
+        self._hardware.listeners.append(self._variables.add)
+        try:
+            yield from batches_of(loop)
+        except GeneratorExit:
+            if loop.finished:
+                self._restore_best()
+        except Exception as error:
+            if not loop.was_left:
+                raise
+            self._failure = error
+        else:
+            self._restore_best()
+        finally:
+            self._hardware.listeners.remove(self._variables.add)
+
+    def _open_loop(self, step: TrainStep) -> Loop:
+        settings, variables = self.settings, self._variables
+        for each in (step, *self._hardware.steps):
+            variables.add(each)
+        if self.source and self.manifest.is_new:
+            best = settings.checkpoint == "best"
+            source.load_weights(self.source, variables.models, best, self._assets_grew)
+        self.manifest.write()
+        loop = Loop(settings, self.folder, step, self._summaries, variables, len(self._loops))
+        self._loops.append(loop)
+        weights = {id(w): w for each in variables.steps for w in each.model.trainable_variables}
+        size = sum(math.prod(weight.shape) for weight in weights.values())
+        steps = console.count(self._total_steps, "step")
+        console.say(f"Training {size:,} weights for {steps} in {self.folder.path}.")
         flagfile = (self.folder.path / "flags.txt").read_text(errors="replace")
-        self._summaries.text("train", self._loop.state.step, "settings", flagfile)
-        every = evaluate_every or max(math.ceil(total_steps / 10), 20)
-        yield from self._loop.batches(batch_at, total_steps, every, unit, until)
-        self._best_step = self.restore(step.model)
+        self._summaries.text("train", loop.state.step, "settings", flagfile)
+        return loop
+
+    def _restore_best(self) -> None:
+        if self.folder.checkpoints.paths():
+            checkpoint = self.folder.checkpoints.chosen(best=self.settings.checkpoint == "best")
+            self._variables.load_weights(checkpoint.values)
+            self._best_step = checkpoint.progress["step"]
+
+    def _end_loop(self) -> None:
+        if batches := self._batches():
+            batches.close()
+        if self._failure:
+            failure, self._failure = self._failure, None
+            raise failure from None
+
+    @property
+    def _loop(self) -> Loop:
+        if not self._loops:
+            raise ValueError("Training has not begun. Loop over `run.batches` first.")
+        return self._loops[-1]
+
+    @property
+    def step(self) -> int:
+        """The number of the batch in hand, from 1, over all the processes that the run has had."""
+        return self._loop.state.step
 
     @property
     def evaluation_due(self) -> bool:
@@ -133,70 +232,70 @@ class Run:
 
     def report(
         self,
-        validation: Metrics,
+        validation: Mapping[str, float],
         *,
         sample: str = "",
         images: Mapping[str, np.ndarray] | None = None,
         pr_curve: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
-        """Records an evaluation. Its "loss" decides which checkpoint is the best."""
-        step = self._loop.state.step
-        validation = {name: float(v) for name, v in validation.items() if v is not None}
-        self._loop.record_validation(validation)
-        words = "  ".join(f"{name} {value:.4f}" for name, value in validation.items())
-        console.say(f"step {step}  validation  {words}")
-        self._summaries.scalars("validation", step, validation)
+        """Records an evaluation. Its "loss", if any, decides which checkpoint is the best."""
+        scores = {name: float(value) for name, value in validation.items() if value is not None}
+        self._loop.record_validation(scores)
+        if scores:
+            words = "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
+            console.say(f"step {self.step}  validation  {words}")
+        self._summaries.scalars("validation", self.step, scores)
         if sample:
-            self._summaries.text("validation", step, "sample", sample)
+            self._summaries.text("validation", self.step, "sample", sample)
         for name, pixels in (images or {}).items():
-            self._summaries.image("validation", step, name, pixels)
+            self._summaries.image("validation", self.step, name, pixels)
         if pr_curve:
-            self._summaries.pr_curve("validation", step, *pr_curve)
+            self._summaries.pr_curve("validation", self.step, *pr_curve)
 
     def finish(
-        self, validation: Mapping[str, Any], test: Mapping[str, Any], sample: str, then: str
+        self,
+        validation: Scores | None = None,
+        test: Scores | None = None,
+        sample: str = "",
+        then: str = "",
     ) -> None:
-        """Writes results.json, and shows the scores, a sample and the flag to try next."""
-        loop = self._loop
-        total, count = loop.state.train_totals
+        """Writes results.json, and shows the scores, a sample and the flags to try next."""
+        self._end_loop()
+        loop, state = self._loop, self._loop.state
+        total, count = state.train_totals
         self._summaries.flush()
-        progress = {
-            "step": loop.state.step,
+        if validation is None:  # As it was reported for the weights that are used.
+            best = self.settings.checkpoint == "best"
+            saved = self.folder.checkpoints.paths() and self.folder.checkpoints.chosen(best)
+            validation = saved.progress["validation"] if saved else None
+        outcome = {
+            "step": state.step,
             "best_step": self._best_step,
             "finished": loop.finished,
-            "train": {"loss": total / count if count else loop.state.train_loss},
+            "train": {"loss": total / count if count else state.train_loss},
             "timings": loop.timings,
+            "validation": validation or {},
+            "test": test or {},
         }
-        self.conclude({**progress, "validation": validation, "test": test}, sample, then)
+        results.write(self.folder, outcome, self._hardware.names)
+        if self._hardware.hosts.is_chief:
+            results.show(self.folder, sample, then)
+        self._is_finished = True
 
-    def conclude(self, results: Mapping[str, Any], sample: str, then: str) -> None:
-        """`finish`, for a recipe whose loop is not `batches`."""
-        if not self._hardware.hosts.is_chief:
-            return
-        data = self.folder.read_record().data
-        results = {**results, "data": data, "devices": self._hardware.names}
-        atomic.write(self.folder.path / "results.json", to_json(results, indent=2) + "\n")
-        print(f"\nStep {results['best_step']} of {results['step']}, on {data}")
-        scores = {split: _numbers(results[split]) for split in ("validation", "test")}
-        print(f"  {'':24}{'validation':>12}{'test':>12}")
-        for name in scores["validation"] | scores["test"]:
-            cells = (f"{s[name]:12.4f}" if name in s else " " * 12 for s in scores.values())
-            print(f"  {name:24}{''.join(cells)}")
-        print(f"\n{console.printable(sample)}\n" if sample else "", flush=True)
-        if 2 * results["best_step"] < results["step"]:
-            console.say(
-                "The later steps did no better on new data, so these earlier weights are used.\n"
-                "For those that know the training data best, pass --checkpoint=last."
-            )
-        elsewhere = self.settings.model_dir != f"runs/{self.folder.recipe}"
-        where = [f"--model_dir={self.settings.model_dir}"] if elsewhere else []
-        console.say(f"Try next: {command.with_flags(*then.split(), *where)}")
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON, with NumPy's numbers as plain ones."""
-    return json.dumps(value, indent=indent, default=lambda number: number.item())
-
-
-def _numbers(metrics: Mapping[str, Any]) -> Metrics:
-    return {name: float(v) for name, v in metrics.items() if isinstance(v, float | np.floating)}
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Around a mode: finishes a run that it leaves open, and lets go of the files."""
+        try:
+            yield
+            self._end_loop()
+            if self._loops and not self._is_finished:
+                self.finish()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._end_loop()
+            if self._loops and self._loop.unsure and not self._is_finished:
+                self._loop.unsure.unlink(missing_ok=True)  # It may be of half a step.
+            raise
+        finally:
+            with contextlib.suppress(tf.errors.OpError):  # A full disk has been reported.
+                self._summaries.close()

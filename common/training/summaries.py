@@ -4,7 +4,6 @@ import contextlib
 import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tensorboard.plugins.pr_curve import metadata as pr_curve
@@ -18,7 +17,7 @@ class Summaries:
 
     def __init__(self, folder: Path):
         self._folder = folder
-        self._writers: dict[str, Any] = {}
+        self._writers: dict[str, tf.summary.SummaryWriter] = {}
 
     @contextlib.contextmanager
     def _writing(self, split: str, step: int) -> Iterator[None]:
@@ -57,3 +56,7 @@ class Summaries:
     def flush(self) -> None:
         for writer in self._writers.values():
             writer.flush()
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.popitem()[1].close()

@@ -50,10 +50,10 @@ def test_a_folder_that_is_no_run_is_left_alone(recipe, tmp_path, name, flags):
 
 
 def test_a_newer_format_is_refused(shakespeare, folder):
-    (folder / "run.json").write_text('{"format": 2, "anything": "else"}')
+    (folder / "run.json").write_text('{"format": 3, "anything": "else"}')
     before = contents(folder)
     for flag in ("--mode=sample", "--clean"):
-        assert "has format 2" in shakespeare(flag, status=1).err
+        assert "has format 3" in shakespeare(flag, status=1).err
     assert contents(folder) == before
 
 

@@ -1,0 +1,45 @@
+"""Telling that training has diverged, and which checkpoints it has left sound."""
+
+import math
+
+from common.base import command
+from common.base.errors import UserError
+from common.training.checkpoints import Checkpoints, State
+
+BLOWN_UP = 1e6  # Times the first loss.
+
+
+class Watch:
+    """Reads the mean loss of each stretch of steps. A step's loss judges the weights before it."""
+
+    def __init__(self, state: State):
+        self._state = state
+        self._last_was_sound = False
+        # A run of format 1 has no record of this, and its checkpoints are taken on trust.
+        if state.first_loss is None:
+            state.sound_step = state.step
+
+    def has_diverged(self, loss: float, step: int) -> bool:
+        state = self._state
+        if not math.isfinite(loss):
+            return True
+        if state.first_loss is None:
+            state.first_loss = loss
+        scale = max(abs(state.first_loss), 1.0)
+        self._last_was_sound = loss <= state.first_loss + scale
+        if self._last_was_sound:
+            state.sound_step = step - 1
+        return loss > BLOWN_UP * scale
+
+    def go_back(
+        self, checkpoints: Checkpoints, step: int, rate: float, usual_rate: float
+    ) -> UserError:
+        """Sets aside the checkpoints that are ruined already, and says how to go on."""
+        # A NaN out of the blue casts no doubt on the checkpoint just before it.
+        kept = checkpoints.set_aside_after(self._state.sound_step + self._last_was_sound)
+        way = f"go back to step {kept}, the last sound one" if kept else "start from the beginning"
+        lower = float(f"{min(rate / 10, usual_rate):.3g}")
+        return UserError(
+            f"Training diverged by step {step}: the loss or the weights were huge, or not finite.\n"
+            f"To {way}, at a lower rate: {command.to_resume(learning_rate=lower)}"
+        )

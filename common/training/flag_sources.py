@@ -1,0 +1,88 @@
+"""Where a flag's value comes from: the command, its preset, the run folder or --init_from."""
+
+import json
+import os
+from collections.abc import Mapping
+
+from common.base import flags
+from common.base.errors import UserError
+from common.base.flags import Value, Values
+from common.base.settings.devices import DeviceSettings
+from common.base.settings.run import RunSettings
+from common.hardware.hosts import Hosts
+from common.training.folder import RunFolder
+
+_PATHS = ("data", "eval_data", "data_dir", "init_from")  # These may differ from host to host.
+_SHAPE_THE_STEP = ("accumulate", "mixed_precision", "clean")  # These are not saved, yet may not.
+
+
+def overlay(below: Values, above: Values) -> dict[str, Value]:
+    """`above` wins. Naming one limit on the length of training lifts the other."""
+    limits = {"train_steps": 0, "train_epochs": 0.0}
+    return {**below, **(limits if limits.keys() & above.keys() else {}), **above}
+
+
+def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict[str, Value]:
+    """Fills in from the run folder whatever the command leaves out."""
+    saved = _recorded(cls, folder.read_record().settings)
+    training = given.get("mode", "train") == "train"
+    # Outside training, the seed and the batch size are free: they shape no weights.
+    exempt = () if training else flags.specs(RunSettings)
+    if changes := _changes(cls, saved, {n: v for n, v in given.items() if n not in exempt}):
+        raise UserError(
+            f"{folder.path} was trained with {changes}.\n"
+            "Leave that flag out to go on with it, or choose another --model_dir for a new run."
+        )
+    if training:
+        del saved["data"]  # Unset means the standard set. `Run.start` compares the contents.
+    elif "data" in given:
+        del saved["eval_data"]
+    elif given["mode"] == "predict":
+        del saved["data"]
+    return overlay(saved, given)
+
+
+def with_inherited(cls: type[RunSettings], given: Values, source: RunFolder) -> dict[str, Value]:
+    """Fills in the flags that the recipe adds to those of every recipe: they are the model's."""
+    specs, general = flags.specs(cls), flags.specs(RunSettings)
+    saved = _recorded(cls, source.any_record().settings)
+    inherited = {n: v for n, v in saved.items() if n not in general and specs[n].inherited}
+    if changes := _changes(cls, inherited, given):
+        raise UserError(
+            f"--init_from={source.path} was trained with {changes}.\n"
+            "Leave that flag out: the new run has that run's model."
+        )
+    return overlay(inherited, given)
+
+
+def _recorded(cls: type[RunSettings], recorded: Values) -> dict[str, Value]:
+    specs = flags.specs(cls)
+    former = {name: spec.formerly for name, spec in specs.items() if spec.formerly is not None}
+    return former | {name: value for name, value in recorded.items() if name in specs}
+
+
+def _changes(cls: type[RunSettings], saved: Values, given: Values) -> str:
+    def differs(name: str) -> bool:
+        if name == "init_from" and saved[name] and given[name]:
+            return os.path.abspath(str(saved[name])) != os.path.abspath(str(given[name]))
+        return saved[name] != given[name]
+
+    specs = flags.specs(cls)
+    changed = [name for name in given if specs[name].fixed and name in saved and differs(name)]
+    return "; ".join(f"--{name}={saved[name]}, not {given[name]}" for name in changed)
+
+
+def require_agreement(hosts: Hosts, values: Mapping[str, object]) -> None:
+    """Every host stops with the same message, which names the first flag that differs."""
+    theirs = [json.loads(each) for each in hosts.from_all(json.dumps(values).encode())]
+    for name in sorted({name for each in theirs for name in each}):
+        spelled = [str(each.get(name, "(no such flag)")) for each in theirs]
+        if len(set(spelled)) > 1:
+            listed = ", ".join(f"{value} on host {i}" for i, value in enumerate(spelled, 1))
+            raise UserError(f"The hosts differ in --{name}: {listed}. Give them all the same.")
+
+
+def shared_by_hosts(settings: RunSettings) -> dict[str, object]:
+    specs, local = flags.specs(type(settings)), flags.specs(DeviceSettings)
+    names = [name for name, spec in specs.items() if spec.saved and name not in (*local, *_PATHS)]
+    return {name: getattr(settings, name) for name in (*names, *_SHAPE_THE_STEP)}

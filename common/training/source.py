@@ -1,0 +1,64 @@
+"""--init_from: the run whose flags, assets and weights a new one starts from. It is only read."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from common.base import console
+from common.base.backend import keras
+from common.base.errors import UserError
+from common.hardware.hosts import Hosts
+from common.hardware.saver import Saver
+from common.training.folder import RunFolder
+
+
+def check_paths(source: Path, target: Path) -> None:
+    if target.resolve().is_relative_to(source.resolve()):
+        raise UserError(
+            f"--init_from={source} is never changed, so the new run needs a folder outside it. "
+            "Name one with --model_dir."
+        )
+
+
+@contextlib.contextmanager
+def opened(path: Path, recipe: str, hosts: Hosts) -> Iterator[RunFolder]:
+    """Only the chief need have the folder."""
+    with RunFolder(path, recipe).as_the_chief_has_it(hosts) as folder:
+        if not folder.is_trained():
+            raise UserError(f"--init_from={path} holds no trained run. Name a run's --model_dir.")
+        yield folder
+
+
+def load_weights(
+    source: RunFolder, models: Mapping[str, keras.Model], best: bool, may_grow: bool
+) -> None:
+    """With `may_grow`, a weight that is larger than the source's keeps its first values there."""
+    record = source.any_record()
+    if not source.checkpoints.paths():
+        raise UserError(f"--init_from={source.path} is a run of {record.recipe}, unlike this one.")
+    checkpoint = source.checkpoints.chosen(best)
+    for group, model in models.items():
+        saver, values = Saver({group: model.variables}), dict(checkpoint.values)
+        if group != "model" and not any(name.startswith(f"{group}/") for name in values):
+            console.warn(f"--init_from has nothing for {model.name}, which starts afresh.")
+            continue
+        if may_grow:
+            fresh = saver.snapshot()
+            values |= {name: _grown(values[name], fresh[name]) for name in values.keys() & fresh}
+        if misfit := saver.misfit(values):
+            raise UserError(
+                f"--init_from={source.path}, a run of {record.recipe}, does not fit this model: "
+                f"{misfit}.\nName a run of this model, or leave the flag out."
+            )
+        saver.restore(values)
+    console.say(f"Starting from step {checkpoint.progress['step']} of {source.path}.")
+
+
+def _grown(old: np.ndarray, fresh: np.ndarray) -> np.ndarray:
+    if old.ndim != fresh.ndim or np.greater(old.shape, fresh.shape).any():
+        return old
+    grown = fresh.copy()
+    grown[tuple(map(slice, old.shape))] = old
+    return grown
