@@ -3,23 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from benchmarks import workloads as w
 from benchmarks.contest import Round, compete
 from common import devices
-from common.base.backend import keras, tf
+from common.base.backend import Nest, keras, tf
 from common.data.text.characters import Characters
 from common.hardware.prefetch import prefetched
-from common.hardware.step import Loss, TrainStep
+from common.hardware.step import TrainStep
 from recipes import chatbot, shakespeare
 
 CHARS = shakespeare.Settings(embedding_dim=w.EMBEDDING, ngram=1, rnn_units=w.UNITS, dropout=0.0)
 
 
-def _train(step: TrainStep, batches: Sequence[Any]) -> float:
+def _train(step: TrainStep, batches: Sequence[Nest]) -> float:
     for batch in prefetched(lambda i: step.place(batches[i], 0, i), range(len(batches))):
         step(batch)
     return float(step.collect()[1])
@@ -28,13 +27,10 @@ def _train(step: TrainStep, batches: Sequence[Any]) -> float:
 def char_rnn(cell: str) -> Round:
     hardware = devices.connect(CHARS)
     with hardware.scope():
-        model = shakespeare.CharRNN(w.SYMBOLS, replace(CHARS, cell=cell))
+        model = shakespeare.CharModel(w.SYMBOLS, replace(CHARS, cell=cell))
         optimizer = keras.optimizers.Adam()
 
-    def loss_fn(windows: tf.Tensor, state: tf.Tensor) -> Loss:
-        losses, state = shakespeare.surprise(model, windows, state, training=True)
-        return Loss(losses, state=state)
-
+    loss_fn = partial(shakespeare.window_loss, model, training=True)
     step = hardware.train_step(loss_fn, model, optimizer, state=model.blank_state(w.ROWS))
     return partial(_train, step, [w.char_windows()] * w.CHAR_STEPS)
 
@@ -43,7 +39,7 @@ def sampling() -> Round:
     hardware = devices.connect(CHARS)
     characters = Characters(bytes(range(33, 32 + w.SYMBOLS)))
     with hardware.scope():
-        model = shakespeare.CharRNN(len(characters), CHARS)
+        model = shakespeare.CharModel(len(characters), CHARS)
     stream = shakespeare.writer(model, characters, hardware)
     return lambda: len("".join(stream(replace(CHARS, length=w.SAMPLE_LENGTH))))
 
@@ -53,7 +49,7 @@ def seq2seq(batches: str) -> Round:
     hardware = devices.connect(settings)
     with hardware.scope():
         model, optimizer = chatbot.Seq2Seq(w.SUBWORDS, settings), keras.optimizers.Adam()
-    step = hardware.train_step(partial(chatbot.surprise, model, training=True), model, optimizer)
+    step = hardware.train_step(partial(chatbot.reply_loss, model, training=True), model, optimizer)
     return partial(_train, step, w.load_pairs(batches))
 
 

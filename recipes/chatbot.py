@@ -11,30 +11,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from common.base import console
-from common.base.backend import keras, tf
-from common.base.errors import UserError
-from common.base.flags import flag
-from common.base.settings.run import RunSettings
-from common.data.dialogues.buckets import Batch, bucketed, each_once
-from common.data.dialogues.loading import Pair, load_pairs, read_pairs
-from common.data.dialogues.subwords import END, PAD, SMALLEST, START, Subwords
-from common.hardware.hardware import Hardware
-from common.hardware.step import Loss
-from common.nn import decoding
-from common.nn.decoding import NEVER
-from common.nn.dropout import Dropout
-from common.nn.metrics.pictures import heat_map
-from common.nn.metrics.replies import reply_metrics
-from common.nn.recurrent import Stack
-from common.nn.schedules import Trapezoid
-from common.training import export, recipe
-from common.training.chat import converse
-from common.training.run import Run, to_json
+from common import Loss, Recipe, Run, RunSettings, UserError, flag, keras, tf
+from common import console, converse, devices, export, to_json
+from common.data import END, PAD, SMALLEST, START, Subwords
+from common.data import Pair, bucketed, each_once, load_pairs, read_pairs
+from common.nn import NEVER, Dropout, Stack, Trapezoid, decoding, heat_map, reply_metrics
 
 
 @dataclass(frozen=True)
@@ -42,17 +28,21 @@ class Settings(RunSettings):
     """The chatbot."""
 
     cell: str = flag("lstm", "The recurrent cell.", choices=("lstm", "gru"), fixed=True)
-    embedding_dim: int = flag(128, "Numbers that stand for a subword.", low=1, fixed=True)
-    rnn_units: int = flag(256, "Width of each recurrent layer.", low=1, fixed=True)
-    num_layers: int = flag(1, "Recurrent layers on each side.", low=1, fixed=True)
+    embedding_dim: int = flag(128, "Width of a subword's vector.", low=1, high=8192, fixed=True)
+    rnn_units: int = flag(256, "Width of each recurrent layer.", low=1, high=8192, fixed=True)
+    num_layers: int = flag(1, "Recurrent layers on each side.", low=1, high=32, fixed=True)
     dropout: float = flag(0.0, "Share of each layer's outputs to drop.", low=0, high=0.99)
     vocab_size: int = flag(2000, "Subwords, at most.", low=SMALLEST, high=100_000, fixed=True)
-    max_length: int = flag(32, "Subwords in a prompt or a reply.", low=1, high=512, fixed=True)
+    max_length: int = flag(
+        32, "Subwords in a prompt or a reply.", low=1, high=512, fixed=True, inherited=False
+    )
 
-    beam_width: int = flag(8, "Replies to search side by side; 1 is greedy.", low=1, saved=False)
+    beam_width: int = flag(8, "Replies to search among; 1 is greedy.", low=1, high=512, saved=False)
     length_penalty: float = flag(0.0, "Higher favours longer replies.", low=0, saved=False)
     relevance: float = flag(0.85, "How hard to avoid what suits any prompt.", low=0, saved=False)
-    no_repeat_ngram: int = flag(3, "Never repeat so many subwords; 0 is off.", low=0, saved=False)
+    no_repeat_ngram: int = flag(
+        3, "Never repeat so many subwords; 0 is off.", low=0, high=1024, saved=False
+    )
     temperature: float = flag(0.0, "Above 0, sample in place of searching.", low=0, saved=False)
     top_p: float = flag(0.9, "Sample within this much probability.", low=0, high=1, saved=False)
     transcript: str = flag("", "A file that --mode=chat appends to.", saved=False)
@@ -63,7 +53,7 @@ class Settings(RunSettings):
     train_epochs: float = 40  # Reached first only on a small set.
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, dict[str, float]] = {
     "gpu": {
         "embedding_dim": 384,
         "rnn_units": 768,
@@ -82,8 +72,11 @@ PLAUSIBLE = 0.2  # `relevance` promotes only subwords this likely, relative to t
 
 # The batches.
 
+Ids = list[list[int]]
+Batch = tuple[np.ndarray, np.ndarray]  # Prompts and replies, each [batch, time], padded.
 
-def encode(pairs: Sequence[Pair], subwords: Subwords, max_length: int) -> tuple[Any, Any]:
+
+def encode(pairs: Sequence[Pair], subwords: Subwords, max_length: int) -> tuple[Ids, Ids]:
     """Prompts keep their last `max_length` subwords. Replies are left whole.
 
     Every prompt begins with START, so no row is ever fully masked, which cuDNN would refuse.
@@ -118,6 +111,12 @@ def training_batches(
 # The model.
 
 
+class Encoded(NamedTuple):
+    memory: tf.Tensor  # [batch, prompt, width]
+    mask: tf.Tensor  # [batch, prompt]
+    state: tf.Tensor  # The decoder's first, [batch, state_size].
+
+
 class Seq2Seq(keras.Model):
     """One embedding serves the encoder, the decoder and the output."""
 
@@ -140,14 +139,20 @@ class Seq2Seq(keras.Model):
         vectors = tf.gather(self.embedding, ids) * self.embedding.shape[1] ** 0.5
         return self.dropout(tf.cast(vectors, self.compute_dtype), training=training)
 
-    def encode(self, prompts: tf.Tensor, training: bool = False) -> Any:
-        """Returns the memory [batch, prompt, width], its mask, and the decoder's first state."""
+    def encode(self, prompts: tf.Tensor, training: bool = False) -> Encoded:
         vectors, mask = self.embed(prompts, training), prompts != PAD
         outputs, state = self.encoder(vectors, mask=mask, training=training)
         # With the subwords themselves in memory, attending to a name is enough to repeat it.
-        return self.recall(outputs) + vectors, mask, state
+        return Encoded(self.recall(outputs) + vectors, mask, state)
 
-    def decode(self, ids: Any, memory: Any, mask: Any, state: Any, training: bool = False) -> Any:
+    def decode(
+        self,
+        ids: tf.Tensor,
+        memory: tf.Tensor,
+        mask: tf.Tensor,
+        state: tf.Tensor,
+        training: bool = False,
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Returns the logits after each id, the attention [batch, time, prompt] and the state."""
         outputs, state = self.decoder(self.embed(ids, training), state, training=training)
         # Attention is not fed back into the recurrence, so it runs for all steps at once.
@@ -160,40 +165,46 @@ class Seq2Seq(keras.Model):
         logits = tf.matmul(tf.reshape(mixed, [-1, table.shape[1]]), table, transpose_b=True) + bias
         return tf.reshape(logits, [*tf.unstack(tf.shape(ids)), table.shape[0]]), attention, state
 
-    def call(self, prompts: tf.Tensor, replies: tf.Tensor, training: bool = False) -> Any:
+    def call(
+        self, prompts: tf.Tensor, replies: tf.Tensor, training: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """The logits for each subword of the replies, given those before it; and the attention."""
         shifted = tf.pad(replies[:, :-1], [[0, 0], [1, 0]], constant_values=START)
         memory, mask, state = self.encode(prompts, training)
         return self.decode(shifted, memory, mask, state, training)[:2]
 
 
-def surprise(model: Seq2Seq, batch: Batch, training: bool = False) -> Loss:
+def reply_loss(model: Seq2Seq, batch: Batch, training: bool = False) -> Loss:
     prompts, replies = batch
     logits, _ = model(prompts, replies, training=training)
     losses = tf.reduce_logsumexp(logits, axis=2) - tf.gather(logits, replies, batch_dims=2)
     return Loss(losses, replies != PAD)
 
 
-def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any, seed: Any) -> Any:
+def respond(
+    model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: tf.Tensor, seed: tf.Tensor
+) -> tf.Tensor:
     """The ids of the reply to the ids of a prompt.
 
     The likeliest reply to almost anything is "I don't know". So the decoder runs twice, with the
     prompt and without, and a subword scores log p(it | prompt) - relevance * log p(it).
     """
     prompt = tf.concat([[START], prompt[-settings.max_length :]], 0)
-    memory, mask, state = model.encode(tf.stack([prompt, tf.where(prompt == START, START, PAD)]))
+    blanked = tf.where(prompt == START, START, PAD)
+    memory, mask, state = model.encode(tf.stack([prompt, blanked]))
     in_prompt = tf.reduce_any(prompt[:, None] == tf.range(len(subwords)), axis=0)
 
-    def advance(said: tf.Tensor, states: tf.Tensor) -> Any:
+    def advance(said: tf.Tensor, states: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         beams = tf.shape(said)[0]  # Each has two rows: `states` is [beams, 2, state].
         memories, masks = tf.tile(memory, [beams, 1, 1]), tf.tile(mask, [beams, 1])
-        ids, flat = tf.repeat(said[:, -1:], 2, axis=0), tf.reshape(states, [-1, state.shape[1]])
+        ids = tf.repeat(said[:, -1:], 2, axis=0)  # [2 * beams, 1]
+        flat = tf.reshape(states, [-1, state.shape[1]])
         logits, _, flat = model.decode(tf.reshape(ids, [-1, 1]), memories, masks, flat)
         prompted, unprompted = tf.nn.log_softmax(logits[::2, 0]), tf.nn.log_softmax(logits[1::2, 0])
 
-        repeats = decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
+        repeated = decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
         empty = subwords.blank & (tf.shape(said)[1] == 1)  # END is blank too.
-        prompted = tf.where(repeats | empty | subwords.unspeakable, NEVER, prompted)
+        prompted = tf.where(repeated | empty | subwords.unspeakable, NEVER, prompted)
 
         # No credit for what is implausible, for inventing words, or for parroting the prompt.
         plausible = prompted >= tf.reduce_max(prompted, 1, keepdims=True) + math.log(PLAUSIBLE)
@@ -212,10 +223,12 @@ def respond(model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: Any,
 class Bot:
     """The model, from text to text."""
 
-    def __init__(self, model: Seq2Seq, subwords: Subwords, settings: Settings, hardware: Hardware):
+    def __init__(
+        self, model: Seq2Seq, subwords: Subwords, settings: Settings, hardware: devices.Hardware
+    ):
         self.subwords, self.settings = subwords, settings
         self._respond = hardware.function(partial(respond, model, subwords, settings))
-        self._surprise = hardware.function(lambda batch: surprise(model, batch)[:2])
+        self._evaluate = partial(hardware.evaluate, partial(reply_loss, model))
         self._attention = hardware.function(lambda prompts, replies: model(prompts, replies)[1])
         self._turns = 0
 
@@ -226,11 +239,10 @@ class Bot:
         return self.subwords.decode(self._respond(ids, seed))
 
     def score(self, pairs: Sequence[Pair]) -> dict[str, float]:
-        batches = each_once(*encode(pairs, self.subwords, self.settings.max_length))
-        losses = np.concatenate([values[mask] for values, mask in map(self._surprise, batches)])
+        prompts, replies = encode(pairs, self.subwords, self.settings.max_length)
+        loss = self._evaluate(each_once(prompts, replies))["loss"]
+        bits = loss * sum(map(len, replies)) / math.log(2)
         size = sum(len(reply.encode()) + 1 for _, reply in pairs)
-        loss = float(losses.mean(dtype=np.float64))
-        bits = loss * len(losses) / math.log(2)
         return {"loss": loss, "perplexity": math.exp(min(loss, 100)), "bits_per_byte": bits / size}
 
     def assess(self, pairs: Sequence[Pair]) -> dict[str, float]:
@@ -258,11 +270,16 @@ class Bot:
 # The modes.
 
 
-def train(settings: Settings, hardware: Hardware, run: Run) -> None:
+def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     pairs = load_pairs(settings)
     run.start(pairs)
     texts = list(dict.fromkeys(text for pair in pairs.train for text in pair))
-    subwords = Subwords(run.asset(TOKENIZER, lambda: Subwords.learn(texts, settings.vocab_size)))
+    subwords = run.asset(
+        TOKENIZER,
+        lambda: Subwords.learn(texts, settings.vocab_size),
+        extend=lambda stored: Subwords.keep(stored, texts),
+        parse=Subwords,
+    )
     batch_at, per_epoch = training_batches(pairs.train, subwords, settings)
     total_steps = settings.total_steps(per_epoch)
 
@@ -271,7 +288,7 @@ def train(settings: Settings, hardware: Hardware, run: Run) -> None:
         rate = Trapezoid(settings.learning_rate, total_steps, warmup_steps=100)
         optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99)
 
-    loss_fn = partial(surprise, model, training=True)
+    loss_fn = partial(reply_loss, model, training=True)
     step = hardware.train_step(loss_fn, model, optimizer, clip_norm=1.0)
     bot = Bot(model, subwords, settings, hardware)
     some = pairs.validation[:: math.ceil(len(pairs.validation) / 2000)]  # To keep it brief.
@@ -287,26 +304,28 @@ def train(settings: Settings, hardware: Hardware, run: Run) -> None:
 
 
 def load(settings: Settings, run: Run) -> tuple[Seq2Seq, Subwords]:
-    subwords = Subwords(run.asset(TOKENIZER))
+    subwords = run.asset(TOKENIZER, parse=Subwords)
     model = Seq2Seq(len(subwords), settings)
     run.restore(model)
     return model, subwords
 
 
-def evaluate(settings: Settings, hardware: Hardware, run: Run) -> None:
+def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, float]:
     pairs = read_pairs(settings.eval_data) if settings.eval_data else run.test_split(load_pairs)
     with hardware.scope():
         bot = Bot(*load(settings, run), settings, hardware)
-    print(to_json(bot.assess(pairs)))
+    scores = bot.assess(pairs)
+    print(to_json(scores))
+    return scores
 
 
-def chat(settings: Settings, hardware: Hardware, run: Run) -> None:
+def chat(settings: Settings, hardware: devices.Hardware, run: Run) -> list[Pair]:
     with hardware.scope():
         bot = Bot(*load(settings, run), settings, hardware)
-    converse(bot.reply, settings.transcript)
+    return converse(bot.reply, settings.transcript)
 
 
-def export_model(settings: Settings, hardware: Hardware, run: Run) -> None:
+def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
     """Writes a SavedModel from the ids of a prompt to those of its reply, and the tokenizer."""
     with export.scope():
         model, subwords = load(settings, run)
@@ -315,9 +334,11 @@ def export_model(settings: Settings, hardware: Hardware, run: Run) -> None:
     def reply(prompt: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"reply": respond(model, subwords, settings, prompt, settings.seed)}
 
-    export.save(settings, {"reply": reply}, model.variables, {TOKENIZER: subwords.stored})
+    return export.save(settings, {"reply": reply}, model.variables, {TOKENIZER: subwords.stored})
 
 
+recipe = Recipe(
+    Settings, {"train": train, "eval": evaluate, "chat": chat, "export": export_model}, PRESETS
+)
 if __name__ == "__main__":
-    modes = {"train": train, "eval": evaluate, "chat": chat, "export": export_model}
-    recipe.main(Settings, modes, PRESETS)
+    recipe.main()

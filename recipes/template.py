@@ -3,34 +3,27 @@
     python -m recipes.template
     python -m recipes.template --data=FILE       a table with the columns text and label
 
-Change first: `encode`, `build_model` and `losses`. Devices, --remote, resuming and TensorBoard
+Change first: `encode`, `build_model` and `scores`. Devices, --remote, resuming and TensorBoard
 come with `hardware` and `run`. docs/writing-a-recipe.md explains both.
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from common.base.backend import keras, tf
-from common.base.flags import flag
-from common.base.settings.run import RunSettings
-from common.data.rows import shuffled_rows
-from common.data.tables.labelled import Example, load_labelled, read_labelled
-from common.hardware.hardware import Hardware
-from common.nn.dropout import Dropout
-from common.nn.schedules import Trapezoid
-from common.training import recipe
-from common.training.run import Run, to_json
+from common import Recipe, Run, RunSettings, console, devices, flag, keras, tf, to_json
+from common.data import Example, load_labelled, read_labelled, shuffled_rows
+from common.nn import Dropout, Trapezoid
 
 
 @dataclass(frozen=True)
 class Settings(RunSettings):
     """The classifier."""
 
-    filters: int = flag(128, "Patterns of bytes to look for.", low=1, fixed=True)
-    max_bytes: int = flag(64, "How much of each text to read.", low=4, fixed=True)
+    filters: int = flag(128, "Patterns of bytes to look for.", low=1, high=16_384, fixed=True)
+    max_bytes: int = flag(64, "How much of each text to read.", low=4, high=65_536, fixed=True)
     dropout: float = flag(0.3, "Share of the patterns to drop.", low=0, high=0.99)
 
     batch_size: int = 64
@@ -55,37 +48,37 @@ def build_model(labels: list[str], settings: Settings) -> keras.Model:
         keras.layers.Conv1D(settings.filters, 4, activation="relu"),
         keras.layers.GlobalMaxPooling1D(),
         Dropout(settings.dropout),
-        keras.layers.Dense(len(labels) + 1, dtype="float32"),
+        keras.layers.Dense(len(labels) + 1),
     ]
     return keras.Sequential(layers)
 
 
-def losses(model: keras.Model, batch: Batch, training: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+def scores(model: keras.Model, batch: Batch, training: bool = False) -> dict[str, tf.Tensor]:
     """For each row: its loss, and whether it was right."""
     texts, labels = batch
-    logits = model(texts, training=training)
-    right = tf.argmax(logits, 1, tf.int32) == labels
-    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits), right
+    logits = model(texts, training=training)  # [rows, labels]
+    return {
+        "loss": tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits),
+        "accuracy": tf.argmax(logits, 1, tf.int32) == labels,
+    }
 
 
-def scorer(model: keras.Model, hardware: Hardware) -> Callable[[Batch], dict[str, float]]:
-    run_model = hardware.function(lambda batch: losses(model, batch))
-
-    def score(data: Batch) -> dict[str, float]:
-        parts = zip(*(np.array_split(a, len(a) // 1024 + 1) for a in data), strict=True)
-        loss, accuracy = np.concatenate([run_model(part) for part in parts], axis=1).mean(axis=1)
-        return {"loss": loss, "accuracy": accuracy}
-
-    return score
+def label_list(examples: list[Example], stored: bytes = b"[]") -> bytes:
+    """The labels in `stored`, which --init_from brings, then the examples' others."""
+    known = json.loads(stored)
+    new = sorted({label for _, label in examples} - set(known))
+    if known and new:
+        console.say(f"Adding the labels {', '.join(new)}.")
+    return json.dumps(known + new).encode()
 
 
-def train(settings: Settings, hardware: Hardware, run: Run) -> None:
+def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     data = load_labelled(settings)
     run.start(data)
-    labels = sorted({label for _, label in data.train})
-    run.asset("labels.json", lambda: json.dumps(labels).encode())
+    listing = partial(label_list, data.train)
+    labels = run.asset("labels.json", listing, extend=listing, parse=json.loads)
     texts, ids = encode(data.train, labels, settings)
-    validation, test = (encode(split, labels, settings) for split in (data.validation, data.test))
+    validation = encode(data.validation, labels, settings)
     rows_at, per_epoch = shuffled_rows(len(ids), settings.batch_size, settings.seed)
     total_steps = settings.total_steps(per_epoch)
 
@@ -93,27 +86,29 @@ def train(settings: Settings, hardware: Hardware, run: Run) -> None:
         model = build_model(labels, settings)
         optimizer = keras.optimizers.AdamW(Trapezoid(settings.learning_rate, total_steps))
 
-    step = hardware.train_step(lambda batch: losses(model, batch, True)[0], model, optimizer)
-    score = scorer(model, hardware)
+    step = hardware.train_step(lambda batch: scores(model, batch, True)["loss"], model, optimizer)
+    score = partial(hardware.evaluate, partial(scores, model))
 
     for batch in run.batches(lambda i: (texts[rows_at(i)], ids[rows_at(i)]), step, total_steps):
         step(batch)
         if run.evaluation_due:
             run.report(score(validation))
 
-    run.finish(score(validation), score(test), sample="", then="--mode=eval")
+    run.finish(score(validation), score(encode(data.test, labels, settings)), then="--mode=eval")
 
 
-def evaluate(settings: Settings, hardware: Hardware, run: Run) -> None:
-    test = (
-        read_labelled(settings.eval_data) if settings.eval_data else run.test_split(load_labelled)
-    )
-    labels = json.loads(run.asset("labels.json"))
+def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, float]:
+    source = settings.eval_data
+    test = read_labelled(source) if source else run.test_split(load_labelled)
+    labels = run.asset("labels.json", parse=json.loads)
     with hardware.scope():
         model = build_model(labels, settings)
         run.restore(model)
-    print(to_json(scorer(model, hardware)(encode(test, labels, settings))))
+    result = hardware.evaluate(partial(scores, model), encode(test, labels, settings))
+    print(to_json(result))
+    return result
 
 
+recipe = Recipe(Settings, {"train": train, "eval": evaluate})
 if __name__ == "__main__":
-    recipe.main(Settings, {"train": train, "eval": evaluate})
+    recipe.main()

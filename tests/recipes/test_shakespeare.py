@@ -6,7 +6,7 @@ import pytest
 from common.base.backend import keras
 from common.training.folder import RunFolder
 from common.training.run import Run
-from recipes.shakespeare import CharRNN, Settings, load, surprise, training_batches
+from recipes.shakespeare import CharModel, Settings, load_model, training_batches, window_loss
 from tests.support import TINY, python, results
 
 VERSE = "月が出た🌙山の上🏔月が沈む"  # No space, no newline, and characters beyond 16 bits.
@@ -61,9 +61,9 @@ def test_evaluation_scores_every_character_once(recipe, reference, tmp_path):
         "shakespeare", "--mode=eval", f"--model_dir={folder}", f"--eval_data={tmp_path}/f"
     )
     settings = Settings(rnn_units=16, embedding_dim=8)
-    model, characters = load(settings, Run(settings, RunFolder(folder, "shakespeare"), None))
+    model, characters = load_model(settings, Run(settings, RunFolder(folder, "shakespeare"), None))
     ids = characters.encode("\n" + text).astype(np.int32)[None]
-    loss = np.mean(surprise(model, ids, model.blank_state(1))[0])
+    loss = np.mean(window_loss(model, ids, model.blank_state(1), training=False).values)
     assert scores.json == pytest.approx({"loss": loss, "bits_per_char": loss / np.log(2)}, rel=1e-5)
     default = recipe("shakespeare", "--mode=eval", f"--model_dir={folder}").json
     assert default == pytest.approx(results(folder)["test"])
@@ -72,10 +72,10 @@ def test_evaluation_scores_every_character_once(recipe, reference, tmp_path):
 @pytest.mark.parametrize("ngram", [1, 2, 4])
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
 def test_reading_one_character_at_a_time_gives_the_same_logits(ngram, policy):
-    """So no logit sees a later character. Half precision could not hold these ids."""
+    """So no logit sees a later character."""
     keras.config.set_dtype_policy(policy)
     try:
-        model = CharRNN(5000, Settings(rnn_units=8, embedding_dim=4, ngram=ngram))
+        model = CharModel(5000, Settings(rnn_units=8, embedding_dim=4, ngram=ngram))
     finally:
         keras.config.set_dtype_policy("float32")
     random = np.random.default_rng(0)
