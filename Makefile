@@ -69,10 +69,11 @@ test-slow: $(ENV) ## Test packaging, the docs' commands, and KILLS=50 random kil
 test-cluster: $(ENV) ## Submit the job scripts to real single-node schedulers (as root)
 	$(PY) -m pytest -m cluster $(ARGS)
 
-lint: $(ENV) ## Check style and types
+lint: $(ENV) ## Check style, types and the direction of imports
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	.venv/bin/lint-imports --no-cache
 
 benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes beside Keras, PyTorch and trees
 	@$(PY) -m benchmarks.speed $(ARGS)
