@@ -119,7 +119,7 @@ class CharModel(keras.Model):
     def call(self, ids: tf.Tensor, state: State, training: bool = False) -> tuple[tf.Tensor, State]:
         """Ids [batch, time] -> logits [batch, time, vocabulary], and the state after them."""
         recurrent, recent = state
-        table = tf.convert_to_tensor(self.embedding)
+        table = tf.cast(self.embedding, self.compute_dtype)
         if self.ngrams:
             history = tf.concat([recent, ids], axis=1)
             vectors = tf.gather(table, ids) + self.ngrams(history)  # [batch, time, embedding]
