@@ -159,9 +159,9 @@ class _Recipes(ModuleType):
 
 def _retired_from(recipe: str, name: str) -> object:
     if not name.startswith("_"):
-        names = getattr(importlib.import_module("common._released"), f"of_{recipe}", dict)()
-        if name in names:
-            return names[name]
+        names_of = getattr(importlib.import_module("common._released"), f"of_{recipe}", None)
+        if names_of and name in names_of():
+            return names_of()[name]
     raise AttributeError(f"module 'recipes.{recipe}' has no attribute {name!r}")
 
 

@@ -54,7 +54,7 @@ def over_devices(graph: Callable[..., Nest], replicas: Replicas, *arguments: Nes
 
 
 def joined(outputs: Sequence[Nest]) -> Nest:
-    def join(*arrays: np.ndarray | None) -> np.ndarray | None:
+    def join(*arrays: np.ndarray) -> np.ndarray | None:
         if arrays[0] is None:
             return None
         if not arrays[0].ndim:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from common.base import console
+from common.hardware.remote.step import RemoteTrainStep
 from common.hardware.step import TrainStep
 from common.training.progress import Progress
 from common.training.summaries import Summaries
@@ -30,7 +31,7 @@ class Meter:
         self._step, self._summaries, self._steps, self._unit = step, summaries, steps, unit
         self._all = all_steps or [step]
         self._progress = Progress(steps.start, steps.stop, unit)
-        self._interval = 4.0 if step.hardware.remote else 1.0
+        self._interval = 4.0 if isinstance(step, RemoteTrainStep) else 1.0
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._read_at = self._started = time.monotonic()
         self._busy = self._items = self._first_step = 0.0

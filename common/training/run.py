@@ -232,7 +232,7 @@ class Run:
 
     def report(
         self,
-        validation: Mapping[str, float],
+        validation: Mapping[str, float | None],
         *,
         sample: str = "",
         images: Mapping[str, np.ndarray] | None = None,

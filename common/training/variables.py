@@ -26,10 +26,10 @@ class Variables:
         self._savers: dict[str, Saver] = {}  # By the group that each step is sure to have.
         self._unclaimed: dict[str, np.ndarray] = {}  # Saved by steps that are yet to be made.
 
-    def add(self, step: TrainStep) -> bool:
-        """Takes the step on. Returns whether the checkpoint that was loaded had its values."""
+    def add(self, step: TrainStep) -> None:
+        """Takes the step on, and restores it if the checkpoint that was loaded has its values."""
         if step in self.steps:
-            return True
+            return
         self.steps.append(step)
         suffix = f".{len(self.steps)}" if len(self.steps) > 1 else ""
         groups = {kind + suffix: variables for kind, variables in step.variables.items()}
@@ -38,7 +38,7 @@ class Variables:
         else:
             self.models[f"model{suffix}"] = step.model
         self._savers[suffix] = Saver(groups)
-        return self._claim(suffix)
+        self._claim(suffix)
 
     def load(self, values: Values) -> list[TrainStep]:
         """Restores the steps. Returns those that `values` have nothing for."""
