@@ -5,13 +5,13 @@ import json
 import socket
 import threading
 import time
-from typing import NoReturn
 
 from common.base import command, console, errors
-from common.base.backend import quiet, tf
+from common.base.backend import tf
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings
-from common.hardware.remote import loopback, protocol
+from common.hardware.remote import protocol
+from common.hardware.remote.link import Link
 from common.hardware.remote.ssh import Tunnel
 
 WORKER = "/job:worker/replica:0/task:0/device:"
@@ -24,16 +24,32 @@ class Connection:
     def __init__(self, address: str, shown: str, tunnel: Tunnel | None = None):
         self._shown, self._tunnel = shown, tunnel
         self._closing = threading.Event()
+        self._loss = ""
+        self._link: Link | None = None
+        self.on_loss = lambda: (
+            f"The last checkpoint is whole.\nOnce it is back, resume with: {command.to_resume()}"
+        )
         self._socket = self._dial(address)
         self.offer = self._read_offer()
         self.device = WORKER + self.offer.device
         self.name = f"{shown} {self.offer.device}"
-        host, port = self._socket.getpeername()[:2]  # So that gRPC takes the same route.
-        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.address = address
+        if self._socket.family != socket.AF_UNIX:
+            host, port = self._socket.getpeername()[:2]  # So that gRPC takes the same route.
+            self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def join(self, calls_back: bool) -> None:
+        """Adds the worker's devices to TensorFlow's."""
+        self._link = Link(self.address, self.offer.call_back_port if calls_back else 0)
 
     def _dial(self, address: str) -> socket.socket:
         try:
+            if self._tunnel:
+                tunnel = socket.socket(socket.AF_UNIX)
+                tunnel.settimeout(TIMEOUT_SECONDS)
+                tunnel.connect(address)
+                return tunnel
             return socket.create_connection(protocol.split_address(address), TIMEOUT_SECONDS)
         except socket.gaierror:
             cause = "that host name is unknown. Check its spelling"
@@ -58,6 +74,12 @@ class Connection:
                 raise UserError(f"{self._shown} is serving {answer['busy']}. Try again later.")
             return protocol.Offer(**answer)
         except (OSError, ValueError, TypeError):
+            if self._tunnel:
+                self._tunnel.close()
+                raise UserError(
+                    f"The worker started on {self._shown}, but ssh could not forward to it.\n"
+                    "Its sshd must allow forwarding. --run_on needs none."
+                ) from None
             raise UserError(
                 f"{self._shown} took the connection, but did not answer as a worker does.\n"
                 "Check the port, and that `python -m common.worker` runs behind it."
@@ -70,36 +92,50 @@ class Connection:
                 self._socket.sendall(b"\n")
         if not self._closing.is_set():
             self._lost()
+        elif self._link:
+            self._link.cut()  # Or taking leave of a silent worker would never end.
 
-    def _lost(self) -> NoReturn:
-        errors.abort(
-            f"Lost the worker at {self._shown}. The last checkpoint is whole.\n"
-            f"Once it is back, resume with: {command.to_resume()}"
-        )
+    def _lost(self) -> None:
+        self._loss = f"Lost the worker at {self._shown}. {self.on_loss()}"
+        if not (console.in_notebook() and self._link):
+            errors.abort(self._loss)
+        # A kernel holds other work too. With the link cut, TensorFlow's calls fail and do not wait.
+        console.say(f"Error: {self._loss}")
+        self._link.cut()
 
     def check(self) -> None:
         """TensorFlow can notice a loss first. This gives the watcher time to explain it."""
         time.sleep(protocol.HEARTBEAT_SECONDS)
+        if self._loss:
+            raise UserError(self._loss)
 
     def close(self) -> None:
+        if self._closing.is_set():
+            return
         self._closing.set()
+        if self._link:
+            self._link.close()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         if self._tunnel:
             self._tunnel.close()
 
 
-def connect(settings: DeviceSettings) -> Connection:
+def connect(settings: DeviceSettings, calls_back: bool = False) -> Connection:
+    """With `calls_back`, the worker may ask this process for tensors, and to run ops."""
+    Link.require_free()
     if settings.gpus not in ("auto", "0", "1") or len(settings.request.ids) > 1:
         raise UserError("--remote computes on one device. For more, train across hosts.")
     tunnel = Tunnel(settings) if settings.remote.startswith("ssh://") else None
     remote = Connection(tunnel.address if tunnel else settings.remote, settings.remote, tunnel)
     try:
         _accept(remote.offer, settings)
-    except UserError:
+        remote.join(calls_back)
+    except BaseException:
         remote.close()
         raise
-    _join(remote.address)
+    if "GPU" in remote.device:
+        _order_gates_for_cudnn()
     return remote
 
 
@@ -116,25 +152,10 @@ def _accept(offer: protocol.Offer, settings: DeviceSettings) -> None:
         console.warn(f"the worker offers no GPU, because {offer.why_not_gpu}")
 
 
-def _join(worker: str) -> None:
-    """`tf.config.experimental_connect_to_cluster`, in two moves.
+def _order_gates_for_cudnn() -> None:
+    """Keras orders a GRU's gates for cuDNN only in a CUDA build of TensorFlow, unlike a Mac's.
 
-    The client opens a TensorFlow port too. That function would leave it open to all, with every
-    Python thread frozen, until the worker answered. So this starts alone, closes the port, and
-    only then adds the worker.
+    The worker would train with two gates swapped, and the saved model be wrong anywhere else.
     """
-    from tensorflow.python.eager import context
-
-    def cluster(**others: list[str]) -> tf.train.ServerDef:
-        jobs = tf.train.ClusterSpec({"localhost": [ours], **others}).as_cluster_def()
-        config = context.context().config
-        return tf.train.ServerDef(
-            cluster=jobs, job_name="localhost", protocol="grpc", default_session_config=config
-        )
-
-    ours = f"127.0.0.1:{protocol.free_port()}"
-    with quiet():
-        context.ensure_initialized()
-        context.set_server_def(cluster())
-    loopback.close_ports_to_other_hosts()
-    context.update_server_def(cluster(worker=[worker]))
+    build = {**tf.sysconfig.get_build_info(), "is_cuda_build": True, "is_rocm_build": False}
+    tf.sysconfig.get_build_info = build.copy

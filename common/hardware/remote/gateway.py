@@ -4,31 +4,30 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import os
-import sys
+import tempfile
 from asyncio import StreamReader, StreamWriter
-from pathlib import Path
 
 from common.base import console
 from common.base.errors import UserError
-from common.hardware.remote import protocol
+from common.hardware.remote import protocol, streams
 
 
 class Server:
     """A TensorFlow process. Each client gets a new one, and so an empty device."""
 
-    port: int
+    address: str
     tensorflow: str
     gpus: int
 
     async def start(self) -> "Server":
-        root = str(Path(__file__).parents[3])
-        path = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+        self._folder = tempfile.TemporaryDirectory(prefix="recipes-", dir=protocol.SOCKETS)
+        command, environ = protocol.python_module("server")
         self.process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "common.hardware.remote.server"),
+            *command,
+            f"{self._folder.name}/server",
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": path},
+            env=environ,
         )
         assert self.process.stdout
         if not (line := await self.process.stdout.readline()):
@@ -40,6 +39,8 @@ class Server:
         with contextlib.suppress(ProcessLookupError, AttributeError):
             self.process.kill()
             await self.process.wait()
+        with contextlib.suppress(AttributeError):
+            self._folder.cleanup()
 
 
 class Gateway:
@@ -47,6 +48,7 @@ class Gateway:
         self._server, self._offer = server, offer
         self._arrivals: asyncio.Queue[tuple[StreamReader, StreamWriter]] = asyncio.Queue()
         self._client = ""  # The address of the one being served, or waiting for TensorFlow.
+        self._spare_lines: asyncio.Queue[streams.Stream] = asyncio.Queue()
 
     async def serve(self, once: bool) -> None:
         """Serves one client after another."""
@@ -54,7 +56,9 @@ class Gateway:
             reader, writer = await self._arrivals.get()
             if not once:
                 console.say(f"Serving {self._client}.")
-            writer.write(json.dumps(dataclasses.asdict(self._offer)).encode() + b"\n")
+            calls_back = await streams.port_for(self._server.process.pid, self._call_back)
+            offer = dataclasses.replace(self._offer, call_back_port=streams.port_of(calls_back))
+            writer.write(json.dumps(dataclasses.asdict(offer)).encode() + b"\n")
             parting = asyncio.create_task(_until_silent(reader))
             crash = asyncio.create_task(self._server.process.wait())
             await asyncio.wait([parting, crash], return_when=asyncio.FIRST_COMPLETED)
@@ -62,6 +66,9 @@ class Gateway:
                 console.warn(f"the worker's TensorFlow ended with status {crash.result()}.")
             parting.cancel()
             writer.close()
+            calls_back.close()
+            while not self._spare_lines.empty():
+                self._spare_lines.get_nowait().writer.close()
             self._client = ""
             await self._server.stop()
             if once:
@@ -70,14 +77,19 @@ class Gateway:
             console.say("Ready for the next client.")
 
     async def accept(self, reader: StreamReader, writer: StreamWriter) -> None:
-        peer = writer.get_extra_info("peername")[0]
+        peer = (writer.get_extra_info("peername") or ["its owner"])[0]  # Of a Unix socket.
         with (
             contextlib.closing(writer),
             contextlib.suppress(OSError, ValueError, asyncio.CancelledError),
         ):
             opening = await asyncio.wait_for(reader.readline(), 10)
             if opening == protocol.GRPC_PREFACE and peer == self._client:
-                await self._relay(opening, reader, writer)
+                tensorflow = await streams.dial(self._server.address)
+                tensorflow.writer.write(opening)
+                await streams.join(streams.Stream(reader, writer), tensorflow)
+            elif opening == protocol.SPARE_LINE and peer == self._client:
+                self._spare_lines.put_nowait(streams.Stream(reader, writer))
+                await writer.wait_closed()
             elif opening == protocol.GREETING and self._client:
                 writer.write(json.dumps({"busy": self._client}).encode() + b"\n")
             elif opening == protocol.GREETING:
@@ -87,20 +99,13 @@ class Gateway:
                     writer.write(b"\n")
                     await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
 
-    async def _relay(self, opening: bytes, reader: StreamReader, writer: StreamWriter) -> None:
-        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._server.port)
-        to_server.write(opening)
-        await asyncio.gather(_pump(reader, to_server), _pump(from_server, writer))
+    async def _call_back(self, tensorflow: streams.Stream) -> None:
+        line = await asyncio.wait_for(self._spare_lines.get(), 10)
+        line.writer.write(b"\n")
+        await streams.join(tensorflow, line)
 
 
 async def _until_silent(reader: StreamReader) -> None:
     with contextlib.suppress(OSError):
         while await asyncio.wait_for(reader.read(64), protocol.CLIENT_SILENCE_SECONDS):
             pass
-
-
-async def _pump(reader: StreamReader, writer: StreamWriter) -> None:
-    with contextlib.closing(writer), contextlib.suppress(OSError):
-        while data := await reader.read(1 << 20):
-            writer.write(data)
-            await writer.drain()

@@ -1,4 +1,4 @@
-"""Closing TensorFlow's ports to other hosts.
+"""Closing TensorFlow's ports to other hosts, where `private` cannot close them to everyone.
 
 Its server has no authentication, and listens on every interface whatever address it is given.
 On Linux, a listening socket can be tied to the loopback device after the fact.
@@ -69,5 +69,5 @@ def close_ports_to_other_hosts() -> None:
 def _cannot(why: str) -> None:
     console.warn(
         f"TensorFlow's own port stays open to the network, because {why}. "
-        "Anyone who reaches it can run code as you, so keep a firewall on."
+        "Anyone who reaches it can run code as you, so keep a firewall on, or use --run_on."
     )

@@ -1,6 +1,7 @@
 """The worker's TensorFlow process, which serves one client and is then replaced.
 
-It prints one line of JSON once it listens, and ends when its standard input does.
+Its argument is the path to listen on. It prints one line of JSON once it listens, and ends when its
+standard input does.
 """
 
 import json
@@ -10,12 +11,11 @@ import sys
 
 from common.base.backend import quiet, tf
 from common.hardware.gpus.cores import usable_cores
-from common.hardware.remote import loopback, protocol
+from common.hardware.remote import private
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    port = protocol.free_port()
     config = tf.compat.v1.ConfigProto(
         allow_soft_placement=True,
         inter_op_parallelism_threads=max(usable_cores(), 2),
@@ -24,10 +24,16 @@ def main() -> None:
     )
     with quiet():
         gpus = len(tf.config.list_physical_devices("GPU"))
-        cluster = {"worker": [f"127.0.0.1:{port}"]}
-        _server = tf.distribute.Server(cluster, "worker", 0, config=config)
-    loopback.close_ports_to_other_hosts()
-    print(json.dumps({"port": port, "tensorflow": tf.__version__, "gpus": gpus}), flush=True)
+    servers = []
+
+    def start(port: int) -> None:
+        with quiet():
+            cluster = {"worker": [f"127.0.0.1:{port}"]}
+            servers.append(tf.distribute.Server(cluster, "worker", 0, config=config))
+
+    address = private.listen(start, sys.argv[1])
+    print(json.dumps({"address": address, "tensorflow": tf.__version__, "gpus": gpus}), flush=True)
+    os.dup2(2, 1)  # Nobody reads that pipe any more.
     sys.stdin.read()
     os._exit(0)  # TensorFlow's server has no way to stop.
 
