@@ -45,10 +45,10 @@ def setup(**keywords: object) -> "Hardware":
 
     The keywords are the device flags. Call it before any other use of TensorFlow.
     """
-    settings = DeviceSettings(**flags.from_keywords(DeviceSettings, keywords))
+    given = flags.from_keywords(DeviceSettings, keywords)
     from common.hardware.scripts import defaults
 
-    return defaults.apply(settings)
+    return defaults.setup(given)
 
 
 def connect(settings: DeviceSettings) -> "Hardware":

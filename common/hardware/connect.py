@@ -15,15 +15,24 @@ from common.hardware.remote import client
 from common.hardware.strategy import mirrored
 
 
-def connect(settings: DeviceSettings) -> Hardware:
+def connect(settings: DeviceSettings, *, for_script: bool = False) -> Hardware:
+    """A script joins other hosts itself, if at all, and may yet configure TensorFlow itself."""
+    if tf.distribute.has_strategy():
+        raise UserError(
+            "A tf.distribute strategy is in force already, as after devices.setup on several "
+            "devices.\nRestart the kernel (or Python), and choose the devices in one place."
+        )
     training = getattr(settings, "mode", "train") == "train"  # Other modes need no peers.
-    membership = read_membership(os.environ) if training else None
+    membership = read_membership(os.environ) if training and not for_script else None
     if membership and settings.remote:
         raise UserError("--remote cannot be part of a cluster. Unset TF_CONFIG, or leave it out.")
     if membership and started.has_started():
         raise started.too_late("join other hosts")
     local.configure(settings)
-    hardware = _remote(settings) if settings.remote else _local(settings, membership)
+    hardware = _remote(settings, for_script) if settings.remote else _local(settings, membership)
+    if not for_script:
+        with quiet():
+            tf.config.list_logical_devices()  # Starts the context, which has much to say.
     if settings.mixed_precision and "GPU" not in hardware.devices[0]:
         console.warn("--mixed_precision speeds up GPUs. On a CPU it is slower than float32.")
     return dataclasses.replace(hardware, accumulate=settings.accumulate)
@@ -40,16 +49,14 @@ def _local(settings: DeviceSettings, membership: cluster.Membership | None) -> H
         names = tuple(f"{address} {name}" for address in membership.addresses for name in replicas)
     else:
         with quiet():
-            tf.config.list_logical_devices()  # Starts the context, which has much to say.
-        many = len(devices) > 1
-        strategy = mirrored(devices) if many else tf.distribute.get_strategy()
+            strategy = mirrored(devices) if len(devices) > 1 else tf.distribute.get_strategy()
     xla = settings.xla and "GPU" not in devices[0]
     return Hardware(strategy, devices, names, xla, settings.mixed_precision, hosts)
 
 
-def _remote(settings: DeviceSettings) -> Hardware:
+def _remote(settings: DeviceSettings, calls_back: bool) -> Hardware:
     local.take_gpus(GpuSettings(gpus="0"))  # Or Keras would choose kernels for a local card.
-    remote = client.connect(settings)
+    remote = client.connect(settings, calls_back)
     xla = settings.xla and "GPU" not in remote.device
     strategy = tf.distribute.get_strategy()
     return Hardware(

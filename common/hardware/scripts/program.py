@@ -48,8 +48,7 @@ class Program:
             console.say(f"Error: {error}")
             sys.exit(1)
         except BaseException as error:
-            assert error.__traceback__
-            _report_only(error.__traceback__.tb_next)
+            _report_only(_without_ours(error.__traceback__))
             raise
 
 
@@ -63,6 +62,17 @@ def _give_up_our_name(folder: str) -> None:
     for name in [name for name in sys.modules if name.partition(".")[0] == "common"]:
         del sys.modules[name]
     sys.meta_path[:] = [f for f in sys.meta_path if type(f).__module__ != "common._moved"]
+
+
+def _without_ours(frames: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while frames:
+        if Path(frames.tb_frame.f_code.co_filename).parent != Path(__file__).parent:
+            entries.append(frames)
+        frames = frames.tb_next
+    for entry in reversed(entries):
+        frames = TracebackType(frames, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return frames
 
 
 def _report_only(frames: TracebackType | None) -> None:
