@@ -1,5 +1,7 @@
 """What the step must know of a Keras model, so that its author need not think of it."""
 
+from __future__ import annotations  # Keras 2, which the Estimator has, lacks some of these types.
+
 import contextlib
 import functools
 from collections.abc import Iterator
