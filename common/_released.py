@@ -64,6 +64,33 @@ def of_template() -> dict[str, object]:
 
 
 @functools.cache
+def of_census() -> dict[str, object]:
+    from common.data import Numeric
+    from recipes import census
+
+    def bucket(values: tf.Tensor, boundaries: list[float]) -> tf.Tensor:
+        reached = values[:, None] >= tf.constant([-np.inf, *boundaries])
+        return tf.reduce_sum(tf.cast(reached, tf.int32), axis=1)
+
+    def ramps(values: tf.Tensor, column: Numeric) -> tf.Tensor:
+        knots, missing = np.array(column.knots, np.float32), tf.math.is_nan(values)[:, None]
+        across = tf.clip_by_value((values[:, None] - knots[:-1]) / np.diff(knots), 0.0, 1.0)
+        centred = tf.where(missing, 0.0, across - np.array(column.means, np.float32))
+        return tf.concat([centred, tf.cast(missing, tf.float32)], axis=1)
+
+    def crossed(parts: list[tf.Tensor]) -> tf.Tensor:
+        hashed = tf.zeros_like(parts[0])
+        for part in parts:
+            hashed = (hashed * 131 + part) % census.CROSS_BUCKETS
+        return hashed
+
+    def predictor(model: census.WideDeep, hardware: devices.Hardware) -> Callable[..., np.ndarray]:
+        return functools.partial(census.probabilities, model, hardware)
+
+    return {each.__name__: each for each in (bucket, ramps, crossed, predictor)}
+
+
+@functools.cache
 def of_chatbot() -> dict[str, object]:
     from recipes import chatbot
 

@@ -4,10 +4,12 @@ import io
 import numpy as np
 import pytest
 
-from common.base.backend import tf
+from common import UserError, tf
+from common.data import Schema, infer_schema
 from common.data.tables import reading
 from common.data.tables.predictions import as_text
-from tests.support import SAMPLES, TINY, results
+from recipes import census
+from tests.support import SAMPLES, TINY, contents, results
 
 
 def predictions(recipe, folder, path):
@@ -94,3 +96,101 @@ def test_the_estimator_recipe_says_what_to_run_on_this_tensorflow(recipe, tmp_pa
     lines = recipe("census_estimator", f"--model_dir={tmp_path}", status=1).err.splitlines()
     assert len(lines) == 2
     assert "make train-census-estimator" in lines[1]
+
+
+def model_for(columns, **flags):
+    """Half of the columns are numbers, a tenth of which are missing, and half are categories."""
+    random = np.random.default_rng(0)
+    numbers = random.integers(30, size=(columns // 2, 60)).astype(float)
+    numbers[random.random(numbers.shape) < 0.1] = np.nan
+    cells = {f"n{i}": values for i, values in enumerate(numbers)}
+    cells |= {f"c{i}": random.choice(list("abc"), 60) for i in range(columns // 2)}
+    table = reading.from_columns(cells | {"y": [0, 1] * 30}, "t")
+    settings = census.Settings(label="y", crosses="n0:c1,c0:n1:n0", hidden_units="4", **flags)
+    schema = infer_schema(table, settings)
+    return census.WideDeep(schema, settings), schema, schema.encode(table)
+
+
+def test_the_model_takes_as_many_ops_for_any_number_of_columns():
+    def ops(columns):
+        model, _, features = model_for(columns)
+        return len(tf.function(model).get_concrete_function(*features).graph.get_operations())
+
+    assert ops(200) == ops(4)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_all_columns_at_once_give_what_each_gives_alone(xla):
+    model, schema, (numbers, categories) = model_for(4)
+    numbers[:4, 0] = -np.inf, -5, 7.5, np.inf
+    wide, deep = model.halves
+
+    @tf.function(jit_compile=xla)
+    def at_once(numbers, categories):
+        crosses = wide.crosses(tf.concat([categories, wide.coarse(numbers)], 1))
+        return wide.fine(numbers), deep.ramps(numbers), crosses
+
+    columns = list(zip(tf.unstack(numbers, axis=1), schema.numeric.values(), strict=True))
+    n0, n1 = (census.bucket(values, column.deciles) for values, column in columns)
+    c0, c1 = categories.T
+    alone = (
+        np.stack([census.bucket(values, column.knots) for values, column in columns], 1),
+        np.concatenate([census.ramps(values, column) for values, column in columns], 1),
+        np.stack([census.crossed([n0, c1]), census.crossed([c0, n1, n0])], 1),
+    )
+    for ours, expected in zip(at_once(numbers, categories), alone, strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_two_thousand_columns_train(recipe, tmp_path):
+    values = np.random.default_rng(0).normal(size=(300, 2000))
+    values[:, 0] = values[:, 1] > 0
+    header = ",".join(f"c{i}" for i in range(2000))
+    np.savetxt(tmp_path / "f", values, "%.4g", ",", header=header, comments="")
+    flags = [f"--data={tmp_path}/f", "--label=c0", "--train_steps=1", "--xla"]
+    log = recipe("census", *flags, "-md", tmp_path / "run").err
+    assert "and 1,939 more columns" in log
+    assert "XLA cannot" not in log
+    schema = Schema.load((tmp_path / "run/assets/schema.json").read_bytes())
+    assert {len(column.knots) for column in schema.numeric.values()} == {20}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"hidden_units": "1000000"},
+        {"hidden_units": ",".join("8" * 17)},
+        {"embedding_dim": 10**6},
+        {"crosses": "a:b," * 2000},
+    ],
+    ids=range(4),
+)
+def test_a_size_past_its_limit_is_refused(flags):
+    with pytest.raises(UserError, match=f"--{next(iter(flags))}.*at most"):
+        census.Settings(**flags)
+
+
+def test_from_python_each_mode_returns_its_result(recipe, reference, tmp_path, capsys):
+    folder, orders = reference("census"), SAMPLES / "orders.csv"
+    (tmp_path / "f").write_text(orders.read_text().replace("order_id", "номер").replace("ö", "o"))
+    printed = probabilities(predictions(recipe, folder, tmp_path / "f"))
+    (tmp_path / "f").write_text((tmp_path / "f").read_text(), "cp1251")
+    flags = {"mode": "predict", "data": tmp_path / "f", "encoding": "cp1251"}
+    assert census.recipe.run(model_dir=folder, **flags) == pytest.approx(printed, abs=1e-5)
+    assert not capsys.readouterr().out
+    assert census.recipe.run(model_dir=folder, mode="eval") == results(folder)["test"]
+    path = census.recipe.run(model_dir=folder, mode="export", export_dir=tmp_path / "out")
+    assert (path / "saved_model.pb").exists()
+
+
+def test_a_run_starts_from_another_and_names_the_new_categories(recipe, reference, tmp_path):
+    source, folder = reference("census"), tmp_path / "run"
+    before = contents(source)
+    (tmp_path / "f").write_text((SAMPLES / "orders.csv").read_text().replace("Porto", "Quito"))
+    flags = [f"--init_from={source}", f"--data={tmp_path}/f", "-bs", "4", "--learning_rate=1e-9"]
+    log = recipe("census", *flags, "--train_steps=1", "-md", folder).err
+    assert "count as unknown:\n  city: 'quito'\n" in log
+    assert contents(source) == before
+    old, new = (predictions(recipe, each, SAMPLES / "orders.csv") for each in (source, folder))
+    assert probabilities(new) == pytest.approx(probabilities(old), abs=1e-5)

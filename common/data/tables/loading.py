@@ -39,6 +39,7 @@ class TableSettings(RunSettings):
         "plain takes the first full row for the header, and all later ones for data.",
         choices=("auto", "plain"),
         formerly="plain",
+        inherited=False,
     )
 
     @property

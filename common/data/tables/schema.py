@@ -135,9 +135,10 @@ class Schema:
         return Features(values, ids)
 
     def unknown_in_words(self, table: Table) -> str:
-        """The categories of `table` that this schema lacks, a column a line."""
+        """The columns and categories of `table` that this schema lacks, a column a line."""
         require_columns(table, list(self.categorical))
-        lines = []
+        names = {self.label.name, *self.numeric, *self.categorical, *self.ignored}
+        lines = [f"  {name}: the whole column" for name in table.names if name not in names]
         for name, known in self.categorical.items():
             cells = table.cells[name]
             cells = cells.filter((_ids(cells, known) == 0) & ~numbers.is_missing(cells))
