@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from common.base.settings.run import RunSettings
     from common.data.splits import Splits
     from common.hardware.gradients import Loss
-    from common.training import export
+    from common.training import estimator_loop, export
     from common.training.chat import converse
     from common.training.recipe import Recipe
     from common.training.results import to_json
@@ -30,6 +30,7 @@ __all__ = [
     "console",
     "converse",
     "devices",
+    "estimator_loop",
     "export",
     "flag",
     "keras",

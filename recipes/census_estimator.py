@@ -10,26 +10,35 @@ which is faster and more accurate.
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
-from common import cli, devices
-from common.base import console
-from common.base.backend import keras, tf
-from common.base.errors import UserError
-from common.base.flags import flag
-from common.data.rows import shuffled_rows
-from common.data.tables import adult
-from common.data.tables.loading import TableSettings, load_tables, read_file
-from common.data.tables.predictions import print_predictions
-from common.data.tables.reading import Table, require_columns
-from common.data.tables.schema import Label
-from common.hardware.estimator import EstimatorHardware
-from common.nn.metrics.binary import binary_metrics
-from common.training import export
-from common.training.estimator_loop import EstimatorLoop, sound_step
-from common.training.run import Run, to_json
+from common import (
+    Recipe,
+    Run,
+    UserError,
+    console,
+    devices,
+    estimator_loop,
+    export,
+    flag,
+    keras,
+    tf,
+    to_json,
+)
+from common.data import (
+    Label,
+    Table,
+    TableSettings,
+    load_tables,
+    numbers_as_trained,
+    print_predictions,
+    read_file,
+    require_columns,
+    shuffled_rows,
+)
+from common.nn import binary_metrics
 
 
 @dataclass(frozen=True)
@@ -39,9 +48,9 @@ class Settings(TableSettings):
     model_type: str = flag(
         "wide_deep", "Which halves.", choices=("wide", "deep", "wide_deep"), short="mt", fixed=True
     )
-    epochs_between_evals: int = flag(2, "How often to validate.", short="ebe", low=1)
+    epochs_between_evals: int = flag(2, "How often to validate.", short="ebe", low=1, high=10**6)
     stop_threshold: float = flag(
-        0.0, "Stop at this validation accuracy.", short="st", low=0, high=1
+        0.0, "Stop at this validation accuracy.", short="st", low=0, high=1, inherited=False
     )
 
     batch_size: int = 40
@@ -50,14 +59,14 @@ class Settings(TableSettings):
 
 
 # The features. A number's scale is about its spread, so that the network sees values near 1.
-LABEL = Label(adult.LABEL, "<=50k", ">50k")
+LABEL = Label("income_bracket", "<=50k", ">50k")
 SCALES = {"age": 40, "education_num": 10, "capital_gain": 7000, "capital_loss": 2000}
 SCALES |= {"hours_per_week": 40}
 CATEGORIES = ("education", "marital_status", "relationship", "workclass", "occupation")
 AGE_BOUNDARIES = [18, 25, 30, 35, 40, 45, 50, 55, 60, 65]
 
 
-def feature_columns() -> tuple[list[Any], list[Any]]:
+def feature_columns() -> tuple[list[object], list[object]]:
     """The wide columns and the deep ones."""
     fc = tf.feature_column
     numbers = [fc.numeric_column(n, normalizer_fn=lambda x, s=s: x / s) for n, s in SCALES.items()]
@@ -68,17 +77,24 @@ def feature_columns() -> tuple[list[Any], list[Any]]:
     return wide, [*numbers, *(fc.embedding_column(column, 8) for column in categories)]
 
 
-def build_estimator(settings: Settings, hardware: EstimatorHardware, run: Run) -> Any:
+def build_estimator(
+    settings: Settings, hardware: devices.EstimatorHardware, run: Run
+) -> "tf.estimator.Estimator":
     wide, deep = feature_columns()
     optimizers = keras.optimizers.legacy  # Estimator never learned to use the newer ones.
     model_dir = run.folder.path / "estimator"
+
+    def rate() -> float:  # A plain number would be saved, and overrule the flag on a resume.
+        return settings.learning_rate
+
     return tf.estimator.DNNLinearCombinedClassifier(
         linear_feature_columns=wide if "wide" in settings.model_type else None,
-        linear_optimizer=lambda: optimizers.Ftrl(settings.learning_rate),
+        linear_optimizer=lambda: optimizers.Ftrl(rate),
         dnn_feature_columns=deep if "deep" in settings.model_type else None,
-        dnn_optimizer=lambda: optimizers.Adagrad(settings.learning_rate),
+        dnn_optimizer=lambda: optimizers.Adagrad(rate),
         dnn_hidden_units=[100, 75, 50, 25],
         config=hardware.run_config(model_dir, settings.seed, settings.checkpoint_secs),
+        warm_start_from=estimator_loop.warm_start(run.source) if run.source else None,
     )
 
 
@@ -87,8 +103,12 @@ def build_estimator(settings: Settings, hardware: EstimatorHardware, run: Run) -
 
 def features_of(table: Table) -> dict[str, np.ndarray]:
     require_columns(table, [*SCALES, *CATEGORIES], "For tables unlike Adult, use recipes.census.")
-    numbers = {name: np.nan_to_num(table.numbers(name)).astype(np.float32) for name in SCALES}
-    return numbers | {name: np.array(table.cells[name].to_pylist(), object) for name in CATEGORIES}
+    features = {name: np.array(table.cells[name].to_pylist(), object) for name in CATEGORIES}
+    for name, scale in SCALES.items():
+        # Adult has no decimal marks. A column's scale tells what 7,688 means.
+        values = numbers_as_trained(table, name, "", span=(scale / 10, 2 * scale))
+        features[name] = np.nan_to_num(values).astype(np.float32)
+    return features
 
 
 def labels_of(table: Table) -> np.ndarray:
@@ -107,7 +127,7 @@ def training_input(table: Table, settings: Settings, replicas: int) -> tuple[Cal
     shape = [None, settings.batch_size // replicas]  # Each replica draws a batch of its own.
     specs = tf.nest.map_structure(lambda a: tf.TensorSpec(shape, tf.as_dtype(a.dtype)), data)
 
-    def blocks(first: int) -> Iterator[Any]:
+    def blocks(first: int) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
         for start in itertools.count(first, 100):  # Many batches for each call into Python.
             rows = np.stack([rows_at(step) for step in range(start, start + 100)])
             rows = rows.reshape(100 * replicas, -1)
@@ -120,71 +140,75 @@ def training_input(table: Table, settings: Settings, replicas: int) -> tuple[Cal
     return input_from, per_epoch
 
 
-def probabilities(estimator: Any, table: Table) -> np.ndarray:
-    features = features_of(table)
-    batches = estimator.predict(
-        lambda: tf.data.Dataset.from_tensor_slices(features).batch(4096),
-        predict_keys=["logistic"],
-        yield_single_examples=False,
-    )
-    return np.concatenate([batch["logistic"][:, 0] for batch in batches])
+def probabilities(estimator: "tf.estimator.Estimator", table: Table) -> np.ndarray:
+    return estimator_loop.predict(estimator, features_of(table), "logistic")[:, 0]
 
 
-def score(estimator: Any, table: Table) -> dict[str, float]:
+def score(estimator: "tf.estimator.Estimator", table: Table) -> dict[str, float | None]:
     return binary_metrics(labels_of(table), probabilities(estimator, table))
 
 
 # The modes.
 
 
-def train(settings: Settings, hardware: EstimatorHardware, run: Run) -> None:
+def train(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> None:
     tables = load_tables(settings)
     input_from, per_epoch = training_input(tables.train, settings, len(hardware.devices))
     validation = features_of(tables.validation), labels_of(tables.validation)
-    run.start(tables)
-    run.begin()
-    estimator = build_estimator(settings, hardware, run)
     total_steps, every = settings.total_steps(per_epoch), per_epoch * settings.epochs_between_evals
+    run.start(tables)
+    console.say(f"The positive label is {LABEL.positive!r}.")
+    if run.source:
+        console.say("Categories are hashed, so one that is new to that run is added as it comes.")
+    estimator = build_estimator(settings, hardware, run)
 
-    loop = EstimatorLoop(estimator, settings, [hardware.saver_on_cpu()])
+    loop = estimator_loop.begin(run, estimator, [hardware.saver_on_cpu()])
     for step in loop.stretches(input_from, total_steps, every):
         scores = estimator.evaluate(lambda: tf.data.Dataset.from_tensors(validation))
         console.say(f"step {step}  validation  accuracy {scores['accuracy']:.4f}")
         if 0 < settings.stop_threshold <= scores["accuracy"]:
             break
 
-    results = {"step": loop.step, "best_step": loop.step, "train": {"loss": loop.train_loss}}
-    results |= {"finished": not loop.out_of_time}
-    results |= {"validation": score(estimator, tables.validation)}
-    results |= {"test": score(estimator, tables.test)}
-    run.conclude(results, "", then="--mode=predict --data=FILE")
+    scores = {split: score(estimator, getattr(tables, split)) for split in ("validation", "test")}
+    loop.finish(run, scores, hardware.names, then="--mode=predict --data=FILE")
 
 
-def load(settings: Settings, hardware: EstimatorHardware, run: Run) -> Any:
-    sound_step(run.folder.path / "estimator")
+def load(
+    settings: Settings, hardware: devices.EstimatorHardware, run: Run
+) -> "tf.estimator.Estimator":
+    estimator_loop.sound_step(run.folder.path / "estimator")
     return build_estimator(settings, hardware, run)
 
 
-def evaluate(settings: Settings, hardware: EstimatorHardware, run: Run) -> None:
+def evaluate(
+    settings: Settings, hardware: devices.EstimatorHardware, run: Run
+) -> dict[str, float | None]:
     source = settings.eval_data
     table = read_file(source, settings) if source else run.test_split(load_tables)
-    print(to_json(score(load(settings, hardware, run), table)))
+    scores = score(load(settings, hardware, run), table)
+    print(to_json(scores))
+    return scores
 
 
-def predict(settings: Settings, hardware: EstimatorHardware, run: Run) -> None:
+def predict(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> np.ndarray:
     estimator = load(settings, hardware, run)
-    print_predictions(settings, lambda table: probabilities(estimator, table))
+    return print_predictions(settings, lambda table: probabilities(estimator, table))
 
 
-def export_model(settings: Settings, hardware: EstimatorHardware, run: Run) -> None:
+def export_model(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> Path:
     """Writes a SavedModel that takes serialized tf.Example, in a folder named by the time."""
     fields = {name: tf.io.FixedLenFeature([1], tf.float32) for name in SCALES}
     fields |= {name: tf.io.VarLenFeature(tf.string) for name in CATEGORIES}
     receiver = tf.estimator.export.build_parsing_serving_input_receiver_fn(fields)
     path = load(settings, hardware, run).export_saved_model(str(export.folder(settings)), receiver)
     console.say(f"Exported a SavedModel to {path.decode()}.")
+    return Path(path.decode())
 
 
+recipe = Recipe(
+    Settings,
+    {"train": train, "eval": evaluate, "predict": predict, "export": export_model},
+    connect=devices.connect_estimator,
+)
 if __name__ == "__main__":
-    modes = {"train": train, "eval": evaluate, "predict": predict, "export": export_model}
-    cli.main(Settings, modes, connect=devices.connect_estimator)
+    recipe.main()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from common.data.tables.loading import TableSettings, load_tables, read_file
     from common.data.tables.predictions import print_predictions
     from common.data.tables.reading import Table, require_columns
-    from common.data.tables.schema import Features, Label, Numeric, Schema
+    from common.data.tables.schema import Features, Label, Numeric, Schema, numbers_as_trained
     from common.data.text.characters import UNKNOWN, Characters
     from common.data.text.loading import load_text
     from common.data.text.windows import scoring_windows
@@ -48,6 +48,7 @@ __all__ = [
     "load_tables",
     "load_text",
     "names_in",
+    "numbers_as_trained",
     "print_predictions",
     "read_file",
     "read_labelled",

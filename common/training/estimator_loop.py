@@ -2,50 +2,103 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
-from common.base import console
+import numpy as np
+
+from common.base import command, console
 from common.base.backend import tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
-from common.training import signals
+from common.training import results, signals
+from common.training.divergence import BLOWN_UP
+from common.training.folder import RunFolder
 from common.training.progress import Progress
+from common.training.run import Run
+
+Input = Callable[[int], tf.data.Dataset]  # The batches from a step on.
+
+
+def _sound_checkpoints(model_dir: Path) -> tuple[list[str], int]:
+    """The checkpoints up to the newest that can be read, and its step."""
+    state = tf.train.get_checkpoint_state(str(model_dir))
+    paths = list(state.all_model_checkpoint_paths) if state else []
+    while paths:
+        try:
+            reader = tf.train.load_checkpoint(paths[-1])
+            values = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+            return paths, int(values["global_step"])
+        except (tf.errors.OpError, ValueError, RuntimeError, IndexError):
+            console.warn(f"{paths.pop()} is damaged. Falling back to the checkpoint before it.")
+    raise UserError(
+        f"{model_dir} holds no sound checkpoint. "
+        "Restore a copy, or train a new run in another --model_dir."
+    )
 
 
 def sound_step(model_dir: Path) -> int:
     """The step of the newest checkpoint that can be read, which becomes the one to resume from."""
-    state = tf.train.get_checkpoint_state(str(model_dir))
-    if state is None:
+    if (state := tf.train.get_checkpoint_state(str(model_dir))) is None:
         return 0
-    paths = list(state.all_model_checkpoint_paths)
-    for path in reversed(paths):
-        try:
-            reader = tf.train.load_checkpoint(path)
-            values = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
-        except (tf.errors.OpError, ValueError, RuntimeError, IndexError):
-            console.warn(f"{path} is damaged. Falling back to the checkpoint before it.")
-            continue
-        if path != paths[-1]:
-            names = [Path(kept).name for kept in paths[: paths.index(path) + 1]]
-            lines = [f'all_model_checkpoint_paths: "{name}"\n' for name in names]
-            index = f'model_checkpoint_path: "{names[-1]}"\n' + "".join(lines)
-            (model_dir / "checkpoint").write_text(index)
-        return int(values["global_step"])
-    raise UserError(f"{model_dir} holds no sound checkpoint. Restore a copy, or pass --clean.")
+    paths, step = _sound_checkpoints(model_dir)
+    if len(paths) < len(state.all_model_checkpoint_paths):
+        names = [Path(path).name for path in paths]
+        lines = [f'all_model_checkpoint_paths: "{name}"\n' for name in names]
+        index = f'model_checkpoint_path: "{names[-1]}"\n' + "".join(lines)
+        (model_dir / "checkpoint").write_text(index)
+    return step
+
+
+def warm_start(source: RunFolder) -> "tf.estimator.WarmStartSettings":
+    """What --init_from takes from that run."""
+    if not (source.path / "estimator/checkpoint").exists():
+        raise UserError(
+            f"--init_from={source.path} is a run of {source.any_record().recipe}, no Estimator. "
+            "Name a run of this recipe, or leave the flag out."
+        )
+    paths, step = _sound_checkpoints(source.path / "estimator")
+    console.say(f"Starting from step {step} of {source.path}.")
+    # A list brings the optimizers' sums too. FTRL computes its weights from those at each step.
+    return tf.estimator.WarmStartSettings(paths[-1], [".*(weights|kernel|bias)"])
+
+
+def predict(
+    estimator: "tf.estimator.Estimator", features: Mapping[str, np.ndarray], key: str
+) -> np.ndarray:
+    """The output called `key`, for every row."""
+    batches = estimator.predict(
+        lambda: tf.data.Dataset.from_tensor_slices(features).batch(4096),
+        predict_keys=[key],
+        yield_single_examples=False,
+    )
+    return np.concatenate([batch[key] for batch in batches])
+
+
+def begin(
+    run: Run, estimator: "tf.estimator.Estimator", hooks: "list[tf.estimator.SessionRunHook]"
+) -> "EstimatorLoop":
+    """Writes the run folder, which until now no mistake could cost an old run."""
+    run.manifest.write()
+    return EstimatorLoop(estimator, run.settings, hooks)
 
 
 class EstimatorLoop:
     """Calls `Estimator.train` in stretches. It saves at the end of each, so a stop is a save."""
 
-    def __init__(self, estimator: Any, settings: RunSettings, hooks: list[Any]):
+    def __init__(
+        self,
+        estimator: "tf.estimator.Estimator",
+        settings: RunSettings,
+        hooks: "list[tf.estimator.SessionRunHook]",
+    ):
         self._estimator, self._settings, self._hooks = estimator, settings, hooks
         self.step = sound_step(Path(estimator.model_dir))
         self.train_loss: float | None = None
         self.out_of_time = False
 
-    def stretches(self, input_from: Callable[[int], Any], total: int, every: int) -> Iterator[int]:
+    def stretches(self, input_from: Input, total: int, every: int) -> Iterator[int]:
         """Trains on `input_from(step)`, and yields the step whenever an evaluation is due."""
         if self.step:
             console.say(f"Resuming {self._settings.model_dir} from step {self.step}.")
@@ -62,20 +115,38 @@ class EstimatorLoop:
                     self.out_of_time = self.step < total
                     return
 
-    def _train(self, input_from: Any, goal: int, requests: signals.Requests, bar: Progress) -> None:
+    def finish(
+        self, run: Run, scores: Mapping[str, results.Scores], devices: tuple[str, ...], then: str
+    ) -> None:
+        """Writes results.json with the `scores` of "validation" and "test", and shows them."""
+        outcome = {"step": self.step, "best_step": self.step, "finished": not self.out_of_time}
+        results.write(
+            run.folder, {**outcome, "train": {"loss": self.train_loss}, **scores}, devices
+        )
+        results.show(run.folder, then=then)
+
+    def _train(
+        self, input_from: Input, goal: int, requests: signals.Requests, bar: Progress
+    ) -> None:
         loop = self
         losses: list[float] = []
 
         class Watch(tf.estimator.SessionRunHook):
-            def before_run(self, context: Any) -> Any:
+            def before_run(
+                self, context: tf.estimator.SessionRunContext
+            ) -> tf.estimator.SessionRunArgs:
                 if not losses:
                     self.started = time.monotonic()
                 # Estimator files its loss last, after any that the model has added.
                 return tf.estimator.SessionRunArgs(tf.compat.v1.get_collection("losses")[-1])
 
-            def after_run(self, context: Any, values: Any) -> None:
+            def after_run(
+                self, context: tf.estimator.SessionRunContext, values: tf.estimator.SessionRunValues
+            ) -> None:
                 loop.step += 1
                 losses.append(float(values.results))
+                if losses[-1] > BLOWN_UP:  # It starts near 1.
+                    loop._diverged()
                 if len(losses) % 200 == 0 or loop.step == goal or requests.pending():
                     loop.train_loss = sum(losses) / len(losses)
                     rows = len(losses) * loop._settings.batch_size
@@ -87,7 +158,16 @@ class EstimatorLoop:
             hooks, first = [*self._hooks, Watch()], self.step
             self._estimator.train(lambda: input_from(first), hooks, max_steps=goal)
         except tf.estimator.NanLossDuringTrainingError:
-            raise UserError(
-                f"The loss was NaN at step {self.step}. Earlier checkpoints are unharmed.\n"
-                "Run again with a lower --learning_rate."
-            ) from None
+            self._diverged()
+
+    def _diverged(self) -> NoReturn:
+        """Estimator keeps its last few checkpoints, which may all be ruined."""
+        settings = self._settings
+        rate = min(settings.learning_rate / 10, type(settings).learning_rate)
+        again = command.to_resume(
+            learning_rate=float(f"{rate:.3g}"), model_dir=f"{Path(settings.model_dir)}-again"
+        )
+        raise UserError(
+            f"Training diverged by step {self.step}: the loss was huge, or not finite.\n"
+            f"To start over in another folder, at a lower rate: {again}"
+        ) from None

@@ -1,6 +1,7 @@
 """Runs the real Estimator, in the environment that `make test-estimator` builds."""
 
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 
 from common.base.backend import tf
 from common.data.tables.synthetic import synthetic_census
-from tests.support import ROOT, read_until, results
+from tests.support import ROOT, contents, read_until, results
 
 pytestmark = pytest.mark.estimator
 
@@ -96,3 +97,23 @@ def test_a_format_1_run_still_scores_the_same_and_resumes(tmp_path):
         results(folder)["test"], abs=1e-4
     )
     assert "from step 20" in run(folder, "--train_steps=21")[1]
+
+
+def test_a_run_starts_from_another_estimators_weights(trained, tmp_path):
+    before = contents(trained)
+    run(tmp_path / "new", f"--init_from={trained}", "--train_steps=2", "-bs", "20")
+    assert contents(trained) == before
+    ours, theirs = weights(tmp_path / "new"), weights(trained)
+    assert ours.pop("global_step") == 2
+    for name in (name for name in ours if name.startswith(("dnn/", "linear/"))):
+        np.testing.assert_allclose(ours[name], theirs[name], atol=0.05, err_msg=name)
+
+    other = start(tmp_path / "other", f"--init_from={ROOT}/tests/fixtures/format-1/census")
+    assert "is a run of census, no Estimator" in other.communicate(timeout=180)[1]
+
+
+def test_the_advice_after_divergence_gives_a_sound_run(tmp_path):
+    process = start(tmp_path / "run", "--learning_rate=1000", "--train_steps=300")
+    log = process.communicate(timeout=180)[1]
+    subprocess.run(shlex.split(log.partition("at a lower rate: ")[2]), check=True, timeout=180)
+    assert results(tmp_path / "run-again")["test"]["auc"] > 0.8
