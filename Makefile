@@ -90,12 +90,15 @@ lock: $(ENV) ## Pin the dependencies again
 		--extra=dev pyproject.toml --output-file=requirements.txt $(ARGS)
 	$(PY) -m uv pip compile --quiet --no-header --no-annotate --python-version=3.11 \
 		requirements/estimator.in --output-file=requirements/estimator.txt $(ARGS)
+	$(PY) -m uv pip compile --quiet --no-header --no-annotate --python-version=3.11 \
+		--python-platform=x86_64-manylinux_2_28 --extra=cuda pyproject.toml \
+		--constraints=requirements.txt $(ARGS) | grep -- '^nvidia-.*-cu12' > requirements/cuda.txt
 
-$(ENV): requirements.txt pyproject.toml
+$(ENV): requirements.txt requirements/cuda.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	@echo "Setting up .venv, which takes a few minutes the first time." >&2
 	@test -x $(PY) || $(PYTHON) -m venv .venv
-	@$(PY) $(PIP) -r requirements.txt $(if $(CUDA),'tensorflow[and-cuda]') >&2
+	@$(PY) $(PIP) -r requirements.txt $(if $(CUDA),-r requirements/cuda.txt) >&2
 	@$(PY) $(PIP) --no-deps --editable . >&2
 	@touch $@ .venv/.installed
 
