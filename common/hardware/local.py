@@ -23,7 +23,9 @@ def take_gpus(settings: GpuSettings) -> Choice:
     offered = acquire.acquire(settings.request, settings.gpu_wait)
     with quiet():  # The first listing fixes what CUDA sees, so the claim had to come before it.
         gpus = tf.config.list_physical_devices("GPU")
-    choice = as_tensorflow_sees_it(offered, len(gpus))
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+    capabilities = [each.get("compute_capability") for each in details]
+    choice = as_tensorflow_sees_it(offered, len(gpus), capabilities)
     claims.release(card.uuid for card in offered.cards if card not in choice.cards)
     tf.config.set_visible_devices(gpus[: len(choice.cards)], "GPU")
     for gpu in gpus:

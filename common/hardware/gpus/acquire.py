@@ -61,3 +61,5 @@ def announce(choice: Choice, request: Request, required: bool, cpu: str = "the C
         console.warn(f"{shortfall}, because {obstacle}")
     if choice.lost and not (obstacle and obstacle.kind == "lost"):
         console.warn(f"{faults_of(choice.lost)}.")
+    for caution in choice.cautions:
+        console.warn(caution)

@@ -28,6 +28,7 @@ class Choice:
     reason: str = ""  # Why these.
     obstacle: Obstacle | None = None
     lost: tuple[Card, ...] = ()  # Cards that it could have had, were they working.
+    cautions: tuple[str, ...] = ()  # What will be slow, or fail, on these.
 
 
 NO_DRIVER = Obstacle(

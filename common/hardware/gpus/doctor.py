@@ -1,10 +1,11 @@
 """The doctor: what is there, what would be chosen, and why not a GPU."""
 
 import dataclasses
+import json
 import os
 import subprocess
 import sys
-from typing import Any
+from typing import TypedDict
 
 from common.hardware.gpus import claims
 from common.hardware.gpus.choice import Choice, Request, choose
@@ -13,8 +14,30 @@ from common.hardware.gpus.grants import CVD, read_grant
 from common.hardware.gpus.installation import as_tensorflow_sees_it
 from common.hardware.gpus.inventory import read_inventory
 
+_LISTING = """
+import json, tensorflow as tf
+gpus = tf.config.list_physical_devices("GPU")
+print(json.dumps([None] * len(gpus)), flush=True)  # This stands if CUDA fails on the details.
+details = map(tf.config.experimental.get_device_details, gpus)
+print(json.dumps([each.get("compute_capability") for each in details]))
+"""
 
-def examine(request: Request) -> dict[str, Any]:
+
+class Findings(TypedDict):
+    driver: str | None
+    nvml_error: str | None
+    cards: list[dict]  # The fields of a `Card`, and "claimed_by".
+    lost: list[dict]
+    grant: dict  # The fields of a `Grant`.
+    cores: int
+    offered: list[str]
+    chosen: list[str]
+    reason: str
+    obstacle: dict[str, str] | None
+    cautions: list[str]
+
+
+def examine(request: Request) -> Findings:
     """The findings, fit for JSON. Claims nothing."""
     inventory, grant = read_inventory(), read_grant(os.environ)
     claimed = {}
@@ -22,7 +45,8 @@ def examine(request: Request) -> dict[str, Any]:
         with claims.turn():
             claimed = claims.holders(card.uuid for card in inventory.cards)
     offered = choose(request, inventory, grant, claimed)
-    choice = as_tensorflow_sees_it(offered, _found_by_tensorflow(offered))
+    found = _found_by_tensorflow(offered)
+    choice = as_tensorflow_sees_it(offered, len(found), found)
     return {
         "driver": inventory.driver or None,
         "nvml_error": inventory.error or None,
@@ -40,19 +64,21 @@ def examine(request: Request) -> dict[str, Any]:
         "chosen": [card.uuid for card in choice.cards],
         "reason": choice.reason,
         "obstacle": dataclasses.asdict(choice.obstacle) if choice.obstacle else None,
+        "cautions": list(choice.cautions),
     }
 
 
-def _found_by_tensorflow(choice: Choice) -> int:
+def _found_by_tensorflow(choice: Choice) -> list[list[int] | None]:
+    """The compute capability of each card that it lists."""
     if not choice.cards:
-        return 0
-    code = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
+        return []
     environ = {**os.environ, CVD: ",".join(card.uuid for card in choice.cards)}
-    done = subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True)
-    return int(done.stdout.split()[-1]) if done.returncode == 0 else 0
+    done = subprocess.run([sys.executable, "-c", _LISTING], env=environ, capture_output=True)
+    answers = [line for line in done.stdout.splitlines() if line.startswith(b"[")]
+    return json.loads(answers[-1]) if answers else []
 
 
-def render(findings: dict[str, Any]) -> str:
+def render(findings: Findings) -> str:
     driver = findings["driver"] or "none"
     if findings["nvml_error"]:
         driver = f"NVML failed ({findings['nvml_error']}), so cards cannot be compared or claimed"
@@ -68,10 +94,11 @@ def render(findings: dict[str, Any]) -> str:
     lines.append(f"Choice  {chosen}: {findings['reason']}" if chosen else "Choice  the CPU")
     if obstacle := findings["obstacle"]:
         lines += [f"Cause   {obstacle['cause']}", f"Fix     {obstacle['fix']}"]
+    lines += [f"Warning {caution}" for caution in findings.get("cautions", ())]
     return "\n".join(lines)
 
 
-def _grant(grant: dict[str, Any]) -> str:
+def _grant(grant: dict) -> str:
     parts = [grant["scheduler"] or "no scheduler"]
     if grant["visible"] is not None:
         parts.append(f"{CVD} shows {', '.join(grant['visible']) or 'none'}")
@@ -82,7 +109,7 @@ def _grant(grant: dict[str, Any]) -> str:
     return "; ".join(parts)
 
 
-def _row(card: dict[str, Any]) -> tuple[str, str, str, str, str, str]:
+def _row(card: dict) -> tuple[str, str, str, str, str, str]:
     used, total, load = card["memory_used"], card["memory_total"], card["utilization"]
     return (
         str(card["index"]),

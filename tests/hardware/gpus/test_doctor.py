@@ -1,12 +1,21 @@
 import json
 import os
+import subprocess
+import sys
+from unittest.mock import Mock
 
 import pytest
 
-from common.hardware.gpus.choice import Request
+from common.hardware.gpus import installation
+from common.hardware.gpus.choice import Choice, Request
 from common.hardware.gpus.doctor import examine, render
-from common.hardware.gpus.inventory import read_inventory
-from tests.support import TINY, python, results
+from common.hardware.gpus.inventory import Card, read_inventory
+from tests.support import ROOT, TINY, python, results
+
+LIBRARIES = (
+    *("libcudart.so.99", "libcublas.so.99", "libcublasLt.so.99", "libcusparse.so.99"),
+    *("libcufft.so.11", "libcusolver.so.11", "libcudnn.so.98"),
+)
 
 
 @pytest.fixture
@@ -23,7 +32,7 @@ def tensorflow(tmp_path, monkeypatch):
             f"class config: list_physical_devices = lambda _: {found}"
         )
         (tmp_path / "nvidia/all/lib").mkdir(parents=True)
-        for name in ("libcudart.so.99", "libcublas.so.99", "libcudnn.so.98") * libraries:
+        for name in LIBRARIES * libraries:
             (tmp_path / "nvidia/all/lib" / name).touch()
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ['PYTHONPATH']}")
 
@@ -48,6 +57,40 @@ def test_it_names_the_first_broken_link(cards, tensorflow, loads, environ, cuda,
     findings = json.loads(python("-m", "common.devices", "--json", env=os.environ | environ).stdout)
     assert (findings["obstacle"] or {}).get("kind") == cause
     assert bool(findings["chosen"]) == (cause is None)
+
+
+@pytest.mark.parametrize("missing", LIBRARIES)
+def test_it_names_the_missing_library(tensorflow, tmp_path, monkeypatch, missing):
+    tensorflow(cuda=True, libraries=True)
+    monkeypatch.delitem(sys.modules, "tensorflow")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("ctypes.CDLL", Mock(side_effect=OSError))  # Nor has the system any.
+    assert installation.installation_problem() is None
+    (tmp_path / "nvidia/all/lib" / missing).unlink()
+    assert installation.installation_problem().cause == f"CUDA libraries are missing ({missing})"
+
+
+@pytest.mark.parametrize(
+    ("capability", "cudnn", "expected"),
+    [
+        ((12, 0), "9.10.2.21", "30 minutes"),
+        ((10, 0), "9.10.2.21", "30 minutes"),
+        ((9, 0), "9.10.2.21", None),
+        ((7, 0), "9.10.2.21", None),
+        ((7, 0), "9.11.0.98", "no code for GPU 3"),
+        ((7, 5), "9.11.0.98", None),
+    ],
+)
+def test_a_card_too_new_or_too_old_for_the_libraries(monkeypatch, capability, cudnn, expected):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: cudnn)
+    choice = installation.as_tensorflow_sees_it(Choice((Card(3, "GPU-a"),)), 1, [capability])
+    assert [expected in caution for caution in choice.cautions] == [True] * bool(expected)
+
+
+def test_the_locked_cudnn_has_code_for_pascal_and_volta():
+    assert "nvidia-cudnn-cu12==9.10." in (ROOT / "requirements/cuda.txt").read_text()
+    plan = subprocess.check_output(["make", "-nB", "install", "CUDA=1"], cwd=ROOT, text=True)
+    assert "-r requirements/cuda.txt" in plan
 
 
 def test_the_table_shows_each_card_and_its_holder(cards, launch):
