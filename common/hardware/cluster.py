@@ -13,10 +13,14 @@ import numpy as np
 from common.base import command, console, errors
 from common.base.backend import tf
 from common.base.errors import UserError
+from common.hardware.gpus.grants import CVD
 from common.hardware.hosts import Hosts
 from common.hardware.membership import Membership
+from common.hardware.strategy import has_mig_slices
 
 SILENCE_SECONDS = 20  # A peer that cannot be reached for this long is lost.
+NCCL = tf.distribute.experimental.CommunicationImplementation.NCCL
+RING = tf.distribute.experimental.CommunicationImplementation.RING
 
 
 class Cluster(Hosts):
@@ -35,15 +39,29 @@ class Cluster(Hosts):
         self._wait_for_peers(addresses[self.index], patience)
         task = {"type": "worker", "index": self.index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
-        self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        on_gpus = "GPU" in devices[0]
+        nccl = on_gpus and not has_mig_slices()
+        # Left to itself, TensorFlow never takes NCCL between hosts.
+        options = tf.distribute.experimental.CommunicationOptions(
+            implementation=NCCL if nccl else RING
+        )
+        self.strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
         threading.Thread(target=self._watch, daemon=True).start()
         if len(self.strategy.extended.worker_devices) != len(devices):
             raise UserError("Across hosts, each process has one CPU device. Drop --cpu_replicas.")
         self._device = f"/job:worker/replica:0/task:{self.index}/device:CPU:0"
         self._sum = tf.function(self._all_reduce, autograph=False)
-        shapes = self.gather(len(devices) if "GPU" in devices[0] else 0)
+        shapes = self.gather(len(devices) if on_gpus else 0)
         if len(set(shapes)) > 1:
             raise UserError(f"The hosts have {shapes} GPUs. Give them all the same --gpus.")
+        if on_gpus and not self._all_can_use_nccl(nccl):
+            console.say("Gradients go through host memory: NCCL needs whole cards, one a process.")
+            options.implementation = RING  # Only now, since the hosts confer through the strategy.
+
+    def _all_can_use_nccl(self, we_can: bool) -> bool:
+        ours = [card for card in os.environ.get(CVD, "").split(",") if card.startswith("GPU-")]
+        cards = b" ".join(self.from_all(" ".join(ours).encode())).split()
+        return all(self.gather(we_can)) and len(set(cards)) == len(cards)
 
     def _all_reduce(self, values: tf.Tensor, key: int) -> tf.Tensor:
         """A group of the hosts' CPUs, with keys far from those that the strategy counts out."""

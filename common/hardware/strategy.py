@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from common.base.backend import keras, tf
+from common.hardware.gpus.grants import CVD
 from common.hardware.hosts import Hosts
 
 
@@ -22,6 +24,10 @@ class Replicas:
     @property
     def alone(self) -> bool:
         return len(self.names) == 1
+
+    @property
+    def on_gpu(self) -> bool:
+        return "GPU" in self.devices[0]
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -40,4 +46,11 @@ def mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     """One strategy for each set of devices, however many runs a process makes."""
     # Strategies all number their collective groups from this base, and would meet each other's.
     tf.distribute.MirroredStrategy._collective_key_base += 1000
+    if "GPU" in devices[0] and has_mig_slices():  # On GPUs, the default is NCCL.
+        return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
     return tf.distribute.MirroredStrategy(devices)
+
+
+def has_mig_slices() -> bool:
+    """NCCL does not work between them. A claim has put the cards' UUIDs in the environment."""
+    return "MIG-" in os.environ.get(CVD, "")
