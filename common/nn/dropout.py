@@ -4,8 +4,6 @@ A resumed run therefore repeats an unbroken one, and the number of devices makes
 The training step draws a key for each row of the batch; a mask is a hash of key and position.
 """
 
-from typing import Any
-
 from common.base import row_keys
 from common.base.backend import keras, tf
 
@@ -13,7 +11,7 @@ from common.base.backend import keras, tf
 class Dropout(keras.layers.Layer):
     """Takes [rows, ...]. Outside `Hardware.train_step` it draws at random, as Keras's does."""
 
-    def __init__(self, rate: float, **kwargs: Any):
+    def __init__(self, rate: float, **kwargs: object):
         super().__init__(**kwargs)
         self.rate = rate
 
