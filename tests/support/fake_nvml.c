@@ -71,3 +71,8 @@ int nvmlDeviceGetMaxMigDeviceCount(size_t h, unsigned *out) { return *out = 7, O
 int nvmlDeviceGetMigDeviceHandleByIndex(size_t h, unsigned i, size_t *out) {
   return *out = h + INSTANCE * (i + 1), i < 2 ? OK : NOT_FOUND;
 }
+
+/* What TensorFlow itself asks, on the stand-in for CUDA. */
+int nvmlInit_v2(void) { return OK; }
+int nvmlShutdown(void) { return OK; }
+int nvmlDeviceGetHandleByPciBusId_v2(void) { return UNSUPPORTED; }

@@ -1,0 +1,47 @@
+"""Prints what a recipe's training step asks of each card, on average: count.py RECIPE [flags]"""
+
+import ctypes
+import json
+import os
+import runpy
+import shutil
+import sys
+import tempfile
+
+import numpy as np
+
+from common.training.run import Run
+
+KINDS = ("launches", "copies_to_host", "copies_to_gpu", "cudnn_rnn", "nccl")
+MOST_CARDS = 8
+WARM_UP, COUNTED = 16, 32  # Steps.
+
+
+def counts_so_far():
+    """[kind, card]"""
+    table = ctypes.c_long * MOST_CARDS * len(KINDS)
+    return np.array(table.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_counts"))
+
+
+def counting(batches, folder):
+    def counted(*arguments, **options):
+        for step, batch in enumerate(batches(*arguments, **options)):
+            if step == WARM_UP:
+                before = counts_so_far()
+            if step == WARM_UP + COUNTED:
+                cards = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+                means = (counts_so_far() - before)[:, :cards] / COUNTED
+                print(json.dumps(dict(zip(KINDS, means.tolist(), strict=True))), flush=True)
+                shutil.rmtree(folder)
+                os._exit(0)  # The stand-in could not score or sample, as a run does at its end.
+            yield batch
+
+    return counted
+
+
+if __name__ == "__main__":
+    folder = tempfile.mkdtemp()
+    Run.batches = counting(Run.batches, folder)
+    recipe, *flags = sys.argv[1:]
+    sys.argv = [recipe, f"--model_dir={folder}/run", "--train_steps=100000", *flags]
+    runpy.run_module(f"recipes.{recipe}", run_name="__main__", alter_sys=True)
