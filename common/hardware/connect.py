@@ -50,15 +50,18 @@ def _local(settings: DeviceSettings, membership: cluster.Membership | None) -> H
     else:
         with quiet():
             strategy = mirrored(devices) if len(devices) > 1 else tf.distribute.get_strategy()
-    xla = settings.xla and "GPU" not in devices[0]
-    return Hardware(strategy, devices, names, xla, settings.mixed_precision, hosts)
+    return Hardware(strategy, devices, names, settings.xla, settings.mixed_precision, hosts)
 
 
 def _remote(settings: DeviceSettings, calls_back: bool) -> Hardware:
     local.take_gpus(GpuSettings(gpus="0"))  # Or Keras would choose kernels for a local card.
     remote = client.connect(settings, calls_back)
-    xla = settings.xla and "GPU" not in remote.device
     strategy = tf.distribute.get_strategy()
     return Hardware(
-        strategy, (remote.device,), (remote.name,), xla, settings.mixed_precision, remote=remote
+        strategy,
+        (remote.device,),
+        (remote.name,),
+        settings.xla,
+        settings.mixed_precision,
+        remote=remote,
     )

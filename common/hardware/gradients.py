@@ -6,8 +6,9 @@ from typing import NamedTuple
 from common.base import row_keys
 from common.base.backend import Nest, keras, tf
 from common.hardware import models
+from common.hardware.carried import Carried
 from common.hardware.graphs import with_control_flow
-from common.hardware.shards import Shard
+from common.hardware.shards import Shard, by_row
 
 
 class Loss(NamedTuple):
@@ -31,25 +32,23 @@ class Gradients:
         self,
         loss_fn: Callable[..., tf.Tensor | Loss],
         model: keras.Model,
-        state: Nest,  # Variables, or None.
+        carried: Carried,
         loss_scale: tf.Variable | None,
         salt: int,  # So that two steps on one batch draw differently.
     ):
         self._loss_fn, self._model = with_control_flow(loss_fn), model
-        self._state, self._loss_scale, self._salt = state, loss_scale, salt
+        self._carried, self._loss_scale, self._salt = carried, loss_scale, salt
         self.weights = model.trainable_variables
         self.draws_freely = False  # The loss has random ops whose state no checkpoint holds.
 
     def of(self, shard: Shard) -> Sums:
-        carried = [] if self._state is None else tf.nest.flatten(self._state)
-        ours = [tf.gather(variable, shard.rows) for variable in carried]
-        state = [tf.nest.pack_sequence_as(self._state, ours)] if carried else []
+        state = self._carried.arguments(shard)
         keys = shard.keys + tf.constant(self._salt << 16, tf.uint32) if self._salt else shard.keys
         with tf.GradientTape() as tape, row_keys.keyed_by(keys):
             loss = self._loss(shard.batch, *state)
             mask = tf.ones_like(loss.values)
             mask = mask if loss.mask is None else mask * tf.cast(loss.mask, tf.float32)
-            mask = _by_row(mask, shard.weights)
+            mask = by_row(mask, shard.weights)
             total, count = tf.reduce_sum(loss.values * mask), tf.reduce_sum(mask)
             scale = 1.0 if self._loss_scale is None else self._loss_scale / tf.maximum(count, 1.0)
             scaled = total * scale
@@ -60,11 +59,7 @@ class Gradients:
             tf.zeros(weight.shape) if gradient is None else tf.convert_to_tensor(gradient) / scale
             for weight, gradient in zip(self.weights, found, strict=True)
         ]
-        if carried and loss.state is None:
-            raise ValueError("This step carries a state. Return `Loss(values, state=...)`.")
-        after = zip(tf.nest.flatten(loss.state), carried, strict=True) if carried else ()
-        spread = [_spread(tf.cast(new, old.dtype), shard, old.shape[0]) for new, old in after]
-        return Sums(gradients, tf.stack([total, count]), spread)
+        return Sums(gradients, tf.stack([total, count]), self._carried.spread(loss.state, shard))
 
     def _loss(self, *arguments: Nest) -> Loss:
         """In float32, with the model's regularizers added to every value."""
@@ -87,15 +82,6 @@ class Gradients:
 _FREE_DRAWS = ("Random", "TruncatedNormal", "Multinomial")
 
 
-def _by_row(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    shape = [-1] + [1] * (values.shape.rank - 1)
-    return values * tf.reshape(tf.cast(weights, values.dtype), shape)
-
-
-def _spread(state: tf.Tensor, shard: Shard, batch_size: int) -> tf.Tensor:
-    return tf.math.unsorted_segment_sum(_by_row(state, shard.weights), shard.rows, batch_size)
-
-
 def in_turn(sums_of: Callable[[Shard], Sums], parts: Shard) -> Sums:
     """Adds up the parts of a shard one after another, so that memory holds one at a time."""
 
@@ -108,3 +94,14 @@ def in_turn(sums_of: Callable[[Shard], Sums], parts: Shard) -> Sums:
     count = tf.shape(parts.rows)[0]
     start = (1, sums_of(part(0)))
     return tf.while_loop(lambda i, _: i < count, add, start, parallel_iterations=1)[1]
+
+
+def over_replicas(values: Nest) -> Nest:
+    """The all-reduce. It packs what it is given into one tensor, so each type goes by itself."""
+    flat = tf.nest.flatten(values)
+    for dtype in dict.fromkeys(value.dtype for value in flat):
+        ours = {i: value for i, value in enumerate(flat) if value.dtype == dtype}
+        summed = tf.distribute.get_replica_context().all_reduce("SUM", list(ours.values()))
+        for i, value in zip(ours, summed, strict=True):
+            flat[i] = value
+    return tf.nest.pack_sequence_as(values, flat)

@@ -42,8 +42,14 @@ def take(batch: Nest, rows: np.ndarray) -> Nest:
     return tf.nest.map_structure(functools.partial(np.take, indices=rows, axis=0), batch)
 
 
+def by_row(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """Multiplies each row of `values` by its weight."""
+    shape = [-1] + [1] * (values.shape.rank - 1)
+    return values * tf.reshape(tf.cast(weights, values.dtype), shape)
+
+
 def split(batch: Nest, replicas: Replicas, seed: int, step: int) -> list[Shard]:
-    """This host's shards. Spare rows repeat real ones, since cuDNN refuses an empty row."""
+    """This host's shards. Spare rows repeat real ones, which any model can take."""
     size, count = rows_in(batch), len(replicas.names)
     each = math.ceil(size / count)
     in_part = math.ceil(each / replicas.accumulate)

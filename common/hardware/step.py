@@ -1,6 +1,8 @@
 """One training step, with the same result on any number of devices."""
 
+import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable
 
@@ -9,10 +11,20 @@ import numpy as np
 from common.base import console
 from common.base.backend import Nest, keras, tf
 from common.hardware import models
-from common.hardware.gradients import Gradients, Loss, Sums, in_turn
+from common.hardware.carried import Carried
+from common.hardware.gradients import Gradients, Loss, Sums, in_turn, over_replicas
+from common.hardware.graphs import fusing
 from common.hardware.loss_scale import LossScale
 from common.hardware.shards import Placed, Shard, rows_in, split
 from common.hardware.strategy import Replicas
+
+MOST_SHAPES = 16  # Of batch, that a GPU gets a graph of its own for.
+_COMPILER_ERRORS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.UnimplementedError,
+    tf.errors.InternalError,
+    tf.errors.NotFoundError,
+)
 
 
 class TrainStep:
@@ -38,24 +50,25 @@ class TrainStep:
             if not optimizer.built:
                 optimizer.build(model.trainable_variables)
             self._scale = LossScale()
-            # Every replica holds all rows' state, so it can resume on any number of devices.
-            if state is not None:
-                state = tf.nest.map_structure(lambda x: tf.Variable(x, name="carried"), state)
-        self._carried = [] if state is None else tf.nest.flatten(state)
+            self._carried = Carried(state)
         self._statistics = [] if hardware.alone else models.running_statistics(model)
         scale = self._scale.value if hardware.mixed_precision else None
-        self.gradients = Gradients(loss_fn, model, state, scale, salt=len(self._others))
+        self.gradients = Gradients(loss_fn, model, self._carried, scale, salt=len(self._others))
         self.variables = {
             "model": model.variables,
             "optimizer": optimizer.variables,
-            "step": [*self._scale.variables, *self._carried],
+            "step": [*self._scale.variables, *self._carried.variables],
         }
         self.calls = self.rows = 0  # So far.
         self.seconds = 0.0  # Spent in steps so far.
         self.device = ""  # Where the last step really ran.
         self.learning_rate = 0.0  # Of the last step.
         self.failed = False  # A call was cut short, so the weights may be half updated.
-        self._pending: list[tf.Tensor] = []
+        # Kept on the device until it is asked for, since each reading waits for the device: the
+        # sum of the losses, their number and the last learning rate, in float64.
+        self._tally: tf.Tensor | None = None
+        # With unknown shapes, a GPU stops in mid-step to send sizes to the host.
+        self._each_shape = hardware.on_gpu
         self._totals = np.zeros(2)
         self._compile(hardware.xla)
 
@@ -93,56 +106,74 @@ class TrainStep:
 
     def wait(self) -> None:
         """Returns once the device has done all the calls so far."""
-        for outcome in self._pending:
-            *totals, self.learning_rate = outcome.numpy()
+        if self._tally is not None:
+            *totals, self.learning_rate = self._tally.numpy()
             self._totals += totals
-            self.device = outcome.backing_device
-        self._pending.clear()
+            self.device, self._tally = self._tally.backing_device, None
 
     def _submit(self, shards: Nest) -> None:
-        self._pending.append(self._run(shards))
+        self._tally = self._run(shards, self._blank if self._tally is None else self._tally)
+
+    @functools.cached_property
+    def _blank(self) -> tf.Tensor:
+        with tf.device(self.hardware.devices[0]):
+            return tf.identity(np.zeros(3))
 
     def _run(self, *arguments: Nest) -> tf.Tensor:
+        if self._each_shape and self._graph.experimental_get_tracing_count() > MOST_SHAPES:
+            console.warn(
+                f"the batches come in over {MOST_SHAPES} shapes, so the step now runs uncompiled. "
+                "Pad them to a few lengths."
+            )
+            self._each_shape = False
+            self._compile(xla=False)
         try:
-            with tf.device(self.hardware.devices[0] if self.hardware.alone else None):
+            with (
+                tf.device(self.hardware.devices[0] if self.hardware.alone else None),
+                fusing() if self._xla and self.hardware.on_gpu else contextlib.nullcontext(),
+            ):
                 return self._graph(*arguments)
-        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-            if not self._xla or "XLA" not in error.message:
+        except _COMPILER_ERRORS as error:
+            if not self._xla or not re.search("XLA|xla_compile|libdevice|ptxas", error.message):
                 raise
         console.warn("XLA cannot compile this step (a string op, say), so it runs uncompiled.")
         self._compile(xla=False)
         return self._run(*arguments)
 
     def _compile(self, xla: bool) -> None:
-        """XLA gets the parts on either side of the all-reduce, which it cannot compile."""
-        graph = functools.partial(tf.function, reduce_retracing=True, autograph=False)
+        """XLA gets the parts on either side of the all-reduce, which it cannot compile.
+
+        Nor can it compile cuDNN's ops, so on a GPU it finds the stretches between them by itself.
+        """
+        graph = functools.partial(
+            tf.function, reduce_retracing=not self._each_shape, autograph=False
+        )
         self._xla, alone = xla, self.hardware.alone
-        self._sums = graph(self.gradients.of, jit_compile=xla)
+        whole = None if self.hardware.on_gpu else xla
+        self._sums = graph(self.gradients.of, jit_compile=whole)
         if models.is_synchronized(self.model) and not alone:  # It has all-reduces of its own.
             self._sums = self.gradients.of
-        self._mean = graph(self._clipped_mean, jit_compile=xla)
+        self._mean = graph(self._clipped_mean, jit_compile=whole)
         self._apply = graph(self._update, jit_compile=xla) if alone else self._update
         self._graph = graph(self._step)
 
-    def _step(self, shards: Nest) -> tf.Tensor:
-        """Returns the sum of the losses, their number, and the learning rate."""
+    def _step(self, shards: Nest, tally: tf.Tensor) -> tf.Tensor:
+        """Returns the tally with this step added."""
         strategy = self.hardware.strategy
 
         def on_replica(shard: Shard) -> tuple[tuple[list[tf.Tensor], tf.Tensor], Sums]:
             sums = in_turn(self._sums, shard) if self.hardware.accumulate > 1 else self._sums(shard)
             statistics = [tf.identity(variable.value) for variable in self._statistics]
-            all_reduce = tf.distribute.get_replica_context().all_reduce
-            sums, statistics = all_reduce("SUM", (sums, statistics))
+            sums, statistics = over_replicas((sums, statistics))
             for variable, total in zip(self._statistics, statistics, strict=True):
                 variable.assign(total / len(self.hardware.names))
             return self._mean(sums.gradients, sums.totals[1]), sums
 
         (gradients, norm), sums = strategy.run(on_replica, (shards,))
         norm, sums = strategy.experimental_local_results((norm, sums))[0]
-        rate = self._apply(gradients, norm)
-        for variable, value in zip(self._carried, sums.state, strict=True):
-            variable.assign(value)
-        return tf.concat([sums.totals, [rate]], axis=0)
+        tally = self._apply(gradients, norm, sums.totals, tally)
+        self._carried.assign(sums.state)
+        return tally
 
     def _clipped_mean(
         self, sums: list[tf.Tensor], count: tf.Tensor
@@ -153,8 +184,9 @@ class TrainStep:
             factor *= self._clip_norm / tf.maximum(norm, self._clip_norm)
         return [gradient * factor for gradient in sums], norm
 
-    def _update(self, gradients: list[tf.Tensor], norm: tf.Tensor) -> tf.Tensor:
-        """Returns the learning rate that it used."""
+    def _update(
+        self, gradients: list[tf.Tensor], norm: tf.Tensor, totals: tf.Tensor, tally: tf.Tensor
+    ) -> tf.Tensor:
         weights, strategy = self.gradients.weights, self.hardware.strategy
         rate = tf.cast(tf.identity(self.optimizer.learning_rate), tf.float32)
 
@@ -165,4 +197,4 @@ class TrainStep:
             self._scale.apply_if(tf.math.is_finite(norm), apply)
         else:
             apply()
-        return rate
+        return tally * [1, 1, 0] + tf.cast(tf.concat([totals, [rate]], axis=0), tf.float64)

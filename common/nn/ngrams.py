@@ -20,6 +20,7 @@ class NGrams(keras.layers.Layer):
 
         `ids` is [batch, longest - 1 + time]: it begins with those that came before.
         """
+        ids = tf.cast(ids, tf.int64)  # A GPU would pass int32 through the host.
         first = self.longest - 1
         code, vectors = ids[:, first:], []
         for back in range(1, self.longest):

@@ -18,7 +18,7 @@ STARVED = 0.2  # Above this share of time spent waiting for input, say what to d
 
 
 class Meter:
-    """Reads the loss only about once a second, since each reading waits for the device."""
+    """Reads the loss only every second or few, since each reading waits for the device."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Meter:
         self._step, self._summaries, self._steps, self._unit = step, summaries, steps, unit
         self._all = all_steps or [step]
         self._progress = Progress(steps.start, steps.stop, unit)
-        self._interval = 4.0 if isinstance(step, RemoteTrainStep) else 1.0
+        self._interval = 4.0 if isinstance(step, RemoteTrainStep) or step.hardware.on_gpu else 1.0
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._read_at = self._started = time.monotonic()
         self._busy = self._items = self._first_step = 0.0

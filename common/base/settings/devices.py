@@ -64,7 +64,7 @@ class DeviceSettings(GpuSettings):
     accumulate: int = flag(
         1, "Compute each batch in this many parts, to need less memory.", low=1, high=4096
     )
-    xla: bool = flag(True, "Compile the training step on a CPU. GPUs use cuDNN in its place.")
+    xla: bool = flag(True, "Compile the training step. On a GPU, recurrent layers stay with cuDNN.")
     inter_op_parallelism_threads: int = flag(
         0, "How many ops run at once. Unset: from this job's cores.",
         short="inter", low=0, high=1024,

@@ -34,17 +34,16 @@ class RemoteTrainStep(TrainStep):
     def _many_steps(self, serialized: tf.Tensor, shapes: str) -> tf.Tensor:
         """`serialized` is [steps, arrays]. A change of `shapes` makes TensorFlow trace again."""
 
-        def one_step(i: tf.Tensor, so_far: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def one_step(i: tf.Tensor, tally: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             with tf.device(WORKER + "CPU:0"):
                 arrays = [
                     tf.ensure_shape(tf.io.parse_tensor(serialized[i, j], spec.dtype), spec.shape)
                     for j, spec in enumerate(tf.nest.flatten(self._spec))
                 ]
-            outcome = self._step(tf.nest.pack_sequence_as(self._spec, arrays))
-            return i + 1, so_far * [1, 1, 0] + outcome
+            return i + 1, self._step(tf.nest.pack_sequence_as(self._spec, arrays), tally)
 
         steps = tf.shape(serialized)[0]
-        start = (0, tf.zeros(3))
+        start = (0, tf.zeros(3, tf.float64))
         return tf.while_loop(lambda i, _: i < steps, one_step, start, parallel_iterations=1)[1]
 
     def _submit(self, shards: Nest) -> None:
@@ -75,7 +74,7 @@ class RemoteTrainStep(TrainStep):
             serialized = tf.constant(batches)
         with tf.device(WORKER + "CPU:0"):
             serialized = tf.identity(serialized)
-        self._pending.append(self._run(serialized, str(self._spec)))
+        self._tally = self._run(serialized, str(self._spec))
         super().wait()
         self._steps_a_call = max(1, int(len(batches) * CALL_SECONDS / (time.monotonic() - started)))
 

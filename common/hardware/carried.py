@@ -1,0 +1,43 @@
+"""The state that each row of a batch carries from one training step to the next."""
+
+from collections.abc import Sequence
+
+from common.base.backend import Nest, tf
+from common.hardware.shards import Shard, by_row
+
+
+class Carried:
+    """Every replica holds all rows' state, so a run can resume on any number of devices."""
+
+    def __init__(self, first: Nest):
+        self._first = first
+        values = [] if first is None else list(map(tf.convert_to_tensor, tf.nest.flatten(first)))
+        self._dtypes = [value.dtype for value in values]
+        self.variables = [tf.Variable(_storable(value), name="carried") for value in values]
+
+    def arguments(self, shard: Shard) -> list[Nest]:
+        """What a loss function takes after its batch: the state of those rows, if there is any."""
+        pairs = zip(self.variables, self._dtypes, strict=True)
+        ours = [tf.cast(tf.gather(variable, shard.rows), dtype) for variable, dtype in pairs]
+        return [tf.nest.pack_sequence_as(self._first, ours)] if ours else []
+
+    def spread(self, state: Nest, shard: Shard) -> list[tf.Tensor]:
+        """A shard's next state as that of a whole batch, with zeros for the rows of others."""
+        if not self.variables:
+            return []
+        if state is None:
+            raise ValueError("This step carries a state. Return `Loss(values, state=...)`.")
+        spread = []
+        for new, old in zip(tf.nest.flatten(state), self.variables, strict=True):
+            real = by_row(tf.cast(new, old.dtype), shard.weights)
+            spread.append(tf.scatter_nd(shard.rows[:, None], real, old.shape.as_list()))
+        return spread
+
+    def assign(self, values: Sequence[tf.Tensor]) -> None:
+        for variable, value in zip(self.variables, values, strict=True):
+            variable.assign(value)
+
+
+def _storable(value: tf.Tensor) -> tf.Tensor:
+    """TensorFlow keeps int32 on the host, which would stall a GPU on every step."""
+    return value if value.dtype.is_floating else tf.cast(value, tf.int64)
