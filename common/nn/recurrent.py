@@ -85,7 +85,9 @@ class _Recurrent(keras.layers.Layer):
         bias, late_bias = tf.unstack(bias) if bias.shape.rank == 2 else (bias, tf.zeros_like(bias))
         if _uses_cudnn():
             vectors = tf.cast(inputs if table is None else tf.gather(table, inputs), dtype)
-            name, weights = type(self.stock).__name__.lower(), (kernel, recurrent, bias, late_bias)
+            name = type(self.stock).__name__.lower()
+            biases = (bias, late_bias) if name == "gru" else (late_bias, bias)  # As Keras has them.
+            weights = (kernel, recurrent, *biases)
             outputs, last = cudnn.run(name, vectors, weights, parts, mask)
             return outputs, tf.concat(last, axis=1)
 

@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from common.base.backend import keras, tf
 from common.nn import recurrent
 from common.nn.recurrent import CELLS, Stack
+from tests.support import cudnn
 
 RANDOM = np.random.default_rng(0)
 MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 1, 0, 1, 0]], bool)
@@ -68,17 +71,55 @@ def test_ids_with_a_table_equal_their_embeddings(symbols):
     )
 
 
-@pytest.mark.parametrize("cell", CELLS)
-def test_the_gpu_branch_gives_the_same_and_meets_cudnns_conditions(cell, monkeypatch):
-    layer, _ = pair(cell)
-    inputs, mask = normal(2, 5, 4), tf.constant(MASK[:2])
-    tuned = layer(inputs, mask=mask)
-    monkeypatch.setattr(recurrent, "_uses_cudnn", lambda: True)
-    assert_all_close(layer(inputs, mask=mask), tuned)
+@pytest.fixture
+def a_remote_gpu_from_a_mac(monkeypatch):
+    gpu = tf.config.LogicalDevice("/job:worker/replica:0/task:0/device:GPU:0", "GPU")
+    build = {"is_cuda_build": False, "is_rocm_build": False}
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: [gpu])
+    monkeypatch.setattr(tf.test, "is_built_with_cuda", lambda: False)
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: build)
 
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("mask", [None, MASK, ~MASK], ids=["none", "gaps", "left_and_empty"])
+def test_cudnns_formula_gives_what_the_cpu_does(cell, mask, monkeypatch, request):
+    layer, _ = pair(cell)
+    inputs = normal(3, 5, 4), normal(3, layer.state_size)
+    mask = None if mask is None else tf.constant(mask)
+    call = lambda x, state: layer(x, state, mask=mask)  # noqa: E731
+    on_cpu = outputs_and_gradients(call, layer, *inputs)
+
+    request.getfixturevalue("a_remote_gpu_from_a_mac")
+    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", op := Mock(side_effect=cudnn.rnn))
+    assert_all_close(outputs_and_gradients(call, layer, *inputs), on_cpu)
+    assert op.call_count == 1
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_cudnn_gets_the_weights_as_keras_gives_them_in_a_cuda_build(cell, monkeypatch):
+    """Keras's call has run on real cards, which the formula above has not."""
+    (layer, stock), inputs, given = pair(cell), normal(3, 5, 4), []
+
+    def op(input, input_h, params, **_):
+        given.append(params.numpy())
+        return tf.zeros([3, 5, 6]), input_h, input_h, None, None
+
+    monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", op)
+    monkeypatch.setattr(recurrent, "_uses_cudnn", lambda: True)
     monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
-    graph = tf.function(lambda: layer(inputs, mask=mask), autograph=False).get_concrete_function()
-    assert "CudnnRNNV3" in {op.type for op in graph.graph.get_operations()}
+    build = {"is_cuda_build": True, "is_rocm_build": False}
+    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: build)
+    layer(inputs), stock(inputs)
+    np.testing.assert_array_equal(*given)
+
+
+@pytest.mark.usefixtures("a_remote_gpu_from_a_mac")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_function_that_must_compile_whole_gets_no_cudnn(compiled):
+    layer, _ = pair("gru")
+    function = tf.function(layer, jit_compile=compiled, autograph=False)
+    graph = function.get_concrete_function(normal(2, 5, 4)).graph
+    assert ("CudnnRNNV3" in {op.type for op in graph.get_operations()}) != compiled
 
 
 @pytest.mark.parametrize("cell", CELLS)
