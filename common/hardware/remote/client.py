@@ -150,6 +150,8 @@ def _accept(offer: protocol.Offer, settings: DeviceSettings) -> None:
     console.say(f"Computing on the {offer.label} of {settings.remote}: --remote asks for it.")
     if "GPU" not in offer.device:
         console.warn(f"the worker offers no GPU, because {offer.why_not_gpu}")
+    for caution in offer.cautions:
+        console.warn(f"on {settings.remote}, {caution}")
 
 
 def _order_gates_for_cudnn() -> None:

@@ -18,6 +18,7 @@ class Server:
     address: str
     tensorflow: str
     gpus: int
+    capabilities: list[list[int] | None]
 
     async def start(self) -> "Server":
         self._folder = tempfile.TemporaryDirectory(prefix="recipes-", dir=protocol.SOCKETS)

@@ -13,6 +13,7 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from common.base.errors import UserError
@@ -36,6 +37,7 @@ class Offer:
     label: str  # The card's name.
     why_not_gpu: str
     call_back_port: int = 0  # Where its TensorFlow dials, on its own machine, to reach the client.
+    cautions: Sequence[str] = ()  # What will be slow, or fail, on its card.
 
 
 def split_address(address: str) -> tuple[str, int]:

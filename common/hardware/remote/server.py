@@ -23,7 +23,9 @@ def main() -> None:
         gpu_options={"allow_growth": True},
     )
     with quiet():
-        gpus = len(tf.config.list_physical_devices("GPU"))
+        gpus = tf.config.list_physical_devices("GPU")
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+    cards = {"gpus": len(gpus), "capabilities": [d.get("compute_capability") for d in details]}
     servers = []
 
     def start(port: int) -> None:
@@ -32,7 +34,7 @@ def main() -> None:
             servers.append(tf.distribute.Server(cluster, "worker", 0, config=config))
 
     address = private.listen(start, sys.argv[1])
-    print(json.dumps({"address": address, "tensorflow": tf.__version__, "gpus": gpus}), flush=True)
+    print(json.dumps({"address": address, "tensorflow": tf.__version__, **cards}), flush=True)
     os.dup2(2, 1)  # Nobody reads that pipe any more.
     sys.stdin.read()
     os._exit(0)  # TensorFlow's server has no way to stop.

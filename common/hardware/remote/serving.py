@@ -82,12 +82,13 @@ def _invitation(listener: socket.socket) -> str:
 
 async def _serve(settings: Settings, offered: Choice, server: Server) -> None:
     await server.start()
-    choice = as_tensorflow_sees_it(offered, server.gpus)
+    choice = as_tensorflow_sees_it(offered, server.gpus, server.capabilities)
     claims.release(card.uuid for card in offered.cards if card not in choice.cards)
     if settings.require_gpus or not settings.attached:  # Or the client says as much.
         acquire.announce(choice, settings.request, settings.require_gpus)
     device, label = ("GPU:0", choice.cards[0].name) if choice.cards else ("CPU:0", "CPU")
-    offer = protocol.Offer(server.tensorflow, device, label, str(choice.obstacle or choice.reason))
+    why = str(choice.obstacle or choice.reason)
+    offer = protocol.Offer(server.tensorflow, device, label, why, cautions=choice.cautions)
     gateway = Gateway(server, offer)
     with _listen_privately(Path(settings.socket)) if settings.socket else _listen(settings) as door:
         invitation = protocol.READY if settings.attached else _invitation(door)
