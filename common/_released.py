@@ -115,7 +115,7 @@ def of_shakespeare() -> dict[str, object]:
 
         def call(self, ids: tf.Tensor, state: Nest, training: bool = False) -> Nest:
             recurrent, recent = tf.split(state, [self.rnn.state_size, self.recent], axis=1)
-            unpacked = shakespeare.State(recurrent, tf.cast(recent, ids.dtype))
+            unpacked = shakespeare.State(recurrent, tf.cast(recent, tf.int64))
             logits, after = super().call(ids, unpacked, training)
             return logits, tf.concat([tf.cast(part, tf.float32) for part in after], axis=1)
 

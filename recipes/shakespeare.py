@@ -83,7 +83,8 @@ def training_batches(ids: np.ndarray, settings: Settings) -> tuple[Callable[[int
         starts = offset + np.arange(rows) * (len(ids) // rows) + position * time
         windows = ids.take(starts[:, None] + np.arange(time + 1), mode="wrap")
         by_chance = np.random.default_rng([settings.seed, step, 2]).random(rows) < 1 / 32
-        return windows.astype(np.int32), by_chance | (position == 0)
+        # Not int32, which TensorFlow takes for sizes, and copies back to the host in mid-step.
+        return windows.astype(np.int64), by_chance | (position == 0)
 
     return batch_at, per_epoch
 
@@ -114,14 +115,14 @@ class CharModel(keras.Model):
 
     def blank_state(self, rows: int) -> State:
         recurrent = np.zeros((rows, self.rnn.state_size), np.float32)
-        return State(recurrent, np.zeros((rows, self.recent), np.int32))
+        return State(recurrent, np.zeros((rows, self.recent), np.int64))
 
     def call(self, ids: tf.Tensor, state: State, training: bool = False) -> tuple[tf.Tensor, State]:
         """Ids [batch, time] -> logits [batch, time, vocabulary], and the state after them."""
         recurrent, recent = state
         table = tf.cast(self.embedding, self.compute_dtype)
         if self.ngrams:
-            history = tf.concat([recent, ids], axis=1)
+            history = tf.concat([recent, tf.cast(ids, tf.int64)], axis=1)
             vectors = tf.gather(table, ids) + self.ngrams(history)  # [batch, time, embedding]
             outputs, recurrent = self.rnn(vectors, recurrent, training=training)
             recent = history[:, -self.recent :]
