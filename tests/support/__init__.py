@@ -28,6 +28,7 @@ TINY = {
     ],
     "template": ["--data=builtin", "--filters=8", "--max_bytes=16", "--batch_size=8"],
 }
+VARIABLES = ("model", "optimizer", "step")  # A checkpoint's groups of them.
 
 
 def python(*arguments, **options):
@@ -45,7 +46,7 @@ def checkpoints(folder):
 
 def newest_values(folder):
     with np.load(checkpoints(folder)[-1]) as archive:
-        return {name: archive[name] for name in archive if name != "progress"}
+        return {name: archive[name] for name in archive if name.startswith(VARIABLES)}
 
 
 def assert_same_values(folder, other):

@@ -5,7 +5,6 @@ import signal
 import numpy as np
 import pytest
 
-from common.hardware.step import TrainStep
 from tests.support import (
     SAMPLES,
     TINY,
@@ -27,23 +26,6 @@ def train(recipe, tmp_path):
         return recipe(name, *flags, **options)
 
     return run
-
-
-@pytest.fixture
-def during_step(monkeypatch):
-    """`during_step(7, action)` calls `action(step)` once, in the seventh step from now."""
-
-    def arrange(number, action):
-        real, calls = TrainStep.__call__, iter(range(1, 10**6))
-
-        def call(step, batch):
-            if next(calls) == number:
-                action(step)
-            real(step, batch)
-
-        monkeypatch.setattr(TrainStep, "__call__", call)
-
-    return arrange
 
 
 @pytest.fixture
@@ -75,14 +57,14 @@ def test_a_suspension_warning_saves_and_carries_on(train, during_step, tmp_path)
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_two_and_three_replicas_train_as_one_does(train, reference, during_step, tmp_path, name):
-    """With dropout on, and a batch of 8, which 3 does not divide."""
+    """With dropout on, and a batch of 8, which 3 does not divide. --accumulate may change too."""
     assert "Weights on CPU:0, CPU:1;" in train(name, "--cpu_replicas=2", "--xla").err
     assert results(tmp_path)["devices"] == ["CPU:0", "CPU:1"]
     assert_same_losses(tmp_path, reference(name))
 
     during_step(17, lambda step: os.kill(os.getpid(), signal.SIGTERM))
-    train(name, "--cpu_replicas=3", "--clean", status=143)
-    train(name)
+    train(name, "--cpu_replicas=3", "--accumulate=2", "--clean", status=143)
+    train(name, "--accumulate=3")
     assert_same_losses(tmp_path, reference(name))
 
 
