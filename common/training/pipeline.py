@@ -11,10 +11,10 @@ from common.base import console
 from common.base.backend import Nest, local_cpu, tf
 from common.base.errors import UserError
 from common.hardware.prefetch import DEPTH
+from common.training.iterators import SavedIterator
 
 GROUP = "input/"  # In a checkpoint.
 SKIP_SECONDS = 20  # For a pipeline that can find its place only by reading up to it.
-_FAIL, _IGNORE = 2, 1  # What TensorFlow does on saving an iterator with state outside it.
 
 
 class Pipeline:
@@ -26,7 +26,7 @@ class Pipeline:
         with tf.device(local_cpu()):
             self._endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY
             self._stream = dataset.enumerate().repeat()
-            self._iterator = iter(self._stream)
+            self._iterator = SavedIterator(self._stream)
         self._recent: dict[int, Nest] = {}  # Step -> its batch's place in a pass, and the batch.
         self._lock = threading.Lock()  # Batches are fetched by another thread than saves.
         self._exact = True
@@ -50,58 +50,51 @@ class Pipeline:
     def position(self, step: int) -> dict[str, np.ndarray]:
         """What `resume` needs to go on with `step`. Batches fetched ahead of it are part of it."""
         with self._lock, tf.device(local_cpu()):
+            if not (states := self._iterator.save()):
+                self._inexact(_UNSAVED)
+            if self._iterator.has_outside_state:
+                self._inexact(_STATEFUL)
             ahead = [batch for later, batch in sorted(self._recent.items()) if later >= step]
-            state = self._iterator_state()
-            tensors = [] if state is None else [state, *tf.nest.flatten(ahead)]
+            tensors = [tf.io.serialize_tensor(each).numpy() for each in tf.nest.flatten(ahead)]
             facts = {
                 "elements": self._about,
                 "exact": self._exact,
                 "into_pass": int(self._recent[step - 1][0]) + 1,
-                "tensors": len(tensors),
             }
-            values = {f"{GROUP}{i}": _as_bytes(tensor) for i, tensor in enumerate(tensors)}
-        return values | {f"{GROUP}facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
-
-    def _iterator_state(self) -> tf.Tensor | None:
-        handle = self._iterator._iterator_resource
-        for policy in (_FAIL, _IGNORE):
-            try:
-                state = tf.raw_ops.SerializeIterator(
-                    resource_handle=handle, external_state_policy=policy
-                )
-            except tf.errors.OpError:
-                continue
-            if policy == _IGNORE:
-                self._inexact(_STATEFUL)
-            return state
-        self._inexact(_UNSAVED)
-        return None
+        parts = {"facts": [json.dumps(facts).encode()], "state": states, "ahead": tensors}
+        return {
+            f"{GROUP}{kind}.{i}": np.frombuffer(content, np.uint8)
+            for kind, contents in parts.items()
+            for i, content in enumerate(contents)
+        }
 
     def resume(self, values: Mapping[str, np.ndarray], step: int) -> None:
-        facts = json.loads(values[f"{GROUP}facts"].tobytes()) if f"{GROUP}facts" in values else {}
+        def stored(kind: str) -> list[bytes]:
+            count = sum(name.startswith(GROUP + kind) for name in values)
+            return [values[f"{GROUP}{kind}.{i}"].tobytes() for i in range(count)]
+
+        facts = json.loads(b"".join(stored("facts")) or "{}")
         with tf.device(local_cpu()):
             if facts.get("elements") != self._about:
                 self._inexact(_CHANGED)
-            elif not facts["tensors"]:
+            elif not (states := stored("state")):
                 self._inexact(_UNSAVED)
                 self._skip(0 if self._endless else facts["into_pass"])
-            elif not self._restore([values[f"{GROUP}{i}"] for i in range(facts["tensors"])], step):
+            elif not self._restore(states, stored("ahead"), step):
                 self._inexact(_CHANGED)
             elif not facts["exact"]:
                 self._inexact(_STATEFUL)
 
-    def _restore(self, stored: list[np.ndarray], step: int) -> bool:
-        specs = tf.nest.flatten(self._stream.element_spec)
+    def _restore(self, states: list[bytes], ahead: list[bytes], step: int) -> bool:
         try:
-            state = tf.io.parse_tensor(stored[0].tobytes(), tf.variant)
-            handle = self._iterator._iterator_resource
-            tf.raw_ops.DeserializeIterator(resource_handle=handle, serialized=state)
+            self._iterator.restore(states)
         except tf.errors.OpError:
-            self._iterator = iter(self._stream)
+            self._iterator = SavedIterator(self._stream)
             return False
-        for later, first in enumerate(range(1, len(stored), len(specs)), step):
-            parts = zip(stored[first:], specs, strict=False)
-            tensors = [tf.io.parse_tensor(part.tobytes(), spec.dtype) for part, spec in parts]
+        specs = tf.nest.flatten(self._stream.element_spec)
+        for later, first in enumerate(range(0, len(ahead), len(specs)), step):
+            parts = zip(ahead[first:], specs, strict=False)
+            tensors = [tf.io.parse_tensor(part, spec.dtype) for part, spec in parts]
             self._recent[later] = tf.nest.pack_sequence_as(self._stream.element_spec, tensors)
         return True
 
@@ -123,14 +116,11 @@ _STATEFUL = (
     "kept, and its random draws are not. The stateless_ ops, with seeds from Dataset.random, are."
 )
 _UNSAVED = (
-    "TensorFlow cannot save its position, as with from_generator. A resumed run skips to its place "
-    "in a finite pass, and starts an endless one again."
+    "TensorFlow cannot save its position, as with from_generator, or sample_from_datasets of parts "
+    "that do not repeat. A resumed run skips to its place in a finite pass, and starts an endless "
+    "one again."
 )
 _CHANGED = "it is not the one whose position was saved, so it starts from its beginning."
-
-
-def _as_bytes(tensor: tf.Tensor) -> np.ndarray:
-    return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), np.uint8)
 
 
 def _check(dataset: tf.data.Dataset) -> None:

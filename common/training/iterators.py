@@ -1,0 +1,83 @@
+"""A tf.data iterator whose whole state can be saved, which TensorFlow's own cannot.
+
+That one forgets the part of a pipeline that has run out in this pass, as a list of files soon has,
+and with it how often that part has been reshuffled. After a restore, earlier orders would come
+again. So an idle iterator is kept on each part that reshuffles: its state has the count.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from common.base.backend import Nest, tf
+
+_FAIL, _IGNORE = 2, 1  # What TensorFlow does on saving an iterator with state outside it.
+_COUNT = b"epoch_num_random_samples"  # In the state of a part that reshuffles.
+
+
+class SavedIterator:
+    def __init__(self, dataset: tf.data.Dataset):
+        options = tf.data.Options()
+        options.experimental_warm_start = False  # Nothing may be read before a restore is whole.
+        parts = list(_parts(dataset))
+        self._idle = [iter(part.with_options(options)) for part in parts if _reshuffles(part)]
+        self._can_restore = not any(map(_hangs_when_restored, parts))
+        self._iterator = iter(dataset.with_options(options))
+        self.has_outside_state = False  # As of the last `save`.
+
+    def __next__(self) -> Nest:
+        return next(self._iterator)
+
+    def save(self) -> list[bytes]:
+        """Nothing where TensorFlow cannot save it, or could not restore it."""
+        try:
+            return self._states() if self._can_restore else []
+        except tf.errors.OpError:
+            return []
+
+    def _states(self) -> list[bytes]:
+        state = self._state(self._iterator)
+        if state.count(_COUNT) >= len(self._idle):
+            return [state]
+        counts = [self._state(idle) for idle in self._idle]
+        for _ in range(5):  # The pipeline's own threads may begin a pass meanwhile.
+            state, before = self._state(self._iterator), counts
+            counts = [self._state(idle) for idle in self._idle]
+            if counts == before:
+                break
+        return [state, *counts]
+
+    def restore(self, states: Sequence[bytes]) -> None:
+        for iterator, state in zip([self._iterator, *self._idle], states, strict=False):
+            tf.raw_ops.DeserializeIterator(
+                resource_handle=iterator._iterator_resource,
+                serialized=tf.io.parse_tensor(state, tf.variant),
+            )
+
+    def _state(self, iterator: tf.data.Iterator) -> bytes:
+        policy = _IGNORE if self.has_outside_state else _FAIL
+        try:
+            state = tf.raw_ops.SerializeIterator(
+                resource_handle=iterator._iterator_resource, external_state_policy=policy
+            )
+        except tf.errors.FailedPreconditionError:
+            if self.has_outside_state:
+                raise
+            self.has_outside_state = True
+            return self._state(iterator)
+        return tf.io.serialize_tensor(state).numpy()
+
+
+def _parts(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    yield dataset
+    for part in dataset._inputs():
+        yield from _parts(part)
+
+
+def _reshuffles(part: tf.data.Dataset) -> bool:
+    return bool(vars(part).get("_reshuffle_each_iteration") or vars(part).get("_rerandomize"))
+
+
+def _hangs_when_restored(part: tf.data.Dataset) -> bool:
+    """`sample_from_datasets` then waits for ever on those of its inputs that had run out."""
+    if vars(part).get("_stop_on_empty_dataset", True):
+        return False
+    return any(each.cardinality() != tf.data.INFINITE_CARDINALITY for each in part._data_inputs)
