@@ -30,7 +30,10 @@ class Carried:
         spread = []
         for new, old in zip(tf.nest.flatten(state), self.variables, strict=True):
             real = by_row(tf.cast(new, old.dtype), shard.weights)
-            spread.append(tf.scatter_nd(shard.rows[:, None], real, old.shape.as_list()))
+            if old.shape.num_elements():
+                spread.append(tf.scatter_nd(shard.rows[:, None], real, old.shape.as_list()))
+            else:  # Which that op refuses.
+                spread.append(tf.zeros(old.shape, old.dtype))
         return spread
 
     def assign(self, values: Sequence[tf.Tensor]) -> None:

@@ -87,6 +87,12 @@ def test_reading_one_character_at_a_time_gives_the_same_logits(ngram, policy):
         np.testing.assert_allclose(logits[:, 0], whole[:, t], atol=0.05)
 
 
+def test_the_plain_model_trains_with_no_recent_ids_to_carry(recipe, tmp_path):
+    flags = ["--ngram=1", "--train_steps=2", "--cpu_replicas=2", f"--model_dir={tmp_path}"]
+    recipe("shakespeare", *TINY["shakespeare"], *flags)
+    assert results(tmp_path)["step"] == 2
+
+
 def test_each_row_reads_on_where_it_stopped():
     batch_at, per_epoch = training_batches(np.arange(1000), Settings(batch_size=4, seq_length=10))
     windows = [batch_at(step)[0] for step in range(per_epoch)]
