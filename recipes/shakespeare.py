@@ -19,7 +19,7 @@ import numpy as np
 from common import Loss, Recipe, Run, RunSettings, UserError, flag, keras, tf
 from common import console, devices, export, to_json
 from common.data import UNKNOWN, Characters, load_text, read_text, scoring_windows
-from common.nn import NEVER, Dropout, NGrams, Stack, Trapezoid, decoding
+from common.nn import NEVER, Dense, Dropout, NGrams, Stack, Trapezoid, decoding
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class CharModel(keras.Model):
         self.ngrams = NGrams(settings.ngram, settings.embedding_dim) if self.recent else None
         self.rnn = Stack(settings.cell, settings.rnn_units, settings.num_layers, settings.dropout)
         self.dropout = Dropout(settings.dropout)
-        self.head = keras.layers.Dense(vocabulary_size)
+        self.head = Dense(vocabulary_size)
         self(np.zeros((1, 1), np.int32), self.blank_state(1))  # Creates the weights.
 
     def blank_state(self, rows: int) -> State:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from common.nn.metrics.replies import reply_metrics
     from common.nn.ngrams import NGrams
     from common.nn.noise import normal_noise
+    from common.nn.products import Dense, matmul
     from common.nn.recurrent import GRU, LSTM, Stack
     from common.nn.schedules import Trapezoid
 
@@ -20,6 +21,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "NEVER",
+    "Dense",
     "Dropout",
     "NGrams",
     "Stack",
@@ -29,6 +31,7 @@ __all__ = [
     "decoding",
     "groups_in_words",
     "heat_map",
+    "matmul",
     "normal_noise",
     "reply_metrics",
 ]

@@ -11,11 +11,12 @@ Two things make them fast:
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from common.base.backend import tf
+from common.base.backend import Nest, tf
+from common.nn.products import dot, factor
 
 Tensors = Sequence[tf.Tensor]
 
@@ -70,12 +71,17 @@ LSTM_CELL = Cell(_lstm_forward, _lstm_backward)
 GRU_CELL = Cell(_gru_forward, _gru_backward)
 
 
-def _loop(body: Callable[..., Any], state: Tensors, steps: tf.Tensor, reverse: bool) -> Any:
+def _loop(
+    body: Callable[[tf.Tensor, Tensors], tuple[Tensors, Tensors]],
+    state: Tensors,
+    steps: tf.Tensor,
+    reverse: bool,
+) -> tuple[Tensors, Tensors]:
     """Runs `state, outputs = body(t, state)` over time, and stacks the outputs."""
     _, examples = body(0, state)  # Only for shapes and types: the graph prunes it.
     stacks = [tf.TensorArray(e.dtype, steps, element_shape=e.shape) for e in examples]
 
-    def advance(n: tf.Tensor, state: Tensors, stacks: list[tf.TensorArray]) -> Any:
+    def advance(n: tf.Tensor, state: Tensors, stacks: list[tf.TensorArray]) -> Nest:
         t = steps - 1 - n if reverse else n
         after, outputs = body(t, state)
         after = [tf.ensure_shape(new, old.shape) for new, old in zip(after, state, strict=True)]
@@ -101,16 +107,26 @@ def scan(
     """Returns the outputs, [time, units, batch], and the last state."""
     steps, parts = tf.shape(inputs)[0], len(state)
 
-    def unless_masked(t: tf.Tensor, value: tf.Tensor, otherwise: Any = None) -> tf.Tensor:
+    def unless_masked(
+        t: tf.Tensor, value: tf.Tensor, otherwise: tf.Tensor | None = None
+    ) -> tf.Tensor:
         if mask is None:
             return value
         return tf.where(mask[t], value, tf.zeros_like(value) if otherwise is None else otherwise)
 
-    def run(inputs: Any, kernel: Any, recurrent: Any, bias: Any, *first: tf.Tensor) -> Any:
+    def run(
+        inputs: tf.Tensor,
+        kernel: tf.Tensor,
+        recurrent: tf.Tensor,
+        bias: tf.Tensor,
+        *first: tf.Tensor,
+    ) -> Nest:
+        inputs, kernel, recurrent = map(factor, (inputs, kernel, recurrent))
         from_x, from_h = tf.transpose(kernel), tf.transpose(recurrent)
 
         def forward(t: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-            after, kept = cell.forward(from_x @ inputs[t], from_h @ state[0] + bias[:, None], state)
+            x, r = dot(from_x, inputs[t]), dot(from_h, factor(state[0])) + bias[:, None]
+            after, kept = cell.forward(x, r, state)
             output = unless_masked(t, after[0])
             after = [unless_masked(t, *pair) for pair in zip(after, state, strict=True)]
             return after, (output, *state, *kept) if differentiable else (output,)
@@ -124,17 +140,18 @@ def scan(
                 then = [stack[t] for stack in history]
                 d_next = [unless_masked(t, d) for d in (d_state[0] + d_outputs[t], *d_state[1:])]
                 d_gates, (dh, *rest) = cell.backward(then[parts:], then[:parts], d_next)
-                pairs = zip((dh + recurrent @ d_gates[-1], *rest), d_state, strict=True)
+                d_gates = list(map(factor, d_gates))
+                pairs = zip((dh + dot(recurrent, d_gates[-1]), *rest), d_state, strict=True)
                 return [unless_masked(t, *pair) for pair in pairs], d_gates
 
             d_first, d_gates = _loop(backward, d_end, steps, reverse=True)
-            x, h, *d_gates = map(_over_all_steps, (inputs, history[0], *d_gates))
-            d_inputs = tf.reshape(kernel @ d_gates[0], [x.shape[0], steps, -1])
+            x, h, *d_gates = map(_over_all_steps, (inputs, factor(history[0]), *d_gates))
+            d_inputs = tf.reshape(dot(kernel, d_gates[0]), [x.shape[0], steps, -1])
             return (
                 tf.transpose(d_inputs, [1, 0, 2]),
-                tf.matmul(x, d_gates[0], transpose_b=True),
-                tf.matmul(h, d_gates[-1], transpose_b=True),
-                tf.reduce_sum(d_gates[-1], 1),
+                dot(x, d_gates[0], transpose_b=True),
+                dot(h, d_gates[-1], transpose_b=True),
+                tf.reduce_sum(tf.cast(d_gates[-1], bias.dtype), 1),
                 *d_first,
             )
 
