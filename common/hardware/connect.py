@@ -3,11 +3,10 @@
 import dataclasses
 import os
 
-from common.base import console
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings, GpuSettings
-from common.hardware import cluster, local, started
+from common.hardware import cluster, local, precision, started
 from common.hardware.hardware import Hardware
 from common.hardware.hosts import Hosts
 from common.hardware.membership import read_membership
@@ -33,9 +32,14 @@ def connect(settings: DeviceSettings, *, for_script: bool = False) -> Hardware:
     if not for_script:
         with quiet():
             tf.config.list_logical_devices()  # Starts the context, which has much to say.
-    if settings.mixed_precision and "GPU" not in hardware.devices[0]:
-        console.warn("--mixed_precision speeds up GPUs. On a CPU it is slower than float32.")
-    return dataclasses.replace(hardware, accumulate=settings.accumulate)
+    if hardware.remote:
+        native = hardware.remote.offer.bfloat16
+    else:
+        native = all(hardware.hosts.gather(precision.is_bfloat16_native(hardware.devices)))
+    hardware = dataclasses.replace(hardware, accumulate=settings.accumulate, native_bfloat16=native)
+    if for_script and settings.asked_precision == "auto":  # A script's numbers stay its own.
+        return hardware
+    return precision.chosen(hardware, settings.asked_precision)
 
 
 def _local(settings: DeviceSettings, membership: cluster.Membership | None) -> Hardware:

@@ -61,10 +61,11 @@ def connect(settings: DeviceSettings) -> EstimatorHardware:
             f"tf.estimator left TensorFlow in 2.16, and this is {tf.__version__}.\n"
             "Run `make train-census-estimator`, which sets up 2.15, or `python -m recipes.census`."
         )
-    if settings.remote or settings.mixed_precision or read_membership(os.environ):
+    halved = settings.asked_precision not in ("auto", "float32")
+    if settings.remote or halved or read_membership(os.environ):
         raise UserError(
             "The Estimator runs on one machine, in float32. "
-            "For --remote, several hosts or --mixed_precision, use recipes.census."
+            "For --remote, several hosts, --precision or --mixed_precision, use recipes.census."
         )
     if settings.accumulate > 1:
         raise UserError(

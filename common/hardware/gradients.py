@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from common.base import row_keys
+from common.base import product_type, row_keys
 from common.base.backend import Nest, keras, tf
 from common.hardware import models
 from common.hardware.carried import Carried
@@ -35,13 +35,19 @@ class Gradients:
         carried: Carried,
         loss_scale: tf.Variable | None,
         salt: int,  # So that two steps on one batch draw differently.
+        bfloat16: bool = False,
     ):
         self._loss_fn, self._model = with_control_flow(loss_fn), model
         self._carried, self._loss_scale, self._salt = carried, loss_scale, salt
+        self._bfloat16 = bfloat16
         self.weights = model.trainable_variables
         self.draws_freely = False  # The loss has random ops whose state no checkpoint holds.
 
     def of(self, shard: Shard) -> Sums:
+        with product_type.bfloat16(self._bfloat16):
+            return self._of(shard)
+
+    def _of(self, shard: Shard) -> Sums:
         state = self._carried.arguments(shard)
         keys = shard.keys + tf.constant(self._salt << 16, tf.uint32) if self._salt else shard.keys
         with tf.GradientTape() as tape, row_keys.keyed_by(keys):

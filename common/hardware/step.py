@@ -53,7 +53,9 @@ class TrainStep:
             self._carried = Carried(state)
         self._statistics = [] if hardware.alone else models.running_statistics(model)
         scale = self._scale.value if hardware.mixed_precision else None
-        self.gradients = Gradients(loss_fn, model, self._carried, scale, salt=len(self._others))
+        self.gradients = Gradients(
+            loss_fn, model, self._carried, scale, len(self._others), hardware.bfloat16
+        )
         self.variables = {
             "model": model.variables,
             "optimizer": optimizer.variables,

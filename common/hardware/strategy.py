@@ -20,6 +20,12 @@ class Replicas:
     mixed_precision: bool = False
     hosts: Hosts = field(default_factory=Hosts)
     accumulate: int = field(default=1, kw_only=True)  # The parts of each replica's rows.
+    bfloat16: bool = field(default=False, kw_only=True)  # Training multiplies in it.
+    native_bfloat16: bool = field(default=False, kw_only=True)  # On every replica.
+
+    @property
+    def precision(self) -> str:
+        return "float16" if self.mixed_precision else "bfloat16" if self.bfloat16 else "float32"
 
     @property
     def alone(self) -> bool:

@@ -13,7 +13,8 @@ from common.hardware.hosts import Hosts
 from common.training.folder import RunFolder
 
 _PATHS = ("data", "eval_data", "data_dir", "init_from")  # These may differ from host to host.
-_SHAPE_THE_STEP = ("accumulate", "mixed_precision", "clean")  # These are not saved, yet may not.
+# These are not saved with the others, and yet may not.
+_SHAPE_THE_STEP = ("accumulate", "precision", "mixed_precision", "clean")
 
 
 def overlay(below: Values, above: Values) -> dict[str, Value]:

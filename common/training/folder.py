@@ -45,6 +45,8 @@ class Record:
     assets: list[str] = dataclasses.field(default_factory=list)
     format: int = FORMAT
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # Of assets, by SHA-256.
+    precision: str = "float32"
+    emulated: bool = False  # That precision was asked for on devices that lack it.
 
 
 class RunFolder:

@@ -32,6 +32,10 @@ class Manifest:
         if not self.is_new:
             before = folder.read_record()
             self._record.assets, self._record.checksums = before.assets, before.checksums
+            self._record.precision, self._record.emulated = before.precision, before.emulated
+
+    def note_precision(self, precision: str, emulated: bool) -> None:
+        self._record.precision, self._record.emulated = precision, emulated
 
     def add_asset(self, name: str, make: Callable[[], bytes]) -> bytes:
         """The chief makes it for all hosts."""

@@ -14,6 +14,7 @@ from common.base.errors import UserError
 from common.base.flags import Value, Values
 from common.base.settings.run import RunSettings
 from common.hardware import connect as connecting
+from common.hardware import precision
 from common.hardware.hardware import Hardware
 from common.training import flag_sources, results, signals, source
 from common.training.flag_sources import overlay
@@ -93,6 +94,13 @@ class Recipe(Generic[S]):
                 folder = stack.enter_context(folder.opened_for_training(hosts, settings.clean))
             if folder.is_trained() and not settings.clean:
                 given = flag_sources.with_saved(self.settings, given, folder)
+                if (
+                    training
+                    and settings.asked_precision == "auto"
+                    and isinstance(hardware, Hardware)
+                ):
+                    record = folder.read_record()
+                    hardware = precision.resumed(hardware, record.precision, record.emulated)
             elif settings.init_from:
                 path = Path(settings.init_from).expanduser()
                 origin = stack.enter_context(source.opened(path, self.name, hosts))

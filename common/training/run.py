@@ -14,6 +14,7 @@ from common.base.backend import Nest, keras, tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
 from common.data.splits import Splits
+from common.hardware import precision
 from common.hardware.hardware import Hardware
 from common.hardware.shards import Placed
 from common.hardware.step import TrainStep
@@ -191,6 +192,9 @@ class Run:
         if self.source and self.manifest.is_new:
             best = settings.checkpoint == "best"
             source.load_weights(self.source, variables.models, best, self._assets_grew)
+        if self.manifest.is_new or settings.asked_precision != "auto":
+            taken = self._hardware.precision
+            self.manifest.note_precision(taken, not precision.is_native(self._hardware, taken))
         self.manifest.write()
         loop = Loop(settings, self.folder, step, self._summaries, variables, len(self._loops))
         self._loops.append(loop)
@@ -198,6 +202,8 @@ class Run:
         size = sum(math.prod(weight.shape) for weight in weights.values())
         steps = console.count(self._total_steps, "step")
         console.say(f"Training {size:,} weights for {steps} in {self.folder.path}.")
+        if len(self._loops) == 1:
+            precision.announce(self._hardware)
         flagfile = (self.folder.path / "flags.txt").read_text(errors="replace")
         self._summaries.text("train", loop.state.step, "settings", flagfile)
         return loop
@@ -273,6 +279,7 @@ class Run:
             "best_step": self._best_step,
             "finished": loop.finished,
             "train": {"loss": total / count if count else state.train_loss},
+            "precision": self._hardware.precision,
             "timings": loop.timings,
             "validation": validation or {},
             "test": test or {},

@@ -58,7 +58,8 @@ def test_a_suspension_warning_saves_and_carries_on(train, during_step, tmp_path)
 @pytest.mark.parametrize("name", RECIPES)
 def test_two_and_three_replicas_train_as_one_does(train, reference, during_step, tmp_path, name):
     """With dropout on, and a batch of 8, which 3 does not divide. --accumulate may change too."""
-    assert "Weights on CPU:0, CPU:1;" in train(name, "--cpu_replicas=2", "--xla").err
+    log = train(name, "--cpu_replicas=2", "--xla", "--precision=float32").err
+    assert "Weights on CPU:0, CPU:1;" in log
     assert results(tmp_path)["devices"] == ["CPU:0", "CPU:1"]
     assert_same_losses(tmp_path, reference(name))
 

@@ -60,6 +60,10 @@ class DeviceSettings(GpuSettings):
     peer_wait: float = flag(120.0, "With several hosts, seconds to wait for all to start.", low=1)
     soft_placement: bool = flag(True, "Run on the CPU any op that the GPU has no kernel for.")
     log_device_placement: bool = flag(False, "Log the device of every op.")
+    precision: str = flag(
+        "auto", "What training multiplies in. auto takes bfloat16 where the hardware has it.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )  # fmt: skip
     mixed_precision: bool = flag(False, "Compute in float16, with loss scaling.")
     accumulate: int = flag(
         1, "Compute each batch in this many parts, to need less memory.", low=1, high=4096
@@ -79,3 +83,9 @@ class DeviceSettings(GpuSettings):
         wants_gpus = self.require_gpus or (self.request.is_explicit and self.gpus != "0")
         if self.cpu_replicas and (wants_gpus or self.remote):
             raise UserError("--cpu_replicas runs on this CPU. Leave out --remote and GPU flags.")
+        if self.mixed_precision and self.precision not in ("auto", "float16"):
+            raise UserError("--mixed_precision means --precision=float16. Give one of the two.")
+
+    @property
+    def asked_precision(self) -> str:
+        return "float16" if self.mixed_precision else self.precision

@@ -38,6 +38,7 @@ class Offer:
     why_not_gpu: str
     call_back_port: int = 0  # Where its TensorFlow dials, on its own machine, to reach the client.
     cautions: Sequence[str] = ()  # What will be slow, or fail, on its card.
+    bfloat16: bool = False  # Its device multiplies in that natively.
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -18,6 +18,7 @@ from common.base.settings.devices import GpuSettings
 from common.hardware.gpus import acquire, claims
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.installation import as_tensorflow_sees_it
+from common.hardware.gpus.natives import has_bfloat16
 from common.hardware.remote import protocol
 from common.hardware.remote.gateway import Gateway, Server
 
@@ -88,7 +89,10 @@ async def _serve(settings: Settings, offered: Choice, server: Server) -> None:
         acquire.announce(choice, settings.request, settings.require_gpus)
     device, label = ("GPU:0", choice.cards[0].name) if choice.cards else ("CPU:0", "CPU")
     why = str(choice.obstacle or choice.reason)
-    offer = protocol.Offer(server.tensorflow, device, label, why, cautions=choice.cautions)
+    bfloat16 = has_bfloat16(server.capabilities[: len(choice.cards)])
+    offer = protocol.Offer(
+        server.tensorflow, device, label, why, cautions=choice.cautions, bfloat16=bfloat16
+    )
     gateway = Gateway(server, offer)
     with _listen_privately(Path(settings.socket)) if settings.socket else _listen(settings) as door:
         invitation = protocol.READY if settings.attached else _invitation(door)

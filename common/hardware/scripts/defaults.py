@@ -69,8 +69,8 @@ def apply(settings: DeviceSettings, source: bytes = b"") -> Hardware:
         usage.sharing.install()
     if started.has_started():
         _tolerate_late_configuration()
-    if hardware.mixed_precision:
-        keras.config.set_dtype_policy("mixed_float16")
+    if hardware.precision != "float32":
+        keras.config.set_dtype_policy(f"mixed_{hardware.precision}")
     _yield_to_own_strategy(usage)
     process = os.getpid()
     atexit.register(lambda: usage.report() if os.getpid() == process else None)
