@@ -3,18 +3,18 @@
 Both read their raw files, loose or zipped, from TFDS's manual folder, which `standard` fills.
 """
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import tensorflow_datasets as tfds
 
 from common.base.errors import UserError
-from common.data.dialogues import cornell
-from common.data.files.archives import files_in
-from common.data.tables import adult, reading
+from common.data.catalogue import adult, cornell
+from common.data.files import delimited
+from common.data.files.archives import File, files_in
 
-Examples = Iterator[tuple[int, dict[str, Any]]]
+Examples = Iterator[tuple[int, Mapping[str, object]]]
 
 
 class CornellMovieDialogs(tfds.core.GeneratorBasedBuilder):
@@ -33,7 +33,7 @@ class CornellMovieDialogs(tfds.core.GeneratorBasedBuilder):
             disable_shuffling=True,
         )
 
-    def _split_generators(self, dl_manager: Any) -> dict[str, Examples]:
+    def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Examples]:
         files = cornell.find(files_in(str(dl_manager.manual_dir)))
         if files is None:
             raise UserError(f"{dl_manager.manual_dir} is not the Cornell corpus. Get another copy.")
@@ -63,14 +63,19 @@ class AdultCensus(tfds.core.GeneratorBasedBuilder):
             disable_shuffling=True,
         )
 
-    def _split_generators(self, dl_manager: Any) -> dict[str, Examples]:
+    def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Examples]:
         files = adult.find(files_in(str(dl_manager.manual_dir)))
         if files is None:
             raise UserError(f"{dl_manager.manual_dir} lacks adult.data or adult.test. Add them.")
-        train, test = (reading.read_table(file).cells.to_pylist() for file in files)
+        train, test = files
         return {"train": self._generate_examples(train), "test": self._generate_examples(test)}
 
-    def _generate_examples(self, rows: Iterable[dict[str, Any]]) -> Examples:
-        for key, row in enumerate(rows):
+    def _generate_examples(self, file: File) -> Examples:
+        rows = delimited.rows(file, delimited.find_layout(file))
+        people = itertools.dropwhile(lambda row: not adult.is_row(row[1]), rows)  # After a title.
+        for key, (number, cells) in enumerate(people):
+            if len(cells) != len(adult.COLUMNS) or not adult.is_row(cells):
+                raise UserError(f"{file.path}, line {number}: no row of Adult. Get another copy.")
+            row = dict(zip(adult.COLUMNS, cells, strict=True))
             row[adult.LABEL] = row[adult.LABEL].rstrip(".")
             yield key, row | {name: int(row[name]) for name in adult.NUMERIC}

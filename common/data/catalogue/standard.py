@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core import DatasetBuilder
 
 from common.base import console
 from common.base.backend import local_cpu, tf
@@ -61,7 +61,9 @@ ADULT = Standard(
 ALL = (SHAKESPEARE, CORNELL, ADULT)
 
 
-def prepared_or_none(standard: Standard, settings: DataSettings, fallback: str) -> Any:
+def prepared_or_none(
+    standard: Standard, settings: DataSettings, fallback: str
+) -> DatasetBuilder | None:
     """The prepared TFDS builder, or None after a notice that `fallback` will be used."""
     try:
         return prepared(standard, settings.data_dir, settings.download_if_missing)
@@ -81,7 +83,7 @@ def how_to_supply(standard: Standard, error: Unavailable) -> str:
     )
 
 
-def prepared(standard: Standard, data_dir: str = "", may_download: bool = True) -> Any:
+def prepared(standard: Standard, data_dir: str = "", may_download: bool = True) -> DatasetBuilder:
     builder = _builder(standard.builder, data_dir)
     if builder.is_prepared():
         return builder
@@ -103,7 +105,7 @@ def prepared(standard: Standard, data_dir: str = "", may_download: bool = True) 
     return builder
 
 
-def by_name(name: str, settings: DataSettings) -> Any:
+def by_name(name: str, settings: DataSettings) -> DatasetBuilder:
     """The prepared builder for --data=tfds:NAME."""
     try:
         if standard := next((s for s in ALL if s.builder == name), None):
@@ -125,7 +127,7 @@ def by_name(name: str, settings: DataSettings) -> Any:
     return builder
 
 
-def batches(builder: Any, split: str) -> Iterator[dict[str, Any]]:
+def batches(builder: DatasetBuilder, split: str) -> Iterator[dict[str, np.ndarray]]:
     """A split's examples, in a fixed order, as large batches of NumPy columns."""
     with tf.device(local_cpu()):
         config = tfds.ReadConfig(try_autocache=False)
@@ -134,7 +136,7 @@ def batches(builder: Any, split: str) -> Iterator[dict[str, Any]]:
     return iter(found)
 
 
-def _builder(name: str, data_dir: str) -> Any:
+def _builder(name: str, data_dir: str) -> DatasetBuilder:
     data_dir = data_dir or os.environ.get("TFDS_DATA_DIR", "")
     return tfds.builder(name, data_dir=os.path.expanduser(data_dir) or None)
 
@@ -150,13 +152,13 @@ def _raw_folder(standard: Standard) -> Path | None:
     return None
 
 
-def _turn(builder: Any) -> filelock.BaseFileLock:
+def _turn(builder: DatasetBuilder) -> filelock.BaseFileLock:
     """Jobs that start together must not prepare one data set together."""
     Path(builder.data_dir_root).mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(Path(builder.data_dir_root, f"{builder.name}.lock"))
 
 
-def _prepare(builder: Any, raw: Path | None) -> None:
+def _prepare(builder: DatasetBuilder, raw: Path | None) -> None:
     console.say(f"Preparing {builder.name} in {builder.data_dir_root}, for this and later runs.")
     tfds.disable_progress_bar()
     config = tfds.download.DownloadConfig(manual_dir=raw, try_download_gcs=False)

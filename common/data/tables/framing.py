@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from common.base import console
 from common.base.errors import UserError
+from common.data.catalogue import adult
 from common.data.files.delimited import Row
-from common.data.tables import adult, numbers
+from common.data.tables import numbers
 
 SAMPLE_ROWS = 200
 TITLE_ROWS = 30

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from common.base.errors import UserError
 from common.base.flags import flag
-from common.data.tables import adult, labels, numbers
+from common.data.catalogue import adult
+from common.data.tables import labels, numbers
 from common.data.tables.loading import TableSettings
 from common.data.tables.reading import CHUNK_ROWS, Table, column_name, require_columns
 from common.data.tables.schema import Numeric, Schema, by_frequency, numbers_as_trained

@@ -12,10 +12,10 @@ import pyarrow as pa
 from common.base.errors import UserError
 from common.base.flags import flag
 from common.base.settings.run import RunSettings
-from common.data.catalogue import standard
+from common.data.catalogue import adult, standard
 from common.data.files.archives import File, files_in
 from common.data.splits import Splits, fingerprint
-from common.data.tables import adult, reading
+from common.data.tables import reading
 from common.data.tables.reading import Table
 from common.data.tables.synthetic import synthetic_census
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from common.data.tables import adult
+from common.data.catalogue import adult
 
 _SCHOOLING = {"11th": 7, "HS-grad": 9, "Some-college": 10, "Bachelors": 13, "Masters": 14}
 _JOB_EFFECTS = {"Exec-managerial": 0.9, "Prof-specialty": 0.6, "Sales": 0.1, "Other-service": -1.2}

@@ -1,7 +1,8 @@
 """Plain text, split 90/5/5 in order."""
 
 import os
-from typing import Any
+
+from tensorflow_datasets.core import DatasetBuilder
 
 from common.base.errors import UserError
 from common.base.settings.data import DataSettings
@@ -37,7 +38,7 @@ def _split(text: str) -> tuple[str, str, str]:
     return text[:first], text[first:second], text[second:]
 
 
-def _from_tfds(builder: Any) -> tuple[str, str, str]:
+def _from_tfds(builder: DatasetBuilder) -> tuple[str, str, str]:
     """Uses the set's own splits if it has all three, and otherwise divides its training split."""
     features = builder.info.features
     names = features.keys() if hasattr(features, "keys") else ()

@@ -6,8 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from common.base.errors import UserError
+from common.data.catalogue import adult
 from common.data.files.archives import File, files_in
-from common.data.tables import adult, reading
+from common.data.tables import reading
 
 CLEAN = 'city,unit_price\n"Paris, TX",1234.5\nMalmö,\nOslo,-0.25\n'
 
