@@ -80,7 +80,9 @@ def _fit(sample: list[str], whole: bool, delimiter: str, quoted: bool) -> _Fit:
             lines[len(cells)].append(reached)
     except UserError:
         cut_short = not whole and reached > len(sample) - 100
-        if delimiter == "\t" and not cut_short:
+        after_quotes = set(re.findall(rf'"([{DELIMITERS}])', "\n".join(sample[reached:])))
+        is_another = after_quotes and delimiter not in after_quotes
+        if (delimiter == "\t" or is_another) and not cut_short:
             return _Fit(0.0, 1, [])
     several = [(len(found), width) for width, found in lines.items() if width > 1]
     rows, width = max(several, default=(0, 1))
