@@ -19,6 +19,7 @@ class Splits(Generic[T]):
     name: str = ""  # For people, and for results.json. Unset: from --data.
     flag: str | None = None  # The value of --data that finds this data again. Unset: as given.
     fingerprint: str = ""  # Of the training and validation splits' contents. Unset: taken here.
+    note: str = ""  # What a reader of the scores must know, such as that nothing was held out.
 
     def __post_init__(self) -> None:
         if not self.fingerprint:

@@ -39,6 +39,8 @@ def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
     for name in names:
         cells = (f"{scores[name]:12.4f}" if name in scores else "" for scores in splits.values())
         print(f"  {name:24}{''.join(cell.rjust(12) for cell in cells)}")
+    if "note" in results:
+        print(results["note"])
     print(f"\n{console.printable(sample)}\n" if sample else "", flush=True)
     if 2 * results["best_step"] < results["step"]:
         console.say(

@@ -50,10 +50,12 @@ class Run:
         self._batches: Callable[[], Generator[Placed, None, None] | None] = lambda: None
         self._failure: Exception | None = None  # Of the save on a `break`, which cannot raise.
         self._assets_grew = self._is_finished = False
+        self._note = ""
 
     def start(self, data: Splits[T]) -> None:
         """Names the run's data, so that a resume on other data is refused, and seeds all draws."""
         self._manifest = Manifest(self.settings, self.folder, self._hardware.hosts, data)
+        self._note = data.note
         keras.utils.set_random_seed(self.settings.seed)
 
     @property
@@ -283,6 +285,7 @@ class Run:
             "timings": loop.timings,
             "validation": validation or {},
             "test": test or {},
+            **({"note": self._note} if self._note else {}),
         }
         results.write(self.folder, outcome, self._hardware.names)
         if self._hardware.hosts.is_chief:
