@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data.dialogues.buckets import bucketed, each_once
+from common.data.dialogues.buckets import bucketed, each_once, padded
 from common.data.dialogues.subwords import SMALLEST, Subwords
 from common.data.text.characters import UNKNOWN, Characters
 
@@ -14,6 +14,13 @@ WORDS = st.text(st.characters(categories=["L", "N", "P", "S"], exclude_character
 @given(st.lists(WORDS).map(" ".join))
 def test_subwords_spell_any_text_exactly(text):
     assert SUBWORDS.decode(np.array(SUBWORDS.encode([text])[0], int)) == text
+
+
+@given(st.lists(st.text("Helo thr,é▁\t"), min_size=1))
+def test_packed_ids_are_those_of_lists(texts):
+    packed = SUBWORDS.packed(texts).last(5).starting_with(1).ending_with(2)
+    expected = [[1, *ids[-5:], 2] for ids in SUBWORDS.encode(texts)]
+    np.testing.assert_array_equal(packed.padded(7), padded(expected, 7))
 
 
 @pytest.mark.parametrize("size", [SMALLEST, 2000])

@@ -1,10 +1,13 @@
 """Batches of sequence pairs of like length, in only a few shapes, since each shape is compiled."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+
+from common.data.dialogues.packed import Packed
 
 Sequences = Sequence[Sequence[int]]
 Batch = tuple[np.ndarray, np.ndarray]
@@ -40,40 +43,43 @@ def _widths(lengths: np.ndarray, most: int) -> np.ndarray:
 
 
 def bucketed(
-    sources: Sequences, targets: Sequences, batch_size: int, seed: int
+    sources: Sequences | Packed, targets: Sequences | Packed, batch_size: int, seed: int
 ) -> tuple[Callable[[int], Batch], int]:
     """Returns the function from a step to its batch, and the number of steps in an epoch.
 
     Batches have `batch_size` rows on average: more of short targets and fewer of long ones, so
     that every target token weighs the same.
     """
-    lengths = [np.array([len(sequence) for sequence in side]) for side in (sources, targets)]
+    sides = [side if isinstance(side, Packed) else Packed.of(side) for side in (sources, targets)]
+    lengths = [side.lengths for side in sides]
     plenty = len(sources) >= 64 * batch_size  # Or compiling would cost more than padding.
     widths = [
         _widths(n, most if plenty else 1) for n, most in zip(lengths, MOST_WIDTHS, strict=True)
     ]
-    buckets: list[tuple[tuple[int, int], np.ndarray, np.ndarray]] = []
+    buckets: list[tuple[tuple[int, int], np.ndarray, int, int]] = []
     slots: list[tuple[int, int]] = []  # A bucket, and one of its batches.
-    for source_width, target_width in np.unique(widths, axis=1).T:
-        members = np.flatnonzero((widths[0] == source_width) & (widths[1] == target_width)).tolist()
+    for source_width, target_width in itertools.product(*map(np.unique, widths)):
+        members = np.flatnonzero((widths[0] == source_width) & (widths[1] == target_width))
+        if not len(members):
+            continue
         rows = math.ceil(batch_size * lengths[1].mean() / lengths[1][members].mean())
         rows = rows if rows < 24 else 16 * round(rows / 16)  # Whole vectors, for the processor.
         shape = (math.ceil(len(members) / rows), min(rows, len(members)))
         slots += [(len(buckets), i) for i in range(shape[0])]
-        source = padded([sources[i] for i in members], source_width)
-        buckets.append((shape, source, padded([targets[i] for i in members], target_width)))
+        buckets.append((shape, members, source_width, target_width))
 
     @functools.lru_cache(maxsize=2)
     def plan(epoch: int) -> tuple[np.ndarray, list[np.ndarray]]:
         random = np.random.default_rng([seed, epoch])
-        rows = [np.resize(random.permutation(len(source)), shape) for shape, source, _ in buckets]
+        rows = [np.resize(random.permutation(members), shape) for shape, members, *_ in buckets]
         return random.permutation(slots), rows
 
     def batch_at(step: int) -> Batch:
         order, rows = plan(step // len(slots))
         bucket, i = order[step % len(slots)]
-        _, source, target = buckets[bucket]
-        return source[rows[bucket][i]], target[rows[bucket][i]]
+        *_, source_width, target_width = buckets[bucket]
+        source, target = (side[rows[bucket][i]] for side in sides)
+        return source.padded(source_width), target.padded(target_width)
 
     return batch_at, len(slots)
 

@@ -5,13 +5,18 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import sentencepiece
 
 from common.base import console
+from common.data.dialogues.packed import Packed
 
 PAD, START, END, _UNUSED = 0, 1, 2, 3
 _RESERVED = 4 + 256 + 1  # Those, the bytes, and the mark that begins a word.
 SMALLEST = 300
+_SAMPLE = 400_000  # Texts to learn from. More hardly change the pieces.
+_CHUNK = 100_000  # Texts to encode at a time.
 
 
 class Subwords:
@@ -31,7 +36,7 @@ class Subwords:
     @staticmethod
     def learn(texts: Sequence[str], size: int) -> bytes:
         """At most `size` pieces, by byte-pair encoding. Case and punctuation are kept."""
-        texts, stored = texts[:: len(texts) // 1_000_000 + 1], io.BytesIO()
+        texts, stored = texts[:: len(texts) // _SAMPLE + 1], io.BytesIO()
         # SentencePiece fails if the characters alone overflow the vocabulary, as Chinese would.
         ranked = collections.Counter("".join(texts)).most_common()
         rare = {ord(character): " " for character, _ in ranked[size - _RESERVED :]}
@@ -68,6 +73,23 @@ class Subwords:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._model.encode(list(texts))
+
+    def packed(self, texts: Sequence[str]) -> Packed:
+        """`encode`, for millions of texts. No piece spans a space, so a word is encoded once."""
+        ids, lengths = [], []
+        for start in range(0, len(texts), _CHUNK):
+            chunk = texts[start : start + _CHUNK]
+            column = pa.array(chunk, pa.large_string())
+            if pc.any(pc.match_substring(column, "\u2581")).as_py():  # SentencePiece's own space.
+                words = pa.LargeListArray.from_arrays(np.arange(len(chunk) + 1), column)
+            else:
+                words = pc.split_pattern(column, " ")
+            distinct = words.flatten().dictionary_encode()
+            spelled = Packed.of(self.encode(distinct.dictionary.to_pylist()))
+            by_word = spelled[distinct.indices.to_numpy()]
+            ids.append(by_word.flat())
+            lengths.append(np.add.reduceat(by_word.lengths, words.offsets.to_numpy()[:-1]))
+        return Packed.end_to_end(np.concatenate(ids), np.concatenate(lengths))
 
     def decode(self, ids: np.ndarray) -> str:
         return " ".join(self._model.decode(ids.tolist()).split())
