@@ -6,6 +6,7 @@ from common.base import faces
 
 if TYPE_CHECKING:
     from common.data.dialogues.buckets import bucketed, each_once
+    from common.data.dialogues.lengths import within_length
     from common.data.dialogues.loading import Pair, load_pairs, read_pairs
     from common.data.dialogues.subwords import END, PAD, SMALLEST, START, Subwords
     from common.data.files.text import read_text
@@ -57,5 +58,6 @@ __all__ = [
     "require_columns",
     "scoring_windows",
     "shuffled_rows",
+    "within_length",
 ]
 __getattr__ = faces.lazily(__name__)

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from common.base.errors import UserError
 from common.base.flags import Flags, flag
 
+FIRST_RELEASE = "1.0"  # The format of a run that release 1.0 began: it reads and splits as then.
+DIALOGUE_FORMATS = (
+    *("auto", "pairs", "lines", "script", "whatsapp", "subtitles", "json", "yaml", "dailydialog"),
+    FIRST_RELEASE,
+)
+
 
 @dataclass(frozen=True)
 class DataSettings(Flags):
@@ -17,6 +23,14 @@ class DataSettings(Flags):
     encoding: str = flag(
         "", "That of --data and --eval_data, such as cp1251. Unset: Unicode or Windows-1252."
     )
+    dialogue_format: str = flag(
+        "auto", "For a chatbot, if its files fit several: a pair a row, a turn a line, and so on.",
+        choices=DIALOGUE_FORMATS, formerly=FIRST_RELEASE,
+    )  # fmt: skip
+    hold_out: str = flag(
+        "auto", "For a chatbot, whether to keep pairs back to score. auto: not of a small set.",
+        choices=("auto", "always", "never"), fixed=True,
+    )  # fmt: skip
     data_dir: str = flag(
         "", "The TFDS cache. Unset: $TFDS_DATA_DIR, then ~/tensorflow_datasets.", short="dd"
     )

@@ -1,100 +1,114 @@
-"""Prompts and replies, split so that no conversation is in two splits."""
+"""From the data flags to conversations, or their prompts and replies, in three splits."""
 
-import collections
+import contextlib
+import gc
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+
+from tensorflow_datasets.core import DatasetBuilder
 
 from common.base import console
 from common.base.errors import UserError
-from common.base.settings.data import DataSettings
+from common.base.settings.data import FIRST_RELEASE, DataSettings
 from common.data.catalogue import chatterbot, standard
-from common.data.dialogues.reading import Conversation, from_turns, read_conversations
+from common.data.dialogues import cleaning, reading, splitting
+from common.data.dialogues.cleaning import MAX_CHARACTERS
+from common.data.dialogues.conversation import Conversation, from_turns
+from common.data.dialogues.reading import Reading
+from common.data.dialogues.splitting import Pair, pairs_in
 from common.data.splits import Splits, fingerprint
 
+__all__ = ["BUILTIN", "MAX_CHARACTERS", "Pair", "load_conversations", "load_pairs", "read_pairs"]
+
 BUILTIN = "built-in data (the English dialogues of chatterbot-corpus)"
-MAX_CHARACTERS = 2000  # Of a prompt or a reply.
-
-Pair = tuple[str, str]
 
 
+@contextlib.contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """It would go through millions of pairs again and again, and they hold no cycles."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_no_cycle_collection()
 def load_pairs(settings: DataSettings) -> Splits[list[Pair]]:
+    whole = load_conversations(settings)
+    train, validation, test = map(pairs_in, (whole.train, whole.validation, whole.test))
+    return Splits(train, validation, test, whole.name, whole.flag, whole.fingerprint, whole.note)
+
+
+@_no_cycle_collection()
+def load_conversations(settings: DataSettings) -> Splits[list[Conversation]]:
+    """The same splits as `load_pairs`, with each pair still in its conversation."""
+    name, flag, found = _source(settings)
+    as_released = settings.dialogue_format == FIRST_RELEASE
+    conversations = _cleaned(found, name, as_released)
+    parts = splitting.split(conversations, settings.hold_out, as_released)
+    some = conversations[:: len(conversations) // splitting.SMALL_SET + 1]
+    train, validation, test = parts or (conversations, some, some)
+    if settings.eval_data:
+        test = _read_to_score(settings.eval_data, settings.dialogue_format, settings.encoding)
+    pairs = pairs_in(train + validation)
+    starts = range(0, len(pairs), 10_000)  # Joined, they give the same digest far sooner.
+    sides = ("\0".join(map("\0".join, pairs[start : start + 10_000])) for start in starts)
+    note = "" if parts else _nothing_held_out(len(pairs_in(some)), bool(settings.eval_data))
+    if note:
+        console.say(note)
+    return Splits(train, validation, test, name, flag, fingerprint(sides), note)
+
+
+@_no_cycle_collection()
+def read_pairs(source: str | Path, format: str = "auto", encoding: str = "") -> list[Pair]:
+    """Every usable pair. `format` and `encoding` are as --dialogue_format and --encoding."""
+    return pairs_in(_read_to_score(source, format, encoding))
+
+
+def _read_to_score(source: str | Path, format: str, encoding: str) -> list[Conversation]:
+    format = "auto" if format == FIRST_RELEASE else format  # No fingerprint depends on these.
+    return _cleaned(reading.read(source, format, encoding), str(source), as_released=False)
+
+
+def _source(settings: DataSettings) -> tuple[str, str, Reading]:
+    """The data's name for people, the value of --data that finds it again, and what it holds."""
     data = settings.data
     if not data and (tfds := standard.prepared_or_none(standard.CORNELL, settings, BUILTIN)):
-        name, conversations = standard.CORNELL.title, list(_from_tfds(tfds))
-    elif data in ("", "builtin"):
-        name, data = BUILTIN, "builtin"
+        return standard.CORNELL.title, data, _from_tfds(tfds)
+    if data in ("", "builtin"):
         conversations = [from_turns(turns) for turns in chatterbot.conversations("english")]
-    elif data.startswith("tfds:"):
-        tfds = standard.by_name(data.removeprefix("tfds:"), settings)
-        name, conversations = data, list(_from_tfds(tfds))
-    else:
-        name = data = os.path.abspath(os.path.expanduser(data))
-        conversations = read_conversations(data)
-    train, validation, test = _split(conversations, name)
-    test = read_pairs(settings.eval_data) if settings.eval_data else test
-    sides = (side for pair in train + validation for side in pair)
-    return Splits(train, validation, test, name, data, fingerprint(sides))
+        return BUILTIN, "builtin", Reading("lists of turns", conversations)
+    if data.startswith("tfds:"):
+        return data, data, _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
+    path = os.path.abspath(os.path.expanduser(data))
+    return path, path, reading.read(path, settings.dialogue_format, settings.encoding)
 
 
-def read_pairs(source: str) -> list[Pair]:
-    return [pair for pairs in _cleaned(read_conversations(source), source) for pair in pairs]
+def _cleaned(found: Reading, name: str, as_released: bool) -> list[Conversation]:
+    blanks = frozenset() if as_released else cleaning.no_values(found.conversations)
+    return cleaning.clean(found.conversations, name, found.format, blanks)
 
 
-def _cleaned(conversations: Iterable[Conversation], name: str) -> list[list[Pair]]:
-    """Each conversation's usable pairs, with white space collapsed. Reports what it drops."""
-    dropped: collections.Counter[str] = collections.Counter()
-    kept: list[list[Pair]] = []
-    for conversation in conversations:
-        kept.append([])
-        for prompt, reply in conversation.exchanges:
-            pair = " ".join((prompt or "").split()), " ".join((reply or "").split())
-            if prompt is None or reply is None:
-                dropped["that name a missing line"] += 1
-            elif not all(pair):
-                dropped["with an empty side"] += 1
-            elif max(map(len, pair)) > MAX_CHARACTERS:
-                dropped[f"with a side over {MAX_CHARACTERS:,} characters"] += 1
-            else:
-                kept[-1].append(pair)
-    reasons = ", ".join(f"{number:,} {why}" for why, number in dropped.items()) or "none"
-    report = f"{name}: kept {console.count(sum(map(len, kept)), 'pair')}; dropped {reasons}."
-    if not any(kept):
-        raise UserError(f"{report} docs/data.md shows the formats.")
-    console.say(report)
-    return kept
+def _nothing_held_out(pairs: int, has_test: bool) -> str:
+    scores = "The validation scores" if has_test else "The validation and test scores"
+    return (
+        f"{scores} are taken from {console.count(pairs, 'training pair')}: none is held out.\n"
+        "They show how well those are learned. A new run with --hold_out=always scores on others."
+    )
 
 
-def _split(conversations: list[Conversation], name: str) -> list[list[Pair]]:
-    """By the corpus's own rule if that fills all three, else 90/5/5 in an order set by content."""
-    cleaned = list(zip(conversations, _cleaned(conversations, name), strict=True))
-    splits = [
-        [pair for conversation, pairs in cleaned if conversation.split == split for pair in pairs]
-        for split in ("train", "validation", "test")
-    ]
-    if all(splits):
-        return splits
-    copies: dict[str, list[Pair]] = collections.defaultdict(list)  # These stay together.
-    for _, pairs in cleaned:
-        if pairs:
-            copies[fingerprint(side for pair in pairs for side in pair)] += pairs
-    groups = [copies[key] for key in sorted(copies)]
-    if len(groups) < 3:
-        raise UserError(
-            f"{name} has {console.count(len(groups), 'distinct conversation')}. Training, "
-            "validation and testing need at least one each: add more, or divide the long ones."
-        )
-    held_out = max(1, len(groups) // 20)
-    parts = groups[2 * held_out :], groups[:held_out], groups[held_out : 2 * held_out]
-    return [[pair for pairs in part for pair in pairs] for part in parts]
-
-
-def _from_tfds(builder: Any) -> Iterator[Conversation]:
+def _from_tfds(builder: DatasetBuilder) -> Reading:
     if "turns" not in builder.info.features:
         raise UserError(f'tfds:{builder.name} has no "turns". Save its pairs as a TSV file.')
+    conversations = []
     for split in builder.info.splits:
         for batch in standard.batches(builder, split):
             for padded in batch["turns"].tolist():
                 while padded and not padded[-1]:
                     padded.pop()
-                yield from_turns([turn.decode() for turn in padded], str(split))
+                conversations.append(from_turns([turn.decode() for turn in padded], str(split)))
+    return Reading("lists of turns", conversations)

@@ -105,10 +105,11 @@ def test_a_missing_line_drops_its_pairs_and_joins_no_others(tmp_path, capsys):
         ({"a.enc": "1\n2\n3\n", "a.dec": "1\n2\n"}, "has 3 lines and .* has 2, so line 3"),
         ({"a.enc": "1\n"}, "Put a.dec beside it"),
         ({"a": FORMATS["cornell"]["a"]}, "half of the Cornell corpus"),
-        ({"f": "Just some prose.\nAnd more of it.\n"}, "no dialogue format"),
+        ({"f": "<!DOCTYPE html>\n<p>Hello.\n"}, "is a page or a document"),
+        ({"f": "size,colour,kept\n1,red,yes\n2,blue,no\n"}, "none headed prompt and reply"),
         ({"f": "a,b\nc,d\nwell, then,e\n"}, "line 3: 3 cells where 2"),
         ({"f": json_lines([messages(TALKS[0])]) + "{oops\n"}, "line 2: not a JSON object"),
-        ({"f": json.dumps([messages(TALKS[0])], indent=1)}, "not JSON Lines"),
+        ({"f": json.dumps([{"size": 1}], indent=1)}, "no keys for a prompt and a reply"),
         ({"f": ""}, "is empty"),
     ],
 )

@@ -1,0 +1,143 @@
+"""What a table's columns, or a record's keys, hold. It goes by their names, not their order."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from common.data.dialogues.conversation import Conversation, Turn, from_speakers
+
+# Names that are equally good stand in one string, and the best come first.
+_PROMPTS = (
+    "prompt question query frage pregunta pergunta domanda vraag вопрос 问题",
+    "input message q request pattern problem",
+    "user human customer",
+    "context",
+    "source src",
+    "from",
+    "text utterance post comment",
+)
+_REPLIES = (
+    "reply response answer output completion antwort respuesta resposta risposta réponse "
+    "antwoord ответ 回答",
+    "assistant bot target tgt chatbot gpt ai agent chosen solution",
+    "a",
+    "to",
+)
+_SPEAKERS = (
+    "speaker role character sender author player",
+    "from user username person actor who agent",
+    "name",
+)
+_LINES = (
+    "utterance text content message line_text spoken_word player_line",
+    "dialogue dialog sentence speech value transcript body quote msg said",
+    "line",  # Beside one of the above, it only numbers them.
+)
+_SCENES = "scene conversation conv dialogue dialog chat thread session episode season act"
+_SCENES += " film movie"
+_PARTIES = {"user", "human", "customer", "bot", "chatbot", "assistant", "ai", "agent", "model"}
+_FILLERS = {"text", "raw", "name", "id", "no", "number", "num", "idx", "index", "title"}
+
+
+class PairFields(NamedTuple):
+    prompt: tuple[int, ...]  # Joined, as Alpaca's instruction and input are.
+    reply: int
+    system: int | None = None
+
+
+class ScriptFields(NamedTuple):
+    speaker: int | None
+    line: int
+    scene: tuple[int, ...] = ()
+
+
+@functools.lru_cache(maxsize=256)
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
+
+
+def _words(name: str) -> list[str]:
+    """`botReplies` is `bot` and `reply`."""
+    words = re.split(r"[\s_-]+", snake_case(name).rstrip(":").removesuffix("(s)"))
+    return [re.sub("ies$", "y", word).removesuffix("s") for word in words]
+
+
+def _plain(name: str) -> str:
+    """`user_input` and `input_text` are both `input`."""
+    words = [word for word in _words(name) if word not in ("text", "raw")] or ["text"]
+    if len(words) == 2 and words[0] in _PARTIES:
+        is_speech = words[1] in ("message", "utterance")
+        return words[0] if is_speech else words[1].replace("name", "username")
+    return "_".join(words)
+
+
+def _best(names: Sequence[str], ranks: Iterable[str]) -> int | None:
+    return next((i for rank in ranks for i, name in enumerate(names) if name in rank.split()), None)
+
+
+@functools.lru_cache(maxsize=256)
+def named(header: tuple[str, ...]) -> PairFields | ScriptFields | None:
+    names = [_plain(name) for name in header]
+    pair, script = _pair(names), _script(header, names)
+    has_speakers = script and script.speaker is not None
+    if pair and has_speakers and names[pair.reply] in ("to", "target", "agent"):
+        return script  # A log of messages, with their sender and their addressee.
+    return pair or script
+
+
+def _pair(names: list[str]) -> PairFields | None:
+    prompt: tuple[int | None, int | None]
+    task = _best(names, ["instruction", "prompt"])
+    if task is not None and names[task] == "instruction":
+        prompt = task, _best(names, ["input", "question query", "context"])
+    elif task is not None and "input" in names:
+        prompt = task, names.index("input")
+    else:
+        prompt = _best(names, _PROMPTS), None
+    if prompt[0] is None or (reply := _best(names, _REPLIES)) is None:
+        return None
+    system = _best(names, ["system system_prompt system_message"])
+    return PairFields(tuple(i for i in prompt if i is not None), reply, system)
+
+
+def _script(header: Sequence[str], names: list[str]) -> ScriptFields | None:
+    bare = ["_".join(w for w in _words(name) if w not in _FILLERS) for name in header]
+    line = _best(names, _LINES)
+    speaker = _best(names, _SPEAKERS[:1])
+    speaker = _best(bare, _SPEAKERS[:2]) if speaker is None else speaker
+    speaker = _best(names, _SPEAKERS) if speaker is None else speaker
+    scene = tuple(i for i, name in enumerate(bare) if name in _SCENES.split() and i != line)
+    if line is None or line == speaker or (speaker is None and not scene):
+        return None
+    return ScriptFields(speaker, line, scene)
+
+
+def scenes(rows: Iterable[Sequence[str]], fields: ScriptFields) -> Iterator[Conversation]:
+    """A conversation for each run of rows that share a scene."""
+
+    def turn(cells: Sequence[str]) -> Turn:
+        return "" if fields.speaker is None else cells[fields.speaker], cells[fields.line]
+
+    scene: list[str] = [""] * len(fields.scene)
+
+    def scene_of(cells: Sequence[str]) -> list[str]:
+        nonlocal scene  # A spreadsheet often names a scene on its first row only.
+        scene = [cells[i] or above for i, above in zip(fields.scene, scene, strict=True)]
+        return scene
+
+    for _, run in itertools.groupby(rows, scene_of):
+        turns = list(map(turn, run))
+        if fields.speaker is not None:  # A row that nobody speaks is a stage direction.
+            turns = [(speaker, said) for speaker, said in turns if speaker]
+        yield from by_speakers(turns)
+
+
+def by_speakers(turns: Sequence[Turn]) -> Iterator[Conversation]:
+    """One conversation, unless the speakers are `Q` and `A`: an answer prompts no question."""
+    roles = [re.sub(r"[\d\s.]+$", "", speaker.lower()) for speaker, _ in turns]
+    asks = [role in ("q", "question", "prompt") for role in roles]
+    starts = [i for i in range(1, len(turns)) if asks[i] and not asks[i - 1]]
+    for start, end in itertools.pairwise([0, *starts, len(turns)]):
+        yield from_speakers(turns[start:end])

@@ -1,0 +1,82 @@
+"""Which format a file of dialogues is in, going by its content."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+
+from common.data.dialogues.conversation import Unrecognised
+from common.data.dialogues.formats import records, spreadsheets, subtitles, transcripts, whatsapp
+from common.data.files import text
+from common.data.files.archives import File
+
+# Two results that are no format: a file that shows no sign of any, and one that fits two.
+PLAIN, AMBIGUOUS = "plain", "ambiguous"
+
+_DOCUMENT = re.compile(r"<\?xml|<!doctype|<html|<aiml|%PDF|\{\\rtf|\[Script Info\]", re.IGNORECASE)
+
+
+def format_of(file: File) -> str:
+    """A value of --dialogue_format; or "table", "parquet", PLAIN or AMBIGUOUS."""
+    if file.head(4) == b"PAR1":
+        return "parquet"
+    if not (first := text.first_line(file)):
+        raise Unrecognised(file, "is empty, or is not text")
+    if records.is_json(first):
+        return "json"
+    if _DOCUMENT.match(first):
+        raise Unrecognised(file, "is a page or a document. Export it as plain text or JSON")
+    if file.name.endswith((".yml", ".yaml")) or first in ("categories:", "conversations:"):
+        return "yaml"
+    if transcripts.END_OF_TURN in first:
+        return "dailydialog"
+    sample = list(itertools.islice(filter(None, map(str.strip, text.lines(file))), 1000))
+    if not sample:
+        raise Unrecognised(file, "is empty, or is not text")
+    if first.startswith(("```", "//", "#")) and any(map(records.is_json, sample[:5])):
+        return "json"
+    if file.name.endswith((".json", ".jsonl")) and any(map(records.is_json, sample)):
+        return "json"  # Its reader names the line that is not.
+    if subtitles.matches(sample):
+        return "subtitles"
+    sheet = spreadsheets.opened(file)
+    if sheet.named:
+        return "table"
+    if whatsapp.matches(sample):
+        return "whatsapp"
+    if _share(sample, lambda line: transcripts.END_OF_TURN in line) > 0.5:
+        return "dailydialog"
+    if transcripts.is_script(sample):
+        return "script"
+    if any(line.strip() == "===" for line in text.lines(file)):
+        return "lines"
+    return _table_or_lines(sheet, sample)
+
+
+def _table_or_lines(sheet: spreadsheets.Sheet, sample: Sequence[str]) -> str:
+    delimiter = sheet.layout.delimiter
+    divided = [line for line in sample if delimiter in line]
+    rows = [cells for cells in sheet.sample if len(cells) > 1]
+    # A cell may span lines, and a quote that is never closed may have cut the rows short.
+    if len(rows) <= len(sheet.sample) / 2 or not rows:
+        if not sheet.sample and sheet.file.name.endswith((".csv", ".tsv")):
+            return "table"
+        return AMBIGUOUS if _share(sample, lambda line: "\t" in line) > 0.2 else PLAIN
+    # A program puts no space after a comma, and a writer always does.
+    punctuation = re.compile(rf'(?<![.?!"\s]){re.escape(delimiter)} (?!")')
+    bare = re.compile(rf'{re.escape(delimiter)}(?![ \d])|"{re.escape(delimiter)} "')
+    is_prose = _share(
+        divided, lambda line: bool(punctuation.search(line) and not bare.search(line))
+    )
+    if delimiter not in ",;" or is_prose <= 0.5:
+        return "table"
+    if sum(len(cells) == 2 for cells in sheet.sample) < 0.8 * len(sheet.sample):
+        return PLAIN
+    seconds = [cells[1] for cells in rows]
+    if _share(seconds, lambda cell: bool(re.match(r"[A-Z](?!\b)", cell))) > 0.6:  # New sentences.
+        return "table"
+    are_sentences = _share(divided, lambda line: line[0].isupper() and line[-1] in ".?!") > 0.5
+    return "table" if sheet.file.name.endswith(".csv") and not are_sentences else AMBIGUOUS
+
+
+def _share(lines: Sequence[str], holds: Callable[[str], bool]) -> float:
+    return sum(map(holds, lines)) / max(len(lines), 1)
