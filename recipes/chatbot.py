@@ -16,11 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import Loss, Recipe, Run, RunSettings, UserError, flag, keras, tf
-from common import console, converse, devices, export, to_json
+from common import Loss, Recipe, Run, RunSettings, flag, keras, tf
+from common import converse, devices, export, to_json
 from common.data import END, PAD, SMALLEST, START, Subwords
-from common.data import Pair, bucketed, each_once, load_pairs, read_pairs
+from common.data import Pair, bucketed, each_once, load_pairs, read_pairs, within_length
 from common.nn import NEVER, Dropout, Stack, Trapezoid, decoding, heat_map, reply_metrics
+
+LONGEST = 2048  # Subwords.
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Settings(RunSettings):
     dropout: float = flag(0.0, "Share of each layer's outputs to drop.", low=0, high=0.99)
     vocab_size: int = flag(2000, "Subwords, at most.", low=SMALLEST, high=100_000, fixed=True)
     max_length: int = flag(
-        32, "Subwords in a prompt or a reply.", low=1, high=512, fixed=True, inherited=False
+        32, "Subwords in a prompt or a reply.", low=1, high=LONGEST, fixed=True, inherited=False
     )
 
     beam_width: int = flag(8, "Replies to search among; 1 is greedy.", low=1, high=512, saved=False)
@@ -89,13 +91,10 @@ def training_batches(
     pairs: Sequence[Pair], subwords: Subwords, settings: Settings
 ) -> tuple[Callable[[int], Batch], int]:
     """Returns the function from a step to its batch, and the number of steps in an epoch."""
-    encoded = zip(*encode(pairs, subwords, settings.max_length), strict=True)
-    kept = [pair for pair in encoded if len(pair[1]) <= settings.max_length + 1]
-    if not kept:
-        raise UserError(f"Every reply is over {settings.max_length} subwords. Raise --max_length.")
-    dropped = f"dropped {len(pairs) - len(kept):,} whose reply is over --max_length"
-    console.say(f"Training on {console.count(len(kept), 'pair')}; {dropped}.")
-    prompts, replies = zip(*kept, strict=True)
+    prompts, replies = (subwords.packed([pair[side] for pair in pairs]) for side in (0, 1))
+    kept = within_length(prompts.lengths, replies.lengths, settings.max_length, LONGEST)
+    prompts = prompts[kept].last(settings.max_length).starting_with(START)
+    replies = replies[kept].ending_with(END)
     pairs_at, per_epoch = bucketed(prompts, replies, settings.batch_size, settings.seed)
 
     def batch_at(step: int) -> Batch:
@@ -203,7 +202,10 @@ def respond(
         prompted, unprompted = tf.nn.log_softmax(logits[::2, 0]), tf.nn.log_softmax(logits[1::2, 0])
 
         repeated = decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
-        empty = subwords.blank & (tf.shape(said)[1] == 1)  # END is blank too.
+        # A reply may open with a lone space where the model is sure: a rare letter follows it.
+        silent = tf.reduce_all(tf.gather(subwords.blank, said), axis=1, keepdims=True)
+        sure = (prompted > math.log(0.9)) & (tf.range(len(subwords)) != END)
+        empty = subwords.blank & silent & ~sure  # END is blank too.
         prompted = tf.where(repeated | empty | subwords.unspeakable, NEVER, prompted)
 
         # No credit for what is implausible, for inventing words, or for parroting the prompt.
@@ -311,7 +313,10 @@ def load(settings: Settings, run: Run) -> tuple[Seq2Seq, Subwords]:
 
 
 def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, float]:
-    pairs = read_pairs(settings.eval_data) if settings.eval_data else run.test_split(load_pairs)
+    if settings.eval_data:
+        pairs = read_pairs(settings.eval_data, settings.dialogue_format, settings.encoding)
+    else:
+        pairs = run.test_split(load_pairs)
     with hardware.scope():
         bot = Bot(*load(settings, run), settings, hardware)
     scores = bot.assess(pairs)

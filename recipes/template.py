@@ -99,7 +99,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 
 def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, float]:
     source = settings.eval_data
-    test = read_labelled(source) if source else run.test_split(load_labelled)
+    test = read_labelled(source, settings.encoding) if source else run.test_split(load_labelled)
     labels = run.asset("labels.json", parse=json.loads)
     with hardware.scope():
         model = build_model(labels, settings)

@@ -34,8 +34,9 @@ def chat(recipe, folder):
 @pytest.mark.parametrize("flag", ["--beam_width=4", "--beam_width=1", "--temperature=0.2"])
 def test_it_answers_the_question(chat, folder, flag):
     prompts, expected = zip(*PAIRS, strict=True)
-    assert np.mean(np.array(chat(prompts, flag)) == expected) > 0.8
+    assert np.mean(np.array(chat(prompts, flag)) == expected) > 0.9
     scores = results(folder)["test"]
+    assert "taken from 60 training pairs" in results(folder)["note"]
     assert scores["shuffled_bits_per_byte"] > scores["bits_per_byte"]
 
 
@@ -63,6 +64,16 @@ def test_bits_a_byte_count_all_of_a_long_reply(recipe, folder, tmp_path):
     bits = scores["loss"] * tokens / math.log(2)
     assert scores["bits_per_byte"] == pytest.approx(bits / (len(reply.encode()) + 1))
     assert scores["perplexity"] == pytest.approx(math.exp(scores["loss"]))
+
+
+def test_eval_reads_a_file_as_the_flags_say(recipe, folder, tmp_path):
+    def scores(content, codec, *flags):
+        (tmp_path / "f").write_bytes(content.encode(codec))
+        paths = f"--model_dir={folder}", f"--eval_data={tmp_path}/f"
+        return recipe("chatbot", "--mode=eval", *paths, *flags).json
+
+    flags = "--encoding=cp1251", "--dialogue_format=lines"
+    assert scores("Ты, чай?\nЯ, чай.\n", "cp1251", *flags) == scores("Ты, чай?\tЯ, чай.", "utf-8")
 
 
 def test_every_mask_is_one_that_cudnn_accepts():
