@@ -6,18 +6,19 @@ import io
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
 
-from common.base import atomic, command, console
+from common.base import atomic, command, console, mirrored
 from common.base.errors import UserError
 from common.base.flags import Value
 from common.hardware.hosts import Hosts
 from common.training.checkpoints import Checkpoints
 
 FORMAT = 2
+_PATH_FLAGS = ("data", "eval_data", "data_dir", "init_from", "pretrained")
 
 # All that a run writes but its assets, which its record lists, and that record.
 _OUTPUTS = (
@@ -47,6 +48,11 @@ class Record:
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # Of assets, by SHA-256.
     precision: str = "float32"
     emulated: bool = False  # That precision was asked for on devices that lack it.
+
+    def with_paths(self, moved: Callable[[str], str]) -> "Record":
+        """Under --run_on, the file holds each path as the user's own machine has it."""
+        paths = {name: moved(str(v)) for name, v in self.settings.items() if name in _PATH_FLAGS}
+        return dataclasses.replace(self, settings=self.settings | paths, data=moved(self.data))
 
 
 class RunFolder:
@@ -84,14 +90,15 @@ class RunFolder:
                     f"{self.path} has format {fields['format']}, and this release reads up to "
                     f"{FORMAT}. Update the recipes to open it."
                 )
-            return Record(**fields)
-        except (FileNotFoundError, ValueError, TypeError, KeyError):
+            return Record(**fields).with_paths(mirrored.copy_of)
+        except (FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
             raise UserError(
                 f"{self._record} is missing, damaged or another program's. "
                 "Restore it, or choose another --model_dir."
             ) from None
 
     def write_record(self, record: Record) -> None:
+        record = record.with_paths(mirrored.original)
         atomic.write(self._record, json.dumps(dataclasses.asdict(record), indent=2) + "\n")
         lines = [f"--{name}={value}\n" for name, value in record.settings.items()]
         atomic.write(self.path / "flags.txt", "".join(lines).encode(errors="surrogateescape"))

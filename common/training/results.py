@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from common.base import atomic, command, console
+from common.base import atomic, command, console, mirrored
 from common.training.folder import RunFolder
 
 FILE = "results.json"
@@ -21,7 +21,7 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 def write(folder: RunFolder, results: Mapping[str, object], devices: tuple[str, ...]) -> None:
     """`results` has `step`, `best_step`, `finished`, `train`, `validation` and `test`."""
-    whole = {**results, "data": folder.read_record().data, "devices": devices}
+    whole = {**results, "data": mirrored.original(folder.read_record().data), "devices": devices}
     atomic.write(folder.path / FILE, to_json(whole, indent=2) + "\n")
 
 
