@@ -1,5 +1,6 @@
 """The front door: what every recipe needs. docs/reference.md describes each name."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from common import _moved
@@ -39,3 +40,8 @@ __all__ = [
 ]
 __getattr__ = faces.lazily(__name__)
 _moved.install()
+
+if any(word.lstrip("-").startswith(("run_on", "flagfile")) for word in sys.argv[1:]):
+    from common.hardware.elsewhere import entry
+
+    entry.ahead_of_tensorflow()

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 from common.base import errors, faces, flags
 from common.base.flags import flag
 from common.base.settings.devices import DeviceSettings, GpuSettings
+from common.hardware.elsewhere import entry
 from common.hardware.gpus import acquire, claims, doctor
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.grants import CVD, INHERITED
@@ -46,6 +47,7 @@ def setup(**keywords: object) -> "Hardware":
     The keywords are the device flags. Call it before any other use of TensorFlow.
     """
     given = flags.from_keywords(DeviceSettings, keywords)
+    entry.for_script(given)
     from common.hardware.scripts import defaults
 
     return defaults.setup(given)

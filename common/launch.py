@@ -8,6 +8,7 @@ What follows SCRIPT is the script's own. docs/your-script.md has the rest.
 import sys
 
 from common.base import errors
+from common.hardware.elsewhere import entry
 from common.hardware.scripts import command_line, program
 
 
@@ -15,6 +16,7 @@ def main() -> None:
     with errors.reported():
         settings, argv = command_line.parse(sys.argv, __doc__)
         script = program.Program(argv)
+        entry.for_launch(argv)
         from common.hardware.scripts import defaults  # Only now, as it imports TensorFlow.
 
         defaults.apply(settings, script.source)

@@ -2,8 +2,9 @@
 
 import os
 
-from common.base import console
+from common.base import console, mirrored
 from common.base.backend import quiet, tf
+from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings, GpuSettings
 from common.hardware import started
 from common.hardware.gpus import acquire, claims
@@ -42,6 +43,12 @@ def thread_counts(settings: DeviceSettings) -> tuple[int, int]:
 
 
 def configure(settings: DeviceSettings) -> None:
+    if settings.run_on and not mirrored.is_active():
+        raise UserError(
+            "run_on moves a whole command, so give it on the command line, as "
+            f'--run_on={settings.run_on}.\nFrom Python, remote="ssh://{settings.run_on}" computes '
+            "there."
+        )
     inter, intra = thread_counts(settings)
     threading = tf.config.threading
     if not started.has_started():

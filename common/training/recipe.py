@@ -15,6 +15,7 @@ from common.base.flags import Value, Values
 from common.base.settings.run import RunSettings
 from common.hardware import connect as connecting
 from common.hardware import precision
+from common.hardware.elsewhere import entry
 from common.hardware.hardware import Hardware
 from common.training import flag_sources, results, signals, source
 from common.training.flag_sources import overlay
@@ -51,6 +52,8 @@ class Recipe(Generic[S]):
         console.tolerate_any_text()
         with errors.reported():
             given = flags.parse(self.settings, sys.argv, self._help())
+            if given.get("run_on"):
+                entry.for_recipe(self.name)
             if given.get("mode", "train") == "train":
                 signals.survive_suspension_warnings()
             self._run(given)

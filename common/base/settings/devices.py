@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from common.base.errors import UserError
 from common.base.flags import Flags, flag
 
+# The user, the host and the port. None of them can be taken for an option of ssh.
+SSH_HOST = re.compile(
+    r"(?:ssh://)?(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9A-Fa-f:]+\])(?::(\d{1,5}))?/?"
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -56,7 +61,12 @@ class DeviceSettings(GpuSettings):
         0, "Train on this many logical CPU devices, by the same code as on GPUs.", low=0, high=64
     )
     remote: str = flag("", "Compute on another machine: HOST:PORT or ssh://[USER@]HOST[:PORT].")
-    remote_python: str = flag("python3", "With ssh://, a Python there that has this project.")
+    run_on: str = flag("", "Run the whole command on [USER@]HOST over ssh, and fetch its files.")
+    max_send_gb: float = flag(1.0, "With --run_on, ask before sending more than this.", low=0)
+    remote_python: str = flag(
+        "python3",
+        "With ssh:// or --run_on, a Python there that has this project. --run_on can build one.",
+    )
     peer_wait: float = flag(120.0, "With several hosts, seconds to wait for all to start.", low=1)
     soft_placement: bool = flag(True, "Run on the CPU any op that the GPU has no kernel for.")
     log_device_placement: bool = flag(False, "Log the device of every op.")
@@ -85,6 +95,10 @@ class DeviceSettings(GpuSettings):
             raise UserError("--cpu_replicas runs on this CPU. Leave out --remote and GPU flags.")
         if self.mixed_precision and self.precision not in ("auto", "float16"):
             raise UserError("--mixed_precision means --precision=float16. Give one of the two.")
+        if self.run_on and not SSH_HOST.fullmatch(self.run_on):
+            raise UserError(f"--run_on={self.run_on} must look like [USER@]HOST[:PORT].")
+        if self.run_on and self.remote:
+            raise UserError("--run_on moves the whole command, --remote only its step. Give one.")
 
     @property
     def asked_precision(self) -> str:
