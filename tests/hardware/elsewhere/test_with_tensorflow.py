@@ -1,0 +1,87 @@
+"""--run_on with real recipes and scripts, from a laptop that cannot import TensorFlow."""
+
+import json
+import os
+import shutil
+import signal
+import zipfile
+
+import pytest
+
+from tests.support import ROOT, SAMPLES, TINY, assert_same_losses, checkpoints, read_until, results
+
+pytestmark = pytest.mark.slow
+
+KERAS_SCRIPT = """\
+import sys
+import keras
+import numpy as np
+
+x = np.loadtxt(sys.argv[1], ndmin=2)
+model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+model.fit(x, 2 * x, epochs=2, verbose=0, callbacks=[keras.callbacks.CSVLogger("log.csv")])
+model.save("model.keras")
+print(sys.argv[2], model.distribute_strategy.num_replicas_in_sync)
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_tensorflow_on_the_laptop(desk):
+    blocked = desk.local / "blocked"
+    blocked.mkdir()
+    for name in ("tensorflow", "keras"):
+        (blocked / f"{name}.py").write_text("raise SystemExit('imported on the laptop')")
+    desk.environ["PYTHONPATH"] = f"{blocked}:{ROOT}"
+
+
+def test_a_lone_recipe_stops_resumes_and_leaves_a_run_that_opens_here(desk, recipe, reference):
+    shutil.copy(ROOT / "recipes/shakespeare.py", desk.project)
+    data = shutil.copy(SAMPLES / "fables.txt", desk.local / "my fables.txt")
+    flags = [*TINY["shakespeare"], f"--data={data}", "--noxla"]
+    desk.write({".gitignore": "runs/", "flags": "\n".join([*flags, *desk.flags])})
+    command, run = ("shakespeare.py", "--flagfile=flags"), desk.project / "runs/shakespeare"
+
+    process = desk.python(*command, "--train_steps=999999")
+    read_until(process.stderr, "Weights on")
+    os.killpg(process.pid, signal.SIGINT)
+    _, err = desk.finish(process, 130)
+    assert f"Saved step {int(checkpoints(run)[-1].name[5:13])} on SIGINT" in err
+    assert "--run_on=root@desktop" in err and "tf-recipes/work" not in err
+
+    out, _ = desk.finish(desk.python(*command, "--train_steps=20", "--clean"))
+    assert "Step 20 of 20" in out
+    assert_same_losses(run, reference("shakespeare"))
+    # The run remembers its data by the path that it has here, and finds it on either machine.
+    here = recipe("shakespeare", "--mode=eval", f"--model_dir={run}").json
+    out, _ = desk.finish(desk.python("shakespeare.py", "--mode=eval", *desk.flags))
+    assert here["loss"] == pytest.approx(json.loads(out)["loss"], abs=1e-4)
+    assert here["loss"] == pytest.approx(results(run)["test"]["loss"], abs=1e-4)
+
+
+def test_a_keras_script_runs_there_unedited_or_with_one_line(desk):
+    desk.write({"train.py": KERAS_SCRIPT, "../x.txt": "1\n2\n3\n4\n"})
+    launch = ("-m", "common.launch", *desk.flags, "--cpu_replicas=2", "train.py")
+    out, _ = desk.finish(desk.python(*launch, "../x.txt", "--run_on=its own"))
+    assert out == "--run_on=its own 2\n"
+    assert zipfile.is_zipfile(desk.project / "model.keras")
+    assert len(desk.read("log.csv").splitlines()) == 3
+
+    keywords = dict(flag[2:].split("=") for flag in desk.flags)
+    line = f"from common import devices; devices.setup(**{keywords})\n"
+    desk.write({"train.py": line + KERAS_SCRIPT})
+    out, err = desk.finish(desk.python("train.py", desk.local / "x.txt", "it's"))
+    assert out == "it's 1\n" and "Fetched 2 files" in err
+    assert 'remote="ssh://root@desktop"' in desk.finish(desk.python("-c", line), 1)[1]
+
+
+def test_a_sweep_runs_there(desk):
+    data = shutil.copy(SAMPLES / "orders.csv", desk.local)
+    flags = [*TINY["census"][1:], f"--data={data}", "--noxla", "--train_steps=5"]
+    sweep = ("-m", "common.sweep", "census", *flags, "--dropout=0", "--dropout=0.5", *desk.flags)
+    out, _ = desk.finish(desk.python(*sweep))
+    for line in out.splitlines()[1:]:
+        _, _, loss, *_, name = line.split()
+        saved = results(desk.project / "runs/census-sweep" / name)
+        assert float(loss) == pytest.approx(saved["validation"]["loss"], abs=1e-4)
+    assert len(out.splitlines()) == 3
