@@ -9,8 +9,8 @@ from tests.support import ROOT, TINY
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
-# Of schedulers, pip, Docker and TensorBoard.
-FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty", "no-deps"}
+# Of schedulers, pip, Docker, TensorBoard and a user's script.
+FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty", "no-deps", "epochs"}
 
 
 def test_every_link_target_and_flag_exists():
@@ -41,7 +41,7 @@ def recipe_commands(page):
             command = (*TARGETS.get(words[1], [words[1].removeprefix("train-")]), *flags)
         else:
             continue
-        if command[0] in TINY and "--remote" not in line:
+        if command[0] in TINY and not re.search("--remote|--run_on", line):
             yield command
 
 
