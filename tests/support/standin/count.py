@@ -7,9 +7,13 @@ import runpy
 import shutil
 import sys
 import tempfile
+import time
+from types import SimpleNamespace
 
 import numpy as np
 
+from common.base.backend import tf
+from common.training import meter
 from common.training.run import Run
 
 KINDS = ("launches", "copies_to_host", "copies_to_gpu", "cudnn_rnn", "nccl")
@@ -25,13 +29,17 @@ def counts_so_far():
 
 def counting(batches, folder):
     def counted(*arguments, **options):
+        shapes = set()
         for step, batch in enumerate(batches(*arguments, **options)):
+            arrays = tf.nest.flatten(batch.shards, expand_composites=True)
+            shapes.add(tuple(tuple(array.shape) for array in arrays))
             if step == WARM_UP:
                 before = counts_so_far()
             if step == WARM_UP + COUNTED:
                 cards = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
                 means = (counts_so_far() - before)[:, :cards] / COUNTED
-                print(json.dumps(dict(zip(KINDS, means.tolist(), strict=True))), flush=True)
+                counts = dict(zip(KINDS, means.tolist(), strict=True))
+                print(json.dumps(counts | {"shapes": len(shapes)}), flush=True)
                 shutil.rmtree(folder)
                 os._exit(0)  # The stand-in could not score or sample, as a run does at its end.
             yield batch
@@ -43,5 +51,8 @@ if __name__ == "__main__":
     folder = tempfile.mkdtemp()
     Run.batches = counting(Run.batches, folder)
     recipe, *flags = sys.argv[1:]
-    sys.argv = [recipe, f"--model_dir={folder}/run", "--train_steps=100000", *flags]
+    # Reading the loss and saving go by the clock, and would make the counts vary with the machine.
+    meter.time = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() / 1000})
+    endless = ["--train_steps=100000", "--checkpoint_secs=86400"]
+    sys.argv = [recipe, f"--model_dir={folder}/run", *endless, *flags]
     runpy.run_module(f"recipes.{recipe}", run_name="__main__", alter_sys=True)
