@@ -13,7 +13,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 
 .DEFAULT_GOAL := help
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
-	chat tensorboard doctor worker fetch-data new-recipe test test-estimator test-slow \
+	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
 	test-cluster lint benchmark benchmark-quality benchmark-remote lock
 
 help: ## List the targets
@@ -47,6 +47,9 @@ tensorboard: $(ENV) ## Show all runs in TensorBoard
 
 doctor: $(ENV) ## Show the GPUs, the one that would be chosen, or why none
 	@$(PY) -m common.devices $(ARGS)
+
+verify-gpu: $(ENV) ## Check the recipes on a real GPU, and print a report
+	@$(PY) -m tools.verify_gpu $(ARGS)
 
 worker: $(ENV) ## Serve this machine's GPU to --remote
 	@$(PY) -m common.worker $(ARGS)
