@@ -5,6 +5,7 @@ can still be chosen afterwards. Set TF_CPP_MIN_LOG_LEVEL=0 to see all that Tenso
 """
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -46,7 +47,20 @@ def quiet() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
 
 
-with quiet():
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The import makes a great many objects that last, and looking for garbage only slows it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
+with quiet(), _without_collections():
     import keras
     import tensorflow as tf
 
