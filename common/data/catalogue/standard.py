@@ -130,10 +130,25 @@ def by_name(name: str, settings: DataSettings) -> DatasetBuilder:
 def batches(builder: DatasetBuilder, split: str) -> Iterator[dict[str, np.ndarray]]:
     """A split's examples, in a fixed order, as large batches of NumPy columns."""
     with tf.device(local_cpu()):
+        files = builder.info.splits[split].filepaths
+        if len(files) == 1 and any(builder.name == standard.builder for standard in ALL):
+            return iter(_parsed_in_bulk(str(files[0]), builder.info.features))
         config = tfds.ReadConfig(try_autocache=False)
         dataset = builder.as_dataset(split, batch_size=4096, read_config=config)
         found = list(tfds.as_numpy(dataset))
     return iter(found)
+
+
+def _parsed_in_bulk(path: str, features: tfds.features.FeaturesDict) -> list[dict[str, np.ndarray]]:
+    """Scalars and lists of them. TFDS parses one example at a time, which takes seconds."""
+    kinds = {}
+    for name, feature in features.items():
+        dtype = tf.string if feature.np_dtype in STRING_TYPES else tf.int64
+        listed = tf.io.FixedLenSequenceFeature([], dtype, allow_missing=True)
+        kinds[name] = listed if feature.shape else tf.io.FixedLenFeature([], dtype)
+    records = tf.data.TFRecordDataset(path).batch(4096)
+    parsed = (tf.io.parse_example(batch, kinds) for batch in records)
+    return [{name: column.numpy() for name, column in batch.items()} for batch in parsed]
 
 
 def _builder(name: str, data_dir: str) -> DatasetBuilder:
