@@ -20,6 +20,7 @@ for name in list(os.environ):
     if name.startswith(("SLURM_", "SGE_", "PBS_", "LSB_", "KUBERNETES_", "RECIPES_", "TF_CONFIG")):
         del os.environ[name]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["RECIPES_CACHE_DIR"] = ""
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["PYTHONFAULTHANDLER"] = "1"  # A child that crashes says where.
 

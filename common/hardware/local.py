@@ -6,7 +6,7 @@ from common.base import console, mirrored
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings, GpuSettings
-from common.hardware import started
+from common.hardware import compiled, started
 from common.hardware.gpus import acquire, claims
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.cores import usable_cores
@@ -52,6 +52,7 @@ def configure(settings: DeviceSettings) -> None:
     inter, intra = thread_counts(settings)
     threading = tf.config.threading
     if not started.has_started():
+        compiled.keep_on_disk(intra)
         threading.set_inter_op_parallelism_threads(inter)
         threading.set_intra_op_parallelism_threads(intra)
     elif settings.inter_op_parallelism_threads not in (

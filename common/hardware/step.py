@@ -10,7 +10,7 @@ import numpy as np
 
 from common.base import console
 from common.base.backend import Nest, keras, tf
-from common.hardware import models
+from common.hardware import compiled, models
 from common.hardware.carried import Carried
 from common.hardware.gradients import Gradients, Loss, Sums, in_turn, over_replicas
 from common.hardware.graphs import fusing
@@ -135,8 +135,12 @@ class TrainStep:
                 fusing() if self._xla and self.hardware.on_gpu else contextlib.nullcontext(),
             ):
                 return self._graph(*arguments)
-        except _COMPILER_ERRORS as error:
-            if not self._xla or not re.search("XLA|xla_compile|libdevice|ptxas", error.message):
+        except tf.errors.OpError as error:
+            if compiled.drop_damaged(error):
+                self._compile(self._xla)
+                return self._run(*arguments)
+            from_xla = re.search("XLA|xla_compile|libdevice|ptxas", error.message)
+            if not (self._xla and from_xla and isinstance(error, _COMPILER_ERRORS)):
                 raise
         console.warn("XLA cannot compile this step (a string op, say), so it runs uncompiled.")
         self._compile(xla=False)
