@@ -36,15 +36,16 @@ def matmul(x: tf.Tensor, kernel: tf.Tensor, transpose_b: bool = False) -> tf.Ten
 
     @tf.custom_gradient
     def rounded(rows: tf.Tensor, kernel: tf.Tensor) -> Nest:
-        rows, kernel = factor(rows), factor(kernel)
+        kernel = factor(kernel)
 
         def gradient(d_product: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             d_product = factor(tf.convert_to_tensor(d_product))
-            d_kernel = dot(_transposed(rows), d_product)
+            # The cast keeps XLA from folding the transpose in, which its fast kernels decline.
+            d_kernel = dot(factor(tf.transpose(rows)), d_product)
             d_rows = dot(d_product, kernel, not transpose_b)
             return d_rows, tf.transpose(d_kernel) if transpose_b else d_kernel
 
-        return dot(rows, kernel, transpose_b), gradient
+        return dot(factor(rows), kernel, transpose_b), gradient
 
     if product_type.is_bfloat16() and x.dtype == tf.float32:
         product = rounded(rows, kernel)
@@ -53,13 +54,6 @@ def matmul(x: tf.Tensor, kernel: tf.Tensor, transpose_b: bool = False) -> tf.Ten
     if x.shape.rank == 2:
         return product
     return tf.reshape(product, [*tf.unstack(tf.shape(x))[:-1], product.shape[-1]])
-
-
-def _transposed(matrix: tf.Tensor) -> tf.Tensor:
-    """XLA would fold this into the product, and its fast CPU kernels decline such a left factor."""
-    if not tf.__internal__.get_enclosing_xla_context():
-        return tf.transpose(matrix)
-    return tf.ensure_shape(xla.optimization_barrier(tf.transpose(matrix))[0], matrix.shape[::-1])
 
 
 class Dense(keras.layers.Dense):

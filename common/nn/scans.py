@@ -1,6 +1,6 @@
 """LSTM and GRU recurrences with hand-written gradients, for CPUs.
 
-Two things make them fast:
+Three things make them fast:
 
 - Automatic differentiation adds to the kernels' gradients at every time step, which is a thin
   product and a pass over the whole kernel each time. These loops keep only the gates' gradients,
@@ -8,6 +8,7 @@ Two things make them fast:
 - Tensors are [time, features, batch], so a step computes `kernel @ h`, not `h @ kernel`. XLA
   rearranges the right operand of every product, and this way that is the small one. Batches in
   multiples of 16 rows fill its vectors best.
+- All that the backward loop needs is kept in the type of the products, which may be bfloat16.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ class Cell(NamedTuple):
     forward: Callable[[tf.Tensor, tf.Tensor, Tensors], tuple[Tensors, Tensors]]
     # (that, state, next state's gradient) -> ([gradients of the projections], state's gradient)
     backward: Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
+    adds: bool = False  # It only adds the two projections, so one product can make their sum.
 
 
 def _lstm_forward(x: tf.Tensor, r: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
@@ -67,7 +69,7 @@ def _gru_backward(kept: Tensors, state: Tensors, d_next: Tensors) -> tuple[Tenso
     return (tf.concat([dz, dr, dn], 0), tf.concat([dz, dr, dn * reset], 0)), (dh * update,)
 
 
-LSTM_CELL = Cell(_lstm_forward, _lstm_backward)
+LSTM_CELL = Cell(_lstm_forward, _lstm_backward, adds=True)
 GRU_CELL = Cell(_gru_forward, _gru_backward)
 
 
@@ -106,6 +108,9 @@ def scan(
 ) -> tuple[tf.Tensor, Tensors]:
     """Returns the outputs, [time, units, batch], and the last state."""
     steps, parts = tf.shape(inputs)[0], len(state)
+    if inputs.shape[1] % 2:  # bfloat16 is multiplied in pairs.
+        inputs = tf.pad(inputs, [[0, 0], [0, 1], [0, 0]])
+        weights = [tf.pad(weights[0], [[0, 1], [0, 0]]), *weights[1:]]
 
     def unless_masked(
         t: tf.Tensor, value: tf.Tensor, otherwise: tf.Tensor | None = None
@@ -122,14 +127,23 @@ def scan(
         *first: tf.Tensor,
     ) -> Nest:
         inputs, kernel, recurrent = map(factor, (inputs, kernel, recurrent))
+        features = kernel.shape[0]
         from_x, from_h = tf.transpose(kernel), tf.transpose(recurrent)
+        from_both = tf.concat([from_x, from_h], axis=1)
 
         def forward(t: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
-            x, r = dot(from_x, inputs[t]), dot(from_h, factor(state[0])) + bias[:, None]
-            after, kept = cell.forward(x, r, state)
+            h = factor(state[0])
+            if cell.adds:
+                h = tf.concat([inputs[t], h], axis=0)
+                after, kept = cell.forward(dot(from_both, h), 0.0, state)
+            else:
+                x, r = dot(from_x, inputs[t]), dot(from_h, h) + bias[:, None]
+                after, kept = cell.forward(x, r, state)
             output = unless_masked(t, after[0])
             after = [unless_masked(t, *pair) for pair in zip(after, state, strict=True)]
-            return after, (output, *state, *kept) if differentiable else (output,)
+            if not differentiable:
+                return after, (output,)
+            return after, (output, h, *map(factor, (*state[1:], *kept)))
 
         last, (outputs, *history) = _loop(forward, first, steps, reverse=False)
 
@@ -137,7 +151,7 @@ def scan(
             d_outputs, *d_end = map(tf.convert_to_tensor, (d_outputs, *d_last))
 
             def backward(t: tf.Tensor, d_state: Tensors) -> tuple[Tensors, Tensors]:
-                then = [stack[t] for stack in history]
+                then = [tf.cast(stack[t], d_outputs.dtype) for stack in history]
                 d_next = [unless_masked(t, d) for d in (d_state[0] + d_outputs[t], *d_state[1:])]
                 d_gates, (dh, *rest) = cell.backward(then[parts:], then[:parts], d_next)
                 d_gates = list(map(factor, d_gates))
@@ -145,15 +159,15 @@ def scan(
                 return [unless_masked(t, *pair) for pair in pairs], d_gates
 
             d_first, d_gates = _loop(backward, d_end, steps, reverse=True)
-            x, h, *d_gates = map(_over_all_steps, (inputs, factor(history[0]), *d_gates))
-            d_inputs = tf.reshape(dot(kernel, d_gates[0]), [x.shape[0], steps, -1])
-            return (
-                tf.transpose(d_inputs, [1, 0, 2]),
-                dot(x, d_gates[0], transpose_b=True),
-                dot(h, d_gates[-1], transpose_b=True),
-                tf.reduce_sum(tf.cast(d_gates[-1], bias.dtype), 1),
-                *d_first,
-            )
+            x, h, *d_gates = map(_over_all_steps, (inputs, history[0], *d_gates))
+            d_inputs = tf.reshape(dot(kernel, d_gates[0]), [features, steps, -1])
+            d_recurrent = dot(h, d_gates[-1], transpose_b=True)
+            if cell.adds:
+                d_kernel, d_recurrent = d_recurrent[:features], d_recurrent[features:]
+            else:
+                d_kernel = dot(x, d_gates[0], transpose_b=True)
+            d_bias = tf.reduce_sum(tf.cast(d_gates[-1], bias.dtype), 1)
+            return tf.transpose(d_inputs, [1, 0, 2]), d_kernel, d_recurrent, d_bias, *d_first
 
         return ((outputs, *last), gradient) if differentiable else (outputs, *last)
 
