@@ -17,10 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from common import Loss, Recipe, Run, RunSettings, flag, keras, tf
-from common import converse, devices, export, to_json
+from common import converse, devices, export, nn, to_json
 from common.data import END, PAD, SMALLEST, START, Subwords
 from common.data import Pair, bucketed, each_once, load_pairs, read_pairs, within_length
-from common.nn import NEVER, Dropout, Stack, Trapezoid, decoding, heat_map, reply_metrics
 
 LONGEST = 2048  # Subwords.
 
@@ -125,13 +124,13 @@ class Seq2Seq(keras.Model):
         normal = keras.initializers.RandomNormal(stddev=width**-0.5)
         self.embedding = self.add_weight((vocabulary_size, width), normal, name="embedding")
         self.bias = self.add_weight((vocabulary_size,), "zeros", name="bias")
-        self.encoder = Stack(settings.cell, units, settings.num_layers, settings.dropout)
-        self.decoder = Stack(settings.cell, units, settings.num_layers, settings.dropout)
-        self.recall = keras.layers.Dense(width)
-        self.query = keras.layers.Dense(width)
-        self.combine = keras.layers.Dense(width)
+        self.encoder = nn.Stack(settings.cell, units, settings.num_layers, settings.dropout)
+        self.decoder = nn.Stack(settings.cell, units, settings.num_layers, settings.dropout)
+        self.recall = nn.Dense(width)
+        self.query = nn.Dense(width)
+        self.combine = nn.Dense(width)
         self.norm = keras.layers.LayerNormalization(epsilon=1e-5)
-        self.dropout = Dropout(settings.dropout)
+        self.dropout = nn.Dropout(settings.dropout)
         self(np.full((1, 1), START, np.int32), np.full((1, 1), END, np.int32))  # Creates weights.
 
     def embed(self, ids: tf.Tensor, training: bool) -> tf.Tensor:
@@ -161,7 +160,7 @@ class Seq2Seq(keras.Model):
         mixed = tf.cast(self.dropout(mixed, training=training), tf.float32)
         table, bias = tf.cast(self.embedding, tf.float32), tf.cast(self.bias, tf.float32)
         # The bias goes on while the rows are flat: after a reshape, XLA's product is far slower.
-        logits = tf.matmul(tf.reshape(mixed, [-1, table.shape[1]]), table, transpose_b=True) + bias
+        logits = nn.matmul(tf.reshape(mixed, [-1, table.shape[1]]), table, transpose_b=True) + bias
         return tf.reshape(logits, [*tf.unstack(tf.shape(ids)), table.shape[0]]), attention, state
 
     def call(
@@ -201,12 +200,12 @@ def respond(
         logits, _, flat = model.decode(tf.reshape(ids, [-1, 1]), memories, masks, flat)
         prompted, unprompted = tf.nn.log_softmax(logits[::2, 0]), tf.nn.log_softmax(logits[1::2, 0])
 
-        repeated = decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
+        repeated = nn.decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
         # A reply may open with a lone space where the model is sure: a rare letter follows it.
         silent = tf.reduce_all(tf.gather(subwords.blank, said), axis=1, keepdims=True)
         sure = (prompted > math.log(0.9)) & (tf.range(len(subwords)) != END)
         empty = subwords.blank & silent & ~sure  # END is blank too.
-        prompted = tf.where(repeated | empty | subwords.unspeakable, NEVER, prompted)
+        prompted = tf.where(repeated | empty | subwords.unspeakable, nn.NEVER, prompted)
 
         # No credit for what is implausible, for inventing words, or for parroting the prompt.
         plausible = prompted >= tf.reduce_max(prompted, 1, keepdims=True) + math.log(PLAUSIBLE)
@@ -215,9 +214,9 @@ def respond(
         scores = prompted + settings.relevance * credit
         return scores, tf.reshape(flat, [-1, *state.shape])
 
-    sampled = decoding.sampling(advance, seed, settings.temperature, settings.top_p)
+    sampled = nn.decoding.sampling(advance, seed, settings.temperature, settings.top_p)
     scorer, width = (sampled, 1) if settings.temperature else (advance, settings.beam_width)
-    return decoding.beam_search(
+    return nn.decoding.beam_search(
         scorer, state[None], START, END, settings.max_length, width, settings.length_penalty
     )
 
@@ -253,7 +252,7 @@ class Bot:
         order = np.random.default_rng(0).permutation(len(pairs))
         shuffled = self.score([(pairs[i][0], pairs[j][1]) for j, i in enumerate(order)])
         prompts, references = zip(*(pairs[i] for i in order[:200]), strict=True)
-        variety = reply_metrics([self.reply(prompt) for prompt in prompts], references)
+        variety = nn.reply_metrics([self.reply(prompt) for prompt in prompts], references)
         return self.score(pairs) | {f"shuffled_{k}": v for k, v in shuffled.items()} | variety
 
     def sample(self, pairs: Sequence[Pair]) -> str:
@@ -266,7 +265,7 @@ class Bot:
         prompts, replies = encode([pair], self.subwords, self.settings.max_length)
         weights = self._attention(np.array(prompts, np.int32), np.array(replies, np.int32))[0]
         rows, columns = ([self.subwords.pieces[i] for i in ids[0]] for ids in (replies, prompts))
-        return heat_map(weights, rows, columns)
+        return nn.heat_map(weights, rows, columns)
 
 
 # The modes.
@@ -287,7 +286,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 
     with hardware.scope():
         model = Seq2Seq(len(subwords), settings)
-        rate = Trapezoid(settings.learning_rate, total_steps, warmup_steps=100)
+        rate = nn.Trapezoid(settings.learning_rate, total_steps, warmup_steps=100)
         optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99)
 
     loss_fn = partial(reply_loss, model, training=True)
