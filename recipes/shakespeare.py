@@ -19,7 +19,7 @@ import numpy as np
 from common import Loss, Recipe, Run, RunSettings, UserError, flag, keras, tf
 from common import console, devices, export, to_json
 from common.data import UNKNOWN, Characters, load_text, read_text, scoring_windows
-from common.nn import NEVER, Dense, Dropout, NGrams, Stack, Trapezoid, decoding
+from common.nn import NEVER, Dense, Dropout, NGrams, Stack, Trapezoid, decoding, repeats
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Settings(RunSettings):
     cell: str = flag("lstm", "The recurrent cell.", choices=("lstm", "gru"), fixed=True)
     embedding_dim: int = flag(64, "Width of a character's vector.", low=1, high=8192, fixed=True)
     ngram: int = flag(3, "Longest run of characters to get a vector.", low=1, high=32, fixed=True)
+    lookback: int = flag(
+        1024, "Characters to search for a repeat. Not with --ngram=1.",
+        low=0, high=8192, fixed=True, formerly=0,
+    )  # fmt: skip
     rnn_units: int = flag(256, "Width of each recurrent layer.", low=1, high=8192, fixed=True)
     num_layers: int = flag(1, "Recurrent layers.", low=1, high=32, fixed=True)
     seq_length: int = flag(64, "Characters that a gradient flows back through.", low=1, high=16_384)
@@ -42,12 +46,12 @@ class Settings(RunSettings):
 
     batch_size: int = 32
     learning_rate: float = 0.012
-    train_steps: int = 2400
+    train_steps: int = 2000
     train_epochs: float = 60  # Reached first only on a short text.
 
 
 PRESETS: dict[str, dict[str, float]] = {
-    "quick": {"rnn_units": 176, "dropout": 0.0, "train_steps": 1900},
+    "quick": {"rnn_units": 176, "dropout": 0.0, "train_steps": 1100},
     "gpu": {
         "ngram": 1,
         "rnn_units": 1024,
@@ -96,7 +100,7 @@ class State(NamedTuple):
     """What a row remembers of the text so far."""
 
     recurrent: tf.Tensor  # [batch, state_size]
-    recent: tf.Tensor  # The last ids, [batch, ngram - 1].
+    recent: tf.Tensor  # The last ids, [batch, recent].
 
 
 class CharModel(keras.Model):
@@ -106,11 +110,17 @@ class CharModel(keras.Model):
         # At unit scale. With Keras's tiny default, the first hundreds of steps go to growing it.
         unit_normal = keras.initializers.RandomNormal(stddev=1.0)
         self.embedding = self.add_weight(shape, unit_normal, name="embedding")
-        self.recent = settings.ngram - 1
+        self.lookback = settings.lookback if settings.ngram > 1 else 0
+        self.recent = settings.ngram - 1 + self.lookback
         self.ngrams = NGrams(settings.ngram, settings.embedding_dim) if self.recent else None
         self.rnn = Stack(settings.cell, settings.rnn_units, settings.num_layers, settings.dropout)
         self.dropout = Dropout(settings.dropout)
         self.head = Dense(vocabulary_size)
+        if self.lookback:  # Vectors for a repeat's length and its guess; how far to trust that.
+            lengths = (repeats.LONGEST + 1, settings.embedding_dim)
+            self.lengths = self.add_weight(lengths, unit_normal, name="lengths")
+            self.guesses = self.add_weight(shape, "zeros", name="guesses")
+            self.trust = Dense(1)
         self(np.zeros((1, 1), np.int32), self.blank_state(1))  # Creates the weights.
 
     def blank_state(self, rows: int) -> State:
@@ -123,14 +133,22 @@ class CharModel(keras.Model):
         table = tf.cast(self.embedding, self.compute_dtype)
         if self.ngrams:
             history = tf.concat([recent, tf.cast(ids, tf.int64)], axis=1)
-            vectors = tf.gather(table, ids) + self.ngrams(history)  # [batch, time, embedding]
+            vectors = tf.gather(table, ids)  # [batch, time, embedding]
+            vectors += self.ngrams(history[:, self.lookback :])
+            if self.lookback:
+                length, guess = repeats.find(history, self.recent)
+                hints = tf.gather(self.lengths, length) + tf.gather(self.guesses, guess)
+                vectors += tf.cast(hints, vectors.dtype)
             outputs, recurrent = self.rnn(vectors, recurrent, training=training)
             recent = history[:, -self.recent :]
         else:
             outputs, recurrent = self.rnn(ids, recurrent, table=table, training=training)
         # A cell's outputs are small. Scaled up, they spare the head from growing to match.
         outputs = self.dropout(4 * outputs, training=training)
-        return self.head(outputs), State(recurrent, recent)
+        logits = self.head(outputs)
+        if self.lookback:
+            logits += self.trust(outputs) * tf.one_hot(guess, logits.shape[2], dtype=logits.dtype)
+        return logits, State(recurrent, recent)
 
 
 # The loss.

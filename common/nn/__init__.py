@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from common.base import faces
 
 if TYPE_CHECKING:
-    from common.nn import decoding
+    from common.nn import decoding, repeats
     from common.nn.decoding import NEVER
     from common.nn.dropout import Dropout
     from common.nn.metrics.binary import binary_metrics, by_group, groups_in_words
@@ -33,6 +33,7 @@ __all__ = [
     "heat_map",
     "matmul",
     "normal_noise",
+    "repeats",
     "reply_metrics",
 ]
 __getattr__ = faces.lazily(__name__)
