@@ -66,9 +66,10 @@ class TrainStep:
         self.device = ""  # Where the last step really ran.
         self.learning_rate = 0.0  # Of the last step.
         self.failed = False  # A call was cut short, so the weights may be half updated.
-        # Kept on the device until it is asked for, since each reading waits for the device: the
-        # sum of the losses, their number and the last learning rate, in float64.
-        self._tally: tf.Tensor | None = None
+        # The last step's outcome and the sum of all since `wait`, left on the device till then.
+        self._outcome: tf.Tensor | None = None
+        with tf.device(hardware.devices[0]):
+            self._tally = tf.Variable(np.zeros(3), trainable=False, name="tally")
         # With unknown shapes, a GPU stops in mid-step to send sizes to the host.
         self._each_shape = hardware.on_gpu
         self._totals = np.zeros(2)
@@ -108,18 +109,17 @@ class TrainStep:
 
     def wait(self) -> None:
         """Returns once the device has done all the calls so far."""
-        if self._tally is not None:
-            *totals, self.learning_rate = self._tally.numpy()
-            self._totals += totals
-            self.device, self._tally = self._tally.backing_device, None
+        if self._outcome is not None:
+            self._note(self._tally.numpy(), self._outcome)
+            self._tally.assign(np.zeros(3))
+            self._outcome = None
+
+    def _note(self, tally: np.ndarray, last: tf.Tensor) -> None:
+        self._totals += tally[:2]
+        self.learning_rate, self.device = float(last.numpy()[2]), last.backing_device
 
     def _submit(self, shards: Nest) -> None:
-        self._tally = self._run(shards, self._blank if self._tally is None else self._tally)
-
-    @functools.cached_property
-    def _blank(self) -> tf.Tensor:
-        with tf.device(self.hardware.devices[0]):
-            return tf.identity(np.zeros(3))
+        self._outcome = self._run(shards)
 
     def _run(self, *arguments: Nest) -> tf.Tensor:
         if self._each_shape and self._graph.experimental_get_tracing_count() > MOST_SHAPES:
@@ -161,10 +161,16 @@ class TrainStep:
             self._sums = self.gradients.of
         self._mean = graph(self._clipped_mean, jit_compile=whole)
         self._apply = graph(self._update, jit_compile=xla) if alone else self._update
-        self._graph = graph(self._step)
+        self._graph = graph(self._tallied_step)
 
-    def _step(self, shards: Nest, tally: tf.Tensor) -> tf.Tensor:
-        """Returns the tally with this step added."""
+    def _tallied_step(self, shards: Nest) -> tf.Tensor:
+        outcome = self._step(shards)
+        with tf.xla.experimental.jit_scope(False):  # In place: a cluster would write a new buffer.
+            self._tally.assign_add(outcome)
+        return outcome
+
+    def _step(self, shards: Nest) -> tf.Tensor:
+        """Returns its outcome: the sum of the losses, their number and the learning rate."""
         strategy = self.hardware.strategy
 
         def on_replica(shard: Shard) -> tuple[tuple[list[tf.Tensor], tf.Tensor], Sums]:
@@ -177,9 +183,9 @@ class TrainStep:
 
         (gradients, norm), sums = strategy.run(on_replica, (shards,))
         norm, sums = strategy.experimental_local_results((norm, sums))[0]
-        tally = self._apply(gradients, norm, sums.totals, tally)
+        outcome = self._apply(gradients, norm, sums.totals)
         self._carried.assign(sums.state)
-        return tally
+        return outcome
 
     def _clipped_mean(
         self, sums: list[tf.Tensor], count: tf.Tensor
@@ -190,9 +196,7 @@ class TrainStep:
             factor *= self._clip_norm / tf.maximum(norm, self._clip_norm)
         return [gradient * factor for gradient in sums], norm
 
-    def _update(
-        self, gradients: list[tf.Tensor], norm: tf.Tensor, totals: tf.Tensor, tally: tf.Tensor
-    ) -> tf.Tensor:
+    def _update(self, gradients: list[tf.Tensor], norm: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
         weights, strategy = self.gradients.weights, self.hardware.strategy
         rate = tf.cast(tf.identity(self.optimizer.learning_rate), tf.float32)
 
@@ -203,4 +207,4 @@ class TrainStep:
             self._scale.apply_if(tf.math.is_finite(norm), apply)
         else:
             apply()
-        return tally * [1, 1, 0] + tf.cast(tf.concat([totals, [rate]], axis=0), tf.float64)
+        return tf.cast(tf.concat([totals, [rate]], axis=0), tf.float64)

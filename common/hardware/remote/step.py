@@ -40,7 +40,8 @@ class RemoteTrainStep(TrainStep):
                     tf.ensure_shape(tf.io.parse_tensor(serialized[i, j], spec.dtype), spec.shape)
                     for j, spec in enumerate(tf.nest.flatten(self._spec))
                 ]
-            return i + 1, self._step(tf.nest.pack_sequence_as(self._spec, arrays), tally)
+            outcome = self._step(tf.nest.pack_sequence_as(self._spec, arrays))
+            return i + 1, tally * [1, 1, 0] + outcome  # Only the last learning rate.
 
         steps = tf.shape(serialized)[0]
         start = (0, tf.zeros(3, tf.float64))
@@ -74,8 +75,8 @@ class RemoteTrainStep(TrainStep):
             serialized = tf.constant(batches)
         with tf.device(WORKER + "CPU:0"):
             serialized = tf.identity(serialized)
-        self._tally = self._run(serialized, str(self._spec))
-        super().wait()
+        tally = self._run(serialized, str(self._spec))
+        self._note(tally.numpy(), tally)
         self._steps_a_call = max(1, int(len(batches) * CALL_SECONDS / (time.monotonic() - started)))
 
     def wait(self) -> None:
