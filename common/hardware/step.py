@@ -63,6 +63,7 @@ class TrainStep:
         }
         self.calls = self.rows = 0  # So far.
         self.seconds = 0.0  # Spent in steps so far.
+        self.compiling_seconds = 0.0  # Those of them in calls that made a new graph.
         self.device = ""  # Where the last step really ran.
         self.learning_rate = 0.0  # Of the last step.
         self.failed = False  # A call was cut short, so the weights may be half updated.
@@ -93,7 +94,10 @@ class TrainStep:
         if not isinstance(batch, Placed):
             raise TypeError("A step takes what `run.batches` yields. Change it in `loss_fn`.")
         started, self.failed = time.perf_counter(), True
+        graphs = self._graph.experimental_get_tracing_count()
         self._submit(batch.shards)
+        if self._graph.experimental_get_tracing_count() != graphs:
+            self.compiling_seconds += time.perf_counter() - started
         if batch.wait:
             self.wait()
         self.calls, self.rows, self.failed = self.calls + 1, self.rows + batch.rows, False

@@ -90,7 +90,7 @@ class Loop:
         steps = range(state.step, total_steps)
         feed = prefetched(lambda i: self._step.place(batch_at(i), settings.seed, i), steps)
         meter = Meter(self._step, self._summaries, steps, unit, self._variables.steps)
-        saved_at = time.monotonic()
+        saved_at = self._clock()
         with (
             signals.deferred(settings.max_minutes) as asked,
             contextlib.closing(feed),
@@ -112,7 +112,7 @@ class Loop:
                     raise
 
                 request = asked.take()
-                if not request and time.monotonic() - saved_at >= settings.checkpoint_secs:
+                if not request and self._clock() - saved_at >= settings.checkpoint_secs:
                     request = signals.SAVE_DUE
                 requests = set(self._hosts.gather(request)) - {0}  # One host's goes for all.
                 if requests or self.evaluation_due or meter.is_due(state.step):
@@ -120,7 +120,7 @@ class Loop:
                 if requests or self.evaluation_due:
                     with meter.timing("saving"):
                         self._save()
-                    saved_at = time.monotonic()
+                    saved_at = self._clock()
                 self.finished = self.evaluation_due and is_done()
                 self.timings = meter.timings()
                 if signals.must_stop(requests, state.step, self.finished):
@@ -134,6 +134,10 @@ class Loop:
             if self._pipeline:
                 self._pipeline.resume(self._position, self.state.step)
             self._position = None
+
+    def _clock(self) -> float:
+        """It stands still while a step compiles, which makes nothing to save."""
+        return time.monotonic() - sum(step.compiling_seconds for step in self._variables.steps)
 
     def _calls(self) -> int:
         return sum(step.calls for step in self._variables.steps)

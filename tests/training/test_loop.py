@@ -1,5 +1,7 @@
 """What an author may do in and around the loop, with no rule to remember."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -136,3 +138,17 @@ def test_free_draws_in_the_loss_are_owned_up_to(tmp_path, capsys):
 
     toy(train, tmp_path)()
     assert capsys.readouterr().err.count("draws from tf.random") == 1
+
+
+def test_the_time_that_compiling_takes_brings_no_save(tmp_path):
+    def train(settings, hardware, run):
+        step = regression(hardware, settings, lambda: keras.layers.Lambda(slow_to_trace))
+        for batch in run.batches(rows, step):
+            step(batch)
+
+    def slow_to_trace(x):
+        time.sleep(1 if tf.inside_function() and x.shape[0] == 8 else 0)
+        return x
+
+    toy(train, tmp_path)(checkpoint_secs=1, train_steps=2)
+    assert [path.name for path in checkpoints(tmp_path)] == ["step-00000002.npz"]

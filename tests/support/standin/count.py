@@ -51,8 +51,8 @@ if __name__ == "__main__":
     folder = tempfile.mkdtemp()
     Run.batches = counting(Run.batches, folder)
     recipe, *flags = sys.argv[1:]
-    # Reading the loss and saving go by the clock, and would make the counts vary with the machine.
+    # The loss is read by the clock, which would make the counts vary with the machine.
     meter.time = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() / 1000})
-    endless = ["--train_steps=100000", "--checkpoint_secs=86400"]
-    sys.argv = [recipe, f"--model_dir={folder}/run", *endless, *flags]
+
+    sys.argv = [recipe, f"--model_dir={folder}/run", "--train_steps=100000", *flags]
     runpy.run_module(f"recipes.{recipe}", run_name="__main__", alter_sys=True)
