@@ -12,7 +12,8 @@ from tests.support import TINY, assert_same_losses, checkpoints, read_until, res
 def start(hosts, index, name, folder, *flags):
     config = {"cluster": {"worker": [f"{host.address}:2222" for host in hosts]}}
     config["task"] = {"type": "worker", "index": index}
-    flags = [*TINY[name], "--train_steps=20", f"--model_dir={folder}", "--noxla", *flags]
+    flags = ["--precision=float32", "--noxla", *flags]  # As in the reference.
+    flags = [*TINY[name], "--train_steps=20", f"--model_dir={folder}", *flags]
     environ = os.environ | {"TF_CONFIG": json.dumps(config)}
     hiding = folder if index else None
     return hosts[index].python("-m", f"recipes.{name}", *flags, env=environ, hiding=hiding)

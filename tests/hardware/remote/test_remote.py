@@ -19,6 +19,7 @@ def start_worker(desktop, folder, *flags):
 
 
 def start_training(laptop, name, folder, *flags, **options):
+    flags = ["--precision=float32", *flags]  # As in the reference.
     flags = [*TINY[name], "--train_steps=20", f"--model_dir={folder}", *flags]
     return laptop.python("-m", f"recipes.{name}", *flags, **options)
 
