@@ -28,6 +28,8 @@ TINY = {
     ],
     "template": ["--data=builtin", "--filters=8", "--max_bytes=16", "--batch_size=8"],
 }
+for flags in TINY.values():  # So that runs with and without XLA compare, on any processor.
+    flags.append("--precision=float32")
 VARIABLES = ("model", "optimizer", "step")  # A checkpoint's groups of them.
 
 

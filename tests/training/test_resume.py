@@ -58,8 +58,7 @@ def test_a_suspension_warning_saves_and_carries_on(train, during_step, tmp_path)
 @pytest.mark.parametrize("name", RECIPES)
 def test_two_and_three_replicas_train_as_one_does(train, reference, during_step, tmp_path, name):
     """With dropout on, and a batch of 8, which 3 does not divide. --accumulate may change too."""
-    log = train(name, "--cpu_replicas=2", "--xla", "--precision=float32").err
-    assert "Weights on CPU:0, CPU:1;" in log
+    assert "Weights on CPU:0, CPU:1;" in train(name, "--cpu_replicas=2", "--xla").err
     assert results(tmp_path)["devices"] == ["CPU:0", "CPU:1"]
     assert_same_losses(tmp_path, reference(name))
 
@@ -71,7 +70,7 @@ def test_two_and_three_replicas_train_as_one_does(train, reference, during_step,
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_mixed_precision_trains_about_as_well(train, reference, tmp_path, name):
-    train(name, "--mixed_precision")
+    train(name, "--precision=auto", "--mixed_precision")
     expected = results(reference(name))["validation"]["loss"]
     assert results(tmp_path)["validation"]["loss"] == pytest.approx(expected, rel=0.02)
 
