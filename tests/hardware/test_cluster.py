@@ -38,6 +38,14 @@ def test_two_hosts_train_as_one_does(hosts, tmp_path, reference, recipe, name):
     assert here["loss"] == pytest.approx(results(tmp_path)["test"]["loss"], abs=1e-5)
 
 
+@pytest.mark.slow
+def test_hosts_that_differ_in_a_flag_name_it_and_train_nothing(hosts, tmp_path):
+    rates = [start(hosts, i, "template", tmp_path, f"--learning_rate=0.{i + 1}") for i in (0, 1)]
+    for _, log in finish(rates, status=1):
+        assert "differ in --learning_rate: 0.1 on host 1, 0.2 on host 2" in log
+    assert not checkpoints(tmp_path)
+
+
 def test_a_peer_that_never_comes_is_named(hosts, tmp_path):
     ((_, log),) = finish([start(hosts, 0, "census", tmp_path, "--peer_wait=2")], status=1)
     assert f"{hosts[1].address}:2222 did not join" in log
