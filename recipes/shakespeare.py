@@ -46,12 +46,12 @@ class Settings(RunSettings):
 
     batch_size: int = 32
     learning_rate: float = 0.012
-    train_steps: int = 2000
+    train_steps: int = 1700
     train_epochs: float = 60  # Reached first only on a short text.
 
 
 PRESETS: dict[str, dict[str, float]] = {
-    "quick": {"rnn_units": 176, "dropout": 0.0, "train_steps": 1100},
+    "quick": {"rnn_units": 176, "dropout": 0.0, "train_steps": 1000},
     "gpu": {
         "ngram": 1,
         "rnn_units": 1024,

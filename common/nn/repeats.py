@@ -24,7 +24,7 @@ class Repeat(NamedTuple):
 
 
 def find(history: tf.Tensor, lookback: int) -> Repeat:
-    """The longest for each id of `history`, [batch, lookback + time], after its first `lookback`."""
+    """The longest for each id after the first `lookback` of `history`, [batch, ids]."""
     history = tf.cast(history, tf.int64)
     size = tf.shape(history, tf.int64)[1]
     padded = tf.pad(history, [[0, 0], [LONGEST - 1, 0]])
