@@ -14,7 +14,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .DEFAULT_GOAL := help
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
-	test-cluster lint benchmark benchmark-quality benchmark-remote lock
+	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "  %-24s%s\n", $$1, $$2 }' Makefile
@@ -83,6 +83,9 @@ benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes beside K
 
 benchmark-quality: $(ENV) $(BENCHMARK_ENV) ## Train each recipe with its defaults, and report scores, time and memory
 	@$(PY) -m benchmarks.quality $(ARGS)
+
+benchmark-release: $(ENV) ## Time start-up and the character model beside the first release
+	@$(PY) -m benchmarks.release $(ARGS)
 
 benchmark-remote: $(ENV) ## Measure what a slow network costs --remote (as root)
 	@$(PY) -m benchmarks.remote $(ARGS)

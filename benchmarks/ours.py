@@ -1,5 +1,6 @@
 """The recipes' own models and steps, as contenders."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,10 @@ from common.hardware.prefetch import prefetched
 from common.hardware.step import TrainStep
 from recipes import chatbot, shakespeare
 
-CHARS = shakespeare.Settings(embedding_dim=w.EMBEDDING, ngram=1, rnn_units=w.UNITS, dropout=0.0)
+PRECISION = os.environ.get(w.PRECISION, "auto")
+CHARS = shakespeare.Settings(
+    embedding_dim=w.EMBEDDING, ngram=1, rnn_units=w.UNITS, dropout=0.0, precision=PRECISION
+)
 
 
 def _train(step: TrainStep, batches: Sequence[Nest]) -> float:
@@ -45,7 +49,9 @@ def sampling() -> Round:
 
 
 def seq2seq(batches: str) -> Round:
-    settings = chatbot.Settings(embedding_dim=w.BOT_EMBEDDING, rnn_units=w.BOT_UNITS)
+    settings = chatbot.Settings(
+        embedding_dim=w.BOT_EMBEDDING, rnn_units=w.BOT_UNITS, precision=PRECISION
+    )
     hardware = devices.connect(settings)
     with hardware.scope():
         model, optimizer = chatbot.Seq2Seq(w.SUBWORDS, settings), keras.optimizers.Adam()

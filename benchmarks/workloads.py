@@ -2,6 +2,8 @@
 
 import numpy as np
 
+PRECISION = "BENCHMARK_PRECISION"  # In the environment, for the recipes' contenders.
+
 # The character model of TensorFlow's text-generation tutorial, at half its width.
 SYMBOLS, EMBEDDING, UNITS, ROWS, TIME = 65, 256, 512, 64, 100
 GATES = {"lstm": 4, "gru": 3}

@@ -1,0 +1,88 @@
+"""This checkout beside an earlier commit, in one run: start-up, and the character model's runs."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import whole_runs
+from common.base import errors, flags
+
+HERE = Path.cwd()
+
+
+@dataclass(frozen=True)
+class Settings(flags.Flags):
+    """The benchmark."""
+
+    commit: str = flags.flag("02dd3c4", "What to compare with.")
+    only: str = flags.flag("start,quick,default", "Which parts to run.")
+    seeds: int = flags.flag(3, "Runs of this checkout's character model.", low=1, high=100)
+
+
+def seconds_to_first_step(name: str, scratch: Path) -> float:
+    """Of a new run with the defaults, in the current folder's code."""
+    command = [sys.executable, "-m", f"recipes.{name}", f"--model_dir={scratch / name}", "--clean"]
+    started = time.perf_counter()
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr or ():
+            if line.startswith("step "):
+                process.kill()
+                return time.perf_counter() - started
+    raise SystemExit(f"{' '.join(command)} failed.")
+
+
+def start_up(earlier: Path, scratch: Path) -> dict[str, float]:
+    """On a second run. The import alone is the floor."""
+    report = {}
+    for name in ("shakespeare", "census", "chatbot"):
+        seconds_to_first_step(name, scratch)
+        report[f"{name}, now"] = seconds_to_first_step(name, scratch)
+        with contextlib.chdir(earlier):
+            report[f"{name}, before"] = seconds_to_first_step(name, earlier / "runs")
+    importing = "import os, common.base.backend; os._exit(0)"
+    return report | {"import alone": whole_runs.timed(sys.executable, "-c", importing)["seconds"]}
+
+
+def characters(earlier: Path, scratch: Path, seeds: int, *preset: str) -> dict[str, float]:
+    report = {}
+    runs = [(f"seed {seed}", HERE, seed) for seed in range(seeds)]
+    runs.insert(1, ("before", earlier, 0))
+    for label, code, seed in runs:
+        with contextlib.chdir(code):
+            run = whole_runs.train("shakespeare", scratch / label, f"--seed={seed}", *preset)
+        report |= {f"{label}, {split}": run[split]["loss"] for split in ("validation", "test")}
+        report[f"{label}, seconds"] = run["seconds"]
+    return report
+
+
+def main() -> None:
+    settings = Settings(**flags.parse(Settings, sys.argv, __doc__))
+    whole_runs.fetch_data()
+    report = {}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch, earlier = Path(folder), Path(folder, "earlier")
+        earlier.mkdir()
+        archive = subprocess.check_output(["git", "archive", settings.commit])
+        subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
+        whole_runs.timed(sys.executable, "-m", "compileall", "-q", earlier)
+        parts = {
+            "start": lambda: start_up(earlier, scratch),
+            "quick": lambda: characters(earlier, scratch, settings.seeds, "--preset=quick"),
+            "default": lambda: characters(earlier, scratch, settings.seeds),
+        }
+        if not set(settings.only.split(",")) <= parts.keys():
+            raise errors.UserError(f"--only takes some of {','.join(parts)}.")
+        for part in settings.only.split(","):
+            report[part] = parts[part]()
+            for name, value in report[part].items():
+                print(f"{part:9}{name:24}{value:9.4g}", flush=True)
+    whole_runs.save("release", report)
+
+
+if __name__ == "__main__":
+    with errors.reported():
+        main()
