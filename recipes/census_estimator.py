@@ -14,30 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from common import (
-    Recipe,
-    Run,
-    UserError,
-    console,
-    devices,
-    estimator_loop,
-    export,
-    flag,
-    keras,
-    tf,
-    to_json,
-)
-from common.data import (
-    Label,
-    Table,
-    TableSettings,
-    load_tables,
-    numbers_as_trained,
-    print_predictions,
-    read_file,
-    require_columns,
-    shuffled_rows,
-)
+from common import Recipe, Run, UserError, console, devices, estimator_loop, export, flag, keras
+from common import tf, to_json
+from common.data import Label, Table, TableSettings, load_tables, numbers_as_trained
+from common.data import print_predictions, read_file, require_columns, shuffled_rows
 from common.nn import binary_metrics
 
 

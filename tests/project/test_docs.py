@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.support import ROOT, TINY
+from tests.support import ROOT, TINY, python, results
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
@@ -27,6 +27,15 @@ def test_every_link_target_and_flag_exists():
             assert name in flags or name.removeprefix("no") in flags, f"{page.name}: --{name}"
         for name in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
             assert name in targets, f"{page.name}: make {name}"
+
+
+@pytest.mark.slow
+def test_the_whole_recipe_in_the_docs_learns(tmp_path):
+    page = (ROOT / "docs/writing-a-recipe.md").read_text()
+    (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    done = python("mine.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert results(tmp_path / "runs/mine")["test"]["loss"] < 0.2
 
 
 def recipe_commands(page):

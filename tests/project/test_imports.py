@@ -1,7 +1,8 @@
-"""Imports point one way: recipes, then common's layers from the top down."""
+"""What import-linter cannot say: which modules start without TensorFlow, and what a recipe uses."""
 
 import ast
-import functools
+import importlib
+import re
 
 import pytest
 
@@ -22,12 +23,14 @@ def imported(nodes):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@functools.cache
-def loaded_with(name, above=()):
-    """All that importing a module loads. Fails on a cycle."""
-    assert name not in above, f"an import cycle: {above}"
-    direct = set(imported(ast.parse(module_path(name).read_text()).body))
-    return direct.union(*(loaded_with(n, (*above, name)) for n in direct if module_path(n)))
+def loaded_with(name):
+    """All that importing a module loads."""
+    found, waiting = set(), {name}
+    while waiting:
+        found |= waiting
+        trees = [ast.parse(path.read_text()) for path in map(module_path, waiting) if path]
+        waiting = {module for tree in trees for module in imported(tree.body)} - found
+    return found
 
 
 def modules(pattern):
@@ -36,11 +39,11 @@ def modules(pattern):
     return [".".join(path.parts) for path in paths]
 
 
-def test_nothing_shipped_imports_a_recipe_or_the_checkouts_tools():
+def test_nothing_shipped_imports_the_checkouts_tools():
     for name in modules("common/**/*.py") + modules("recipes/*.py"):
         anywhere = imported(ast.walk(ast.parse(module_path(name).read_text())))
-        packages = {module.split(".")[0] for module in (*anywhere, *loaded_with(name))}
-        assert not packages & {"recipes", "benchmarks", "tools", "tests"}, name
+        packages = {module.split(".")[0] for module in anywhere}
+        assert not packages & {"examples", "benchmarks", "tools", "tests"}, name
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,19 @@ def test_these_load_no_tensorflow(pattern):
         assert not loaded_with(name) & {"tensorflow", "keras", "tensorflow_datasets"}, name
 
 
-@pytest.mark.parametrize("package", ["hardware", "nn", "data"])
-def test_the_lower_layers_know_nothing_of_runs(package):
-    for name in modules(f"common/{package}/*.py"):
-        assert not [n for n in loaded_with(name) if n.startswith("common.training")], name
+@pytest.mark.parametrize("name", modules("recipes/[!_]*.py") + modules("examples/[!_]*.py"))
+def test_a_recipe_reads_from_a_few_faces_with_real_types(name):
+    source = module_path(name).read_text()
+    lines = re.findall(r"^ *from (common\S*) import (.*)", source, re.MULTILINE)
+    assert 1 <= len(lines) <= 5
+    assert {module for module, _ in lines} <= {"common", "common.data", "common.nn"}
+    assert any("devices" in names for _, names in lines)
+    assert len(re.findall(r"\bAny\b", source)) <= 3
+
+
+@pytest.mark.parametrize("face", ["common", "common.devices", "common.data", "common.nn"])
+def test_the_reference_has_every_name_of_each_face(face):
+    module, page = importlib.import_module(face), (ROOT / "docs/reference.md").read_text()
+    described = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
+    assert set(module.__all__) - described == set()
+    assert all(getattr(module, name) is not None for name in module.__all__)
