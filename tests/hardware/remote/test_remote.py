@@ -12,6 +12,8 @@ import pytest
 
 from tests.support import TINY, assert_same_losses, checkpoints, read_until, results, wait_until
 
+OVER_SSH = ("--remote=ssh://root@desktop:2200", "--noxla")
+
 
 def start_worker(desktop, folder, *flags):
     worker = desktop.python("-m", "common.worker", *flags, hiding=folder)
@@ -157,7 +159,7 @@ def ssh(hosts, tmp_path_factory):
 
 def test_over_ssh_nothing_outlives_the_client(hosts, ssh, reference):
     (laptop, desktop), (folder, environ) = hosts, ssh
-    flags = ["--remote=ssh://root@desktop:2200", f"--remote_python={sys.executable}", "--noxla"]
+    flags = [*OVER_SSH, f"--remote_python={sys.executable}"]
 
     def assert_only_sshd_is_left():
         wait_until(lambda: not laptop.processes() and len(desktop.processes()) == 1, 20)
@@ -165,14 +167,104 @@ def test_over_ssh_nothing_outlives_the_client(hosts, ssh, reference):
     finish(start_training(laptop, "shakespeare", folder, *flags, env=environ))
     assert_same_losses(folder, reference("shakespeare"))
     assert_only_sshd_is_left()
-    # Ctrl-C goes to the whole process group, and the tunnel must last until the save.
-    for kill, number, status in ((os.killpg, signal.SIGINT, 130), (os.kill, signal.SIGKILL, -9)):
-        longer = [*flags, "--train_steps=999999"]
-        training = start_training(
-            laptop, "shakespeare", folder, *longer, env=environ, process_group=0
-        )
-        read_until(training.stderr, "Weights on")
-        kill(training.pid, number)
-        finish(training, status)
-        assert_only_sshd_is_left()
-    assert "step-00000020" not in checkpoints(folder)[-1].name
+    longer = [*flags, "--train_steps=999999"]
+    training = start_training(laptop, "shakespeare", folder, *longer, env=environ)
+    read_until(training.stderr, "Weights on")
+    training.kill()
+    finish(training, -signal.SIGKILL)
+    assert_only_sshd_is_left()
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)], ids=str
+)
+def test_the_tunnel_lasts_until_the_save(hosts, ssh, number):
+    """Ctrl-C and a closed terminal reach the whole process group, and so ssh as well."""
+    (laptop, desktop), (folder, environ) = hosts, ssh
+    flags = [*OVER_SSH, f"--remote_python={sys.executable}", "--train_steps=999999"]
+    training = start_training(laptop, "shakespeare", folder, *flags, env=environ, process_group=0)
+    read_until(training.stderr, "Weights on")
+    os.killpg(training.pid, number)
+    saved = re.search(rf"Saved step (\d+) on {number.name}", finish(training, 128 + number))
+    assert checkpoints(folder)[-1].name.startswith(f"step-{int(saved[1]):08d}")
+    wait_until(lambda: not laptop.processes() and len(desktop.processes()) == 1, 20)
+
+
+# Takes a user id, greets each address as gRPC does, and prints those that answer.
+KNOCK = """if True:
+    import contextlib, encodings.idna, os, socket, sys
+    os.setuid(int(sys.argv[1]))
+    for address in sys.argv[2:]:
+        is_path = address.startswith("/")
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX if is_path else -1) as door:
+            door.settimeout(20)
+            door.connect(address if is_path else ("127.0.0.1", int(address)))
+            door.sendall(b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n" + b"\\0\\0\\0\\4" + bytes(5))
+            if door.recv(1):
+                print(address)
+"""
+
+
+@pytest.mark.slow
+def test_over_ssh_a_second_account_reaches_neither_end(hosts, ssh, tmp_path):
+    """A script also takes calls from the worker, so it opens all that there is to open."""
+    (laptop, _), (_, environ) = hosts, ssh
+    python = tmp_path / "python"  # With none of root's powers.
+    python.write_text(f'#!/bin/sh\nexec setpriv --bounding-set=-all {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    (tmp_path / "script.py").write_text(
+        "import tensorflow as tf\nweight = tf.Variable(1.0)\n"
+        "input('connected\\n')\nprint(float(weight.assign_add(1)), weight.device)"
+    )
+    launch = ("-m", "common.launch", *OVER_SSH, f"--remote_python={python}", tmp_path / "script.py")
+    script = laptop.start(python, *launch, env=environ, stdin=subprocess.PIPE)
+    read_until(script.stdout, "connected")
+
+    for host in hosts:
+        sockets = host.start("ss", "-Hlx").communicate()[0].split()
+        doors = [*listening_ports(host) - {"2200"}, *(w for w in sockets if w.startswith("/"))]
+        owner, stranger = (host.python("-c", KNOCK, uid, *doors) for uid in (os.getuid(), 54321))
+        assert owner.communicate()[0].split()
+        assert stranger.communicate() == ("", "")
+    out, err = script.communicate("\n", timeout=60)
+    assert out.startswith("2.0 /job:worker") and "other users" not in err
+
+
+@pytest.mark.slow
+def test_where_the_port_cannot_be_closed_the_start_says_so(hosts):
+    laptop, desktop = hosts
+    _, remote = start_worker(desktop, None, f"--listen={desktop.address}")
+    client = f"""if True:
+        import sys, types
+        from common import devices
+        from common.hardware.remote import private
+        private.sys = types.SimpleNamespace(platform="darwin")
+        devices.setup(remote="{remote.partition("=")[2]}")
+    """
+    log = finish(laptop.python("-c", client))
+    assert "can reach TensorFlow's port" in log and "use --run_on, which opens no port" in log
+
+
+@pytest.mark.slow
+def test_a_worker_refuses_a_second_client_and_serves_the_first_again(hosts):
+    laptop, desktop = hosts
+    _, remote = start_worker(desktop, None, f"--listen={desktop.address}")
+    client = f"""if True:
+        from common import UserError, devices, tf
+        from common.hardware.remote import client
+        address = "{remote.partition("=")[2]}"
+        for _ in range(2):
+            hardware = devices.connect(devices.DeviceSettings(remote=address))
+            try:
+                client.Connection(address, "it")
+            except UserError as refusal:
+                print(refusal)
+            with hardware.scope():
+                weight = tf.Variable(1.0)
+            print(float(weight.assign_add(1)), weight.device)
+            del weight
+            hardware.close()
+    """
+    out, err = laptop.python("-c", client).communicate(timeout=180)
+    once = [f"it is serving {laptop.address}. Try again later."]
+    assert out.splitlines() == 2 * [*once, "2.0 /job:worker/replica:0/task:0/device:CPU:0"], err
