@@ -5,24 +5,25 @@ at a time, where a real step can overlap small ones.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from benchmarks import workloads as w
 from benchmarks.contest import Round, compete
 from common import devices
+from common.base import product_type
 from common.base.backend import tf
+from common.nn.products import dot, factor
 
-Work = Callable[[], Any]
+Work = Callable[[], tf.Tensor]
 
 
-def _compiled(fn: Callable[..., Any], *shapes: tuple[int, ...]) -> Work:
-    operands = [tf.random.normal(shape, stddev=0.01) for shape in shapes]
+def _compiled(fn: Callable[..., tf.Tensor], *shapes: tuple[int, ...]) -> Work:
+    operands = [factor(tf.random.normal(shape, stddev=0.01)) for shape in shapes]
     graph = tf.function(fn, jit_compile=True, autograph=False)
     return lambda: graph(*operands)
 
 
 def _product(rows: int, inner: int, columns: int) -> Work:
-    return _compiled(tf.matmul, (rows, inner), (inner, columns))
+    return _compiled(dot, (rows, inner), (inner, columns))
 
 
 def _dense(tokens: int, features: int, units: int) -> list[Work]:
@@ -34,11 +35,11 @@ def _dense(tokens: int, features: int, units: int) -> list[Work]:
 def _recurrent(rows: int, time: int, features: int, units: int, gates: int) -> list[Work]:
     """A product forward and one backward at each time step, then the kernels' gradient."""
 
-    def in_turn(forward: tf.Tensor, backward: tf.Tensor, x: tf.Tensor, h: tf.Tensor) -> Any:
-        def advance(h: tf.Tensor) -> Any:
-            return [backward @ (forward @ tf.concat([x, h], 0))]
+    def in_turn(forward: tf.Tensor, backward: tf.Tensor, x: tf.Tensor, h: tf.Tensor) -> tf.Tensor:
+        def advance(h: tf.Tensor) -> list[tf.Tensor]:
+            return [factor(dot(backward, factor(dot(forward, tf.concat([x, h], 0)))))]
 
-        return tf.while_loop(lambda _: True, advance, [h], maximum_iterations=time)
+        return tf.while_loop(lambda _: True, advance, [h], maximum_iterations=time)[0]
 
     both, width = features + units, gates * units
     loop = _compiled(in_turn, (width, both), (units, width), (features, rows), (units, rows))
@@ -57,7 +58,7 @@ def _round(works: list[Work], items: int) -> Round:
 
 def char_rnn(cell: str) -> Round:
     gates, tokens = w.GATES[cell], w.ROWS * w.TIME
-    step = _recurrent(w.ROWS, w.TIME, w.SYMBOLS, w.UNITS, gates)  # The embedding is folded in.
+    step = _recurrent(w.ROWS, w.TIME, w.SYMBOLS + 1, w.UNITS, gates)  # One-hot, padded to pairs.
     step += _dense(tokens, w.UNITS, w.SYMBOLS)
     return _round(step * w.CHAR_STEPS, tokens * w.CHAR_STEPS)
 
@@ -81,5 +82,5 @@ def seq2seq(path: str) -> Round:
 
 
 if __name__ == "__main__":
-    devices.connect(devices.DeviceSettings())
-    compete({fn.__name__: fn for fn in (char_rnn, seq2seq)})
+    with product_type.bfloat16(devices.connect(devices.DeviceSettings()).bfloat16):
+        compete({fn.__name__: fn for fn in (char_rnn, seq2seq)})

@@ -1,6 +1,8 @@
-"""This checkout beside an earlier commit, in one run: start-up, and the character model's runs."""
+"""This checkout beside an earlier commit, in one run: start-up, steps and the character model."""
 
 import contextlib
+import operator
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -8,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import whole_runs
+from benchmarks import contest, whole_runs, workloads
 from common.base import errors, flags
 
 HERE = Path.cwd()
@@ -19,7 +21,7 @@ class Settings(flags.Flags):
     """The benchmark."""
 
     commit: str = flags.flag("02dd3c4", "What to compare with.")
-    only: str = flags.flag("start,quick,default", "Which parts to run.")
+    only: str = flags.flag("start,steps,quick,default", "Which parts to run.")
     seeds: int = flags.flag(3, "Runs of this checkout's character model.", low=1, high=100)
 
 
@@ -47,6 +49,20 @@ def start_up(earlier: Path, scratch: Path) -> dict[str, float]:
     return report | {"import alone": whole_runs.timed(sys.executable, "-c", importing)["seconds"]}
 
 
+def steps(earlier: Path) -> dict[str, float]:
+    """Throughput in float32, as a processor with no bfloat16 has it, over that of before."""
+    report = {}
+    for cell in workloads.GATES:
+        command = [sys.executable, "-m", "benchmarks.ours", "char_rnn", cell]
+        commands = {
+            "now": [*workloads.IN_FLOAT32, *command],
+            "before": ["env", f"--chdir={earlier}", *command],
+        }
+        now, before = (each["rates"] for each in contest.hold(commands, 7).values())
+        report[f"{cell}, ratio"] = statistics.median(map(operator.truediv, now, before))
+    return report
+
+
 def characters(earlier: Path, scratch: Path, seeds: int, *preset: str) -> dict[str, float]:
     report = {}
     runs = [(f"seed {seed}", HERE, seed) for seed in range(seeds)]
@@ -71,6 +87,7 @@ def main() -> None:
         whole_runs.timed(sys.executable, "-m", "compileall", "-q", earlier)
         parts = {
             "start": lambda: start_up(earlier, scratch),
+            "steps": lambda: steps(earlier),
             "quick": lambda: characters(earlier, scratch, settings.seeds, "--preset=quick"),
             "default": lambda: characters(earlier, scratch, settings.seeds),
         }

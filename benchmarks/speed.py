@@ -29,12 +29,13 @@ class Settings(devices.GpuSettings):
 
     rounds: int = flags.flag(9, "Turns that each contender gets.", low=1)
     only: str = flags.flag("", "Some of lstm,gru,seq2seq,sampling,quality,census.")
-    precision: str = flags.flag("auto", "Of the recipes.", choices=("auto", "float32", "bfloat16"))
 
 
 def race(settings: Settings, *task: str, among: int = 4, **more: list[str]) -> dict[str, Any]:
     entries = list(CONTENDERS.items())[:among]
     commands = {name: [python, "-m", module, *task] for name, (python, module) in entries}
+    if task[0] != "sampling":
+        commands["in float32"] = [*workloads.IN_FLOAT32, *commands["recipe"]]
     return contest.hold(commands | more, settings.rounds)
 
 
@@ -107,7 +108,6 @@ def main() -> None:
     if not set(chosen) <= tasks.keys():
         raise errors.UserError(f"--only takes some of {','.join(tasks)}.")
     devices.claim_gpus(settings)  # One card, for all the contenders.
-    os.environ[workloads.PRECISION] = settings.precision
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
     OUTPUT.mkdir(parents=True, exist_ok=True)

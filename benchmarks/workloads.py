@@ -3,6 +3,7 @@
 import numpy as np
 
 PRECISION = "BENCHMARK_PRECISION"  # In the environment, for the recipes' contenders.
+IN_FLOAT32 = ("env", f"{PRECISION}=float32")
 
 # The character model of TensorFlow's text-generation tutorial, at half its width.
 SYMBOLS, EMBEDDING, UNITS, ROWS, TIME = 65, 256, 512, 64, 100
