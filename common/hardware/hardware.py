@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from common.base.backend import Nest, keras, tf
 from common.hardware import evaluation
 from common.hardware.gradients import Loss
-from common.hardware.graphs import Graphs
+from common.hardware.graphs import Graphs, with_control_flow
 from common.hardware.remote.client import Connection
 from common.hardware.remote.step import RemoteTrainStep
 from common.hardware.step import TrainStep
@@ -65,17 +65,27 @@ class Hardware(Replicas):
         graph, batches = self._graphs.of(fn), evaluation.batches_of(data, rows)
         return evaluation.joined([evaluation.over_devices(graph, self, each) for each in batches])
 
-    def function(self, fn: Callable[..., Nest]) -> Callable[..., Nest]:
+    def function(
+        self, fn: Callable[..., Nest], *, keeps_state: bool = False, compiled: bool = False
+    ) -> Callable[..., Nest]:
         """Makes `fn` a graph that runs on the first device, from NumPy values to NumPy values.
 
         Use it to generate. Pass numbers that vary as NumPy scalars: each new Python number would
-        trace the graph again.
+        trace the graph again. With `keeps_state`, `fn` returns a result and a state, such as a
+        cache. The state stays on the device, to be passed to a later call. `compiled` is for a
+        function of few shapes: on a CPU, XLA compiles each.
         """
-        graph = Graphs().of(fn)
+        if compiled and self.xla and not self.on_gpu:
+            graph = tf.function(with_control_flow(fn), jit_compile=True, autograph=False)
+        else:
+            graph = Graphs().of(fn)
 
         def call(*arguments: Nest) -> Nest:
             self.wait()
-            return evaluation.fetch(evaluation.start(graph, self.devices[0], arguments))
+            outputs = evaluation.start(graph, self.devices[0], arguments)
+            if keeps_state:
+                return evaluation.fetch(outputs[0]), outputs[1]
+            return evaluation.fetch(outputs)
 
         return call
 
