@@ -1,15 +1,21 @@
 """A conversation at the terminal, in a notebook, or through a pipe."""
 
 import contextlib
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from common.base import console
 from common.base.errors import UserError
 
 
-def converse(reply_to: Callable[[str], str], transcript: str = "") -> list[tuple[str, str]]:
-    """Prints one reply for each line, and returns the exchanges. The transcript has them as TSV."""
+def converse(
+    reply_to: Callable[[str], str | Iterable[str]], transcript: str = ""
+) -> list[tuple[str, str]]:
+    """Prints one reply for each line, and returns the exchanges. The transcript has them as TSV.
+
+    A reply that comes in pieces is shown as it comes. In a pipe, it is always one line.
+    """
     typed = console.in_notebook() or (sys.stdin.isatty() and sys.stdout.isatty())
     exchanges = []
     with contextlib.ExitStack() as stack:
@@ -18,12 +24,25 @@ def converse(reply_to: Callable[[str], str], transcript: str = "") -> list[tuple
         )
         for line in _typed_lines() if typed else sys.stdin:
             prompt = " ".join(line.removeprefix("\ufeff").split())
-            reply = console.printable(reply_to(prompt))
-            print(f"bot> {reply}" if typed else reply, flush=True)
+            reply = _shown(reply_to(prompt), typed)
             exchanges.append((prompt, reply))
             if record:
-                print(prompt, reply, sep="\t", file=record, flush=True)
+                print(prompt, re.sub("[\t\n]", " ", reply), sep="\t", file=record, flush=True)
     return exchanges
+
+
+def _shown(reply: str | Iterable[str], typed: bool) -> str:
+    """A line that is refused, as one too long, does not end the conversation."""
+    print("bot> " if typed else "", end="", flush=True)
+    whole = ""
+    try:
+        for piece in map(console.printable, [reply] if isinstance(reply, str) else reply):
+            whole += piece
+            print(piece if typed else re.sub("[\n\u2028\u2029]", " ", piece), end="", flush=True)
+    except UserError as error:
+        console.warn(str(error))
+    print(flush=True)
+    return whole
 
 
 def _typed_lines() -> Iterator[str]:
