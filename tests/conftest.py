@@ -21,6 +21,7 @@ for name in list(os.environ):
         del os.environ[name]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["RECIPES_CACHE_DIR"] = ""
+os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["PYTHONFAULTHANDLER"] = "1"  # A child that crashes says where.
 

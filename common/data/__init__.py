@@ -6,10 +6,14 @@ from common.base import faces
 
 if TYPE_CHECKING:
     from common.data.dialogues.buckets import bucketed, each_once
+    from common.data.dialogues.chats import Chat, load_chats, pair_by_pair, read_chats
     from common.data.dialogues.lengths import within_length
     from common.data.dialogues.loading import Pair, load_pairs, read_pairs
     from common.data.dialogues.subwords import END, PAD, SMALLEST, START, Subwords
     from common.data.files.text import read_text
+    from common.data.pretrained.base_model import Pretrained
+    from common.data.pretrained.chat_format import ChatFormat, Message, shared_length
+    from common.data.pretrained.packing import UNSCORED, Rows, scoring_rows, training_rows
     from common.data.rows import shuffled_rows
     from common.data.splits import Splits, fingerprint
     from common.data.tables.inference import ColumnSettings, infer_schema, names_in
@@ -28,13 +32,19 @@ __all__ = [
     "SMALLEST",
     "START",
     "UNKNOWN",
+    "UNSCORED",
     "Characters",
+    "Chat",
+    "ChatFormat",
     "ColumnSettings",
     "Example",
     "Features",
     "Label",
+    "Message",
     "Numeric",
     "Pair",
+    "Pretrained",
+    "Rows",
     "Schema",
     "Splits",
     "Subwords",
@@ -44,20 +54,26 @@ __all__ = [
     "each_once",
     "fingerprint",
     "infer_schema",
+    "load_chats",
     "load_labelled",
     "load_pairs",
     "load_tables",
     "load_text",
     "names_in",
     "numbers_as_trained",
+    "pair_by_pair",
     "print_predictions",
+    "read_chats",
     "read_file",
     "read_labelled",
     "read_pairs",
     "read_text",
     "require_columns",
+    "scoring_rows",
     "scoring_windows",
+    "shared_length",
     "shuffled_rows",
+    "training_rows",
     "within_length",
 ]
 __getattr__ = faces.lazily(__name__)

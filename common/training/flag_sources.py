@@ -12,7 +12,7 @@ from common.base.settings.run import RunSettings
 from common.hardware.hosts import Hosts
 from common.training.folder import RunFolder
 
-_PATHS = ("data", "eval_data", "data_dir", "init_from")  # These may differ from host to host.
+_PATHS = ("data", "eval_data", "data_dir", "init_from", "pretrained")  # Each host has its own.
 # These are not saved with the others, and yet may not.
 _SHAPE_THE_STEP = ("accumulate", "precision", "mixed_precision", "clean")
 

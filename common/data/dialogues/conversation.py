@@ -1,7 +1,7 @@
 """What every reader returns, and the ways to make one."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from common.base.errors import UserError
@@ -20,15 +20,6 @@ class Conversation:
     split: str = ""  # If the corpus itself decides.
     system: str = ""  # The system prompt, which is no turn.
     repliers: tuple[str, ...] = ()  # Who gives each reply, if the file says.
-
-    def with_context(self) -> Iterator[tuple[tuple[str, ...], str]]:
-        """Each reply, after the unbroken run of turns that leads up to it."""
-        turns: tuple[str, ...] = ()
-        for prompt, reply in self.exchanges:
-            if prompt and reply:
-                turns = turns if turns[-1:] == (prompt,) else (prompt,)
-                yield turns, reply
-                turns += (reply,)
 
 
 class Unrecognised(UserError):

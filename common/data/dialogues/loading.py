@@ -53,7 +53,7 @@ def load_conversations(settings: DataSettings) -> Splits[list[Conversation]]:
     some = conversations[:: len(conversations) // splitting.SMALL_SET + 1]
     train, validation, test = parts or (conversations, some, some)
     if settings.eval_data:
-        test = _read_to_score(settings.eval_data, settings.dialogue_format, settings.encoding)
+        test = read_to_score(settings.eval_data, settings.dialogue_format, settings.encoding)
     pairs = pairs_in(train + validation)
     starts = range(0, len(pairs), 10_000)  # Joined, they give the same digest far sooner.
     sides = ("\0".join(map("\0".join, pairs[start : start + 10_000])) for start in starts)
@@ -66,10 +66,10 @@ def load_conversations(settings: DataSettings) -> Splits[list[Conversation]]:
 @_no_cycle_collection()
 def read_pairs(source: str | Path, format: str = "auto", encoding: str = "") -> list[Pair]:
     """Every usable pair. `format` and `encoding` are as --dialogue_format and --encoding."""
-    return pairs_in(_read_to_score(source, format, encoding))
+    return pairs_in(read_to_score(source, format, encoding))
 
 
-def _read_to_score(source: str | Path, format: str, encoding: str) -> list[Conversation]:
+def read_to_score(source: str | Path, format: str, encoding: str) -> list[Conversation]:
     format = "auto" if format == FIRST_RELEASE else format  # No fingerprint depends on these.
     return _cleaned(reading.read(source, format, encoding), str(source), as_released=False)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-_NEVER_PATHS = {"m", "run_on", "remote_python", "prompt", "mode", "preset", "label"}
+_NEVER_PATHS = {"m", "run_on", "remote_python", "prompt", "system", "mode", "preset", "label"}
 _SYSTEM = re.compile(r"/(dev|proc|sys|etc|usr|s?bin|lib\w*)(/|$)")
 # A file of prompts names its file of replies as well.
 _PARALLEL = re.compile(r"(.*)\.(enc|dec|from|to|src|tgt)(\.gz)?", re.IGNORECASE)

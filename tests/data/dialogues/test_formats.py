@@ -199,9 +199,8 @@ def test_files_of_questions_and_of_answers_are_parallel(saved):
     assert read_pairs(path) == read_pairs(path.parent) == [("Tea?", "Yes."), ("Milk?", "No.")]
 
 
-def test_a_conversation_keeps_its_system_prompt_and_earlier_turns(saved):
+def test_a_conversation_keeps_its_system_prompt_and_who_replies(saved):
     turns = [("system", "Be brief."), ("human", "Tea?"), ("gpt", "No."), ("human", "Oh.")]
     record = {"conversations": [{"from": who, "value": said} for who, said in turns]}
     (talk,) = read_conversations(saved(json.dumps(record)))
     assert (talk.system, talk.repliers) == ("Be brief.", ("gpt", "human"))
-    assert list(talk.with_context()) == [(("Tea?",), "No."), (("Tea?", "No."), "Oh.")]

@@ -1,0 +1,59 @@
+"""Conversations as a user and a bot would have them, for a model that reads earlier turns."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from common.base.settings.data import DataSettings
+from common.data.dialogues import loading
+from common.data.dialogues.conversation import Conversation
+from common.data.dialogues.splitting import Pair, pairs_in
+from common.data.splits import Splits, fingerprint
+
+MOST_EXCHANGES = 16  # A longer conversation is cut, so that its parts can be shuffled.
+_BOTS = {"assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "response"}
+
+
+class Chat(NamedTuple):
+    system: str
+    exchanges: list[Pair]  # What the user says, and what the bot is to reply, in order.
+
+
+def load_chats(settings: DataSettings) -> Splits[list[Chat]]:
+    """The splits of `load_pairs`. Where the data has a bot, only its turns are replies."""
+    whole = loading.load_conversations(settings)
+    train, validation, test = map(_chats, (whole.train, whole.validation, whole.test))
+    systems = fingerprint([whole.fingerprint, *(chat.system for chat in train + validation)])
+    return Splits(train, validation, test, whole.name, whole.flag, systems, whole.note)
+
+
+def read_chats(source: str | Path, format: str = "auto", encoding: str = "") -> list[Chat]:
+    return _chats(loading.read_to_score(source, format, encoding))
+
+
+def pair_by_pair(chats: Iterable[Chat], most: int = 0) -> list[Chat]:
+    """Each exchange as a chat of its own. With `most`, about so many of them, evenly spread."""
+    found = [Chat(system, [pair]) for system, exchanges in chats for pair in exchanges]
+    return found[:: math.ceil(len(found) / most)] if most else found
+
+
+def _chats(conversations: Sequence[Conversation]) -> list[Chat]:
+    return [chat for conversation in conversations for chat in _sides(conversation)]
+
+
+def _sides(conversation: Conversation) -> Iterator[Chat]:
+    """Between two people, the bot takes each part in turn."""
+    pairs = pairs_in([conversation])
+    is_bot = [replier.lower() in _BOTS for replier in conversation.repliers]
+    chat_at: dict[int, Chat] = {}
+    for i, pair in enumerate(pairs):
+        if any(is_bot) and not is_bot[i]:
+            continue
+        chat = chat_at.pop(i - 2, None)
+        follows = chat and pairs[i - 1] == (chat.exchanges[-1][1], pair[0])
+        if not (chat and follows and len(chat.exchanges) < MOST_EXCHANGES):
+            chat = Chat(conversation.system, [])
+            yield chat
+        chat.exchanges.append(pair)
+        chat_at[i] = chat

@@ -1,0 +1,86 @@
+"""The sizes of a Llama-shaped model, from its config.json."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from common.base.errors import UserError
+
+Json = Mapping[str, Any]
+
+# Options that would change the arithmetic, with the values that are implemented. Any may be absent.
+_IMPLEMENTED: dict[str, tuple[object, ...]] = {
+    "model_type": ("llama",),
+    "architectures": (["LlamaForCausalLM"],),
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "attention_dropout": (0,),
+    "rope_type": ("default", "llama3"),
+    "rope_interleaved": (False,),
+    "partial_rotary_factor": (1,),
+    "sliding_window": (),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "quantization_config": (),
+    "auto_map": (),  # Code from the hub.
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    vocabulary: int
+    width: int
+    hidden: int  # Of the feed-forward layers.
+    layers: int
+    heads: int
+    key_heads: int
+    head_width: int
+    epsilon: float
+    is_tied: bool  # The embedding is also the output layer.
+    positions: int  # The most tokens that it can read.
+    frequencies: tuple[float, ...]  # Of the rotary embedding, [head_width / 2].
+
+
+def parse(config: Json, name: str) -> Config:
+    rope_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = {"rope_theta": config.get("rope_theta", 10_000), **(config.get(rope_key) or {})}
+    options = {**config, "rope_type": rope.get("type"), **rope}
+    for option, values in _IMPLEMENTED.items():
+        if options.get(option) not in (None, *values):
+            within = f"{rope_key}." if option == "rope_type" else ""
+            raise UserError(
+                f"{name} has {within}{option}={options[option]}, which is not implemented.\n"
+                "Give --pretrained a plain Llama-shaped model, such as those of SmolLM2."
+            )
+    try:
+        heads = config["num_attention_heads"]
+        head_width = config.get("head_dim") or config["hidden_size"] // heads
+        return Config(
+            vocabulary=config["vocab_size"],
+            width=config["hidden_size"],
+            hidden=config["intermediate_size"],
+            layers=config["num_hidden_layers"],
+            heads=heads,
+            key_heads=config.get("num_key_value_heads") or heads,
+            head_width=head_width,
+            epsilon=config.get("rms_norm_eps", 1e-6),
+            is_tied=config.get("tie_word_embeddings", False),
+            positions=config.get("max_position_embeddings", 2048),
+            frequencies=tuple(_frequencies(rope, head_width).tolist()),
+        )
+    except KeyError as key:
+        raise UserError(f"The config.json of {name} lacks {key}. Get another copy.") from None
+
+
+def _frequencies(rope: Json, head_width: int) -> np.ndarray:
+    plain = float(rope["rope_theta"]) ** -(np.arange(0, head_width, 2) / head_width)
+    if rope.get("rope_type", rope.get("type")) != "llama3":
+        return plain
+    # Llama 3 slows the frequencies that make few turns within the length it was first trained on.
+    turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
+    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    return plain * (kept + (1 - kept) / rope["factor"])

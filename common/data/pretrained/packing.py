@@ -1,0 +1,158 @@
+"""Chats packed into rows of one length, so that the step is compiled once and pads little.
+
+The chats of a row do not see one another. The tokens that they all begin with, such as a system
+prompt, stand in the row once.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from common.base import console
+from common.base.errors import UserError
+from common.data.dialogues.chats import Chat, pair_by_pair
+from common.data.pretrained.chat_format import ChatFormat, Message, shared_length
+
+UNSCORED = -1
+SHORTEST_ROW, LONGEST_FITTED_ROW = 256, 1024
+_SAMPLE = 1000  # Chats, to judge a large set by.
+_WAITING = 16  # Examples among which to look for one that fills a row.
+
+
+class Rows(NamedTuple):
+    """Each is [rows, time]."""
+
+    ids: np.ndarray
+    positions: np.ndarray  # Within the token's own chat.
+    owners: np.ndarray  # Which chat of the row, from 1. All of them read the tokens of 0.
+    targets: np.ndarray  # The next token where that is of a reply, and otherwise UNSCORED.
+
+
+class _Example(NamedTuple):
+    ids: list[int]
+    targets: list[int]
+    opening: list[int]  # Its ids before the first that has a target.
+
+
+def training_rows(
+    chats: Sequence[Chat], format: ChatFormat, max_length: int, batch_size: int, seed: int
+) -> tuple[Callable[[int], Rows], int]:
+    """Returns the function from a step to its batch, and about how many steps an epoch takes.
+
+    A `max_length` of 0 is fitted to the data. Only what is trained on is ever tokenized.
+    """
+    sample = chats[:: math.ceil(len(chats) / _SAMPLE)]
+    width = _width(sample, format, max_length, is_whole=len(sample) == len(chats))
+    # A list of answers has no earlier turns, but the bot will. So it is shown unrelated ones.
+    is_list = sum(len(chat.exchanges) == 1 for chat in sample) > 0.9 * len(sample)
+
+    def examples(some: Sequence[Chat], epoch: int) -> Iterator[_Example]:
+        random = np.random.default_rng([seed, epoch])
+        shuffled = (some[i] for i in random.permutation(len(some)))
+        for chat in _strung(shuffled, random) if is_list else shuffled:
+            yield from (each for each in _examples(chat, format, width) if len(each.ids) <= width)
+
+    rows_in_sample = sum(1 for _ in _rows(examples(sample, 0), width))
+    per_epoch = math.ceil(rows_in_sample * len(chats) / len(sample) / batch_size)
+
+    def batches() -> Iterator[Rows]:
+        rows = _rows((e for epoch in itertools.count() for e in examples(chats, epoch)), width)
+        while True:
+            yield _stacked(list(itertools.islice(rows, batch_size)))
+
+    stream, position = batches(), 0
+
+    def batch_at(step: int) -> Rows:
+        nonlocal stream, position
+        if step < position:
+            stream, position = batches(), 0
+        skipped, position = step - position, step + 1
+        return next(itertools.islice(stream, skipped, None))
+
+    return batch_at, per_epoch
+
+
+def scoring_rows(chats: Sequence[Chat], format: ChatFormat, tokens: int = 1024) -> list[Rows]:
+    """Every reply once and whole, in batches of about so many tokens."""
+    examples = [each for chat in chats for each in _examples(chat, format, math.inf)]
+    batches = []
+    examples.sort(key=_rounded_length)
+    for width, alike in itertools.groupby(examples, _rounded_length):
+        rows, size = list(_rows(alike, width)), math.ceil(tokens / width)
+        batches += [_stacked(rows[i : i + size]) for i in range(0, len(rows), size)]
+    return batches
+
+
+def _rounded_length(example: _Example) -> int:
+    return SHORTEST_ROW * math.ceil(len(example.ids) / SHORTEST_ROW)
+
+
+def _width(sample: Sequence[Chat], format: ChatFormat, max_length: int, is_whole: bool) -> int:
+    """Every pair of a small set is to fit, and nearly every pair of a large one."""
+    pairs = pair_by_pair(sample, 2 * _SAMPLE)
+    lengths = np.array([len(next(_examples(pair, format, math.inf)).ids) for pair in pairs])
+    needed = 64 * math.ceil(np.quantile(lengths, 1 if is_whole else 0.99, method="higher") / 64)
+    width = max_length or min(max(needed, SHORTEST_ROW), LONGEST_FITTED_ROW)
+    advice = f"For a run that fits them, pass --max_length={needed}"
+    if (lengths > width).all():
+        raise UserError(f"Every pair is over {width} tokens, with the chat template. {advice}.")
+    left_out = f"{(lengths > width).mean():.1%} of the pairs are longer, and are left out"
+    console.say(f"Packing the chats into rows of {width} tokens; {left_out}.")
+    if needed > width and (lengths > width).any():
+        console.warn(f"those pairs will not be learned. {advice} and another --model_dir.")
+    return width
+
+
+def _strung(chats: Iterable[Chat], random: np.random.Generator) -> Iterator[Chat]:
+    """Joins chats into longer ones, of three on average."""
+    for system, alike in itertools.groupby(chats, lambda chat: chat.system):
+        for first in alike:
+            others = itertools.islice(alike, random.geometric(1 / 3) - 1)  # noqa: B031
+            yield Chat(system, [pair for chat in (first, *others) for pair in chat.exchanges])
+
+
+def _examples(chat: Chat, format: ChatFormat, width: float) -> Iterator[_Example]:
+    """A chat begins afresh where it outgrows the width, or the template rewrites earlier turns."""
+    system = [Message("system", chat.system)] if chat.system else []
+    messages: list[Message] = []
+    example = None
+    for prompt, reply in chat.exchanges:
+        turns = [Message("user", prompt), Message("assistant", reply)]
+        messages += turns
+        ids, start = format.answered(system + messages)
+        if example and (len(ids) > width + 1 or ids[: len(example.ids)] != example.ids):
+            yield example
+            example, messages = None, turns
+            ids, start = format.answered(system + messages)
+        earlier = example.targets if example else []
+        targets = earlier + [UNSCORED] * (start - 1 - len(earlier)) + ids[start:]
+        example = _Example(ids[:-1], targets, example.opening if example else ids[: start - 1])
+    if example:
+        yield example
+
+
+def _rows(examples: Iterable[_Example], width: int) -> Iterator[np.ndarray]:
+    """Each is [the fields of Rows, width]."""
+    source = iter(examples)
+    waiting: list[_Example] = []
+    while waiting := waiting + list(itertools.islice(source, _WAITING - len(waiting))):
+        first, *others = waiting
+        chosen, waiting, shared, total = [first], [], len(first.opening), len(first.ids)
+        for example in others:
+            common = min(shared, shared_length(first.opening, example.opening))
+            if total + len(example.ids) - common * len(chosen) <= width:
+                chosen, shared, total = [*chosen, example], common, total + len(example.ids)
+            else:
+                waiting.append(example)
+        tokens = [(id_, i, 0, UNSCORED) for i, id_ in enumerate(first.ids[:shared])]
+        for owner, (ids, targets, _) in enumerate(chosen, 1):
+            tokens += [(ids[i], i, owner, targets[i]) for i in range(shared, len(ids))]
+        tokens += [(0, 0, 0, UNSCORED)] * (width - len(tokens))
+        yield np.array(tokens, np.int32).T
+
+
+def _stacked(rows: Sequence[np.ndarray]) -> Rows:
+    return Rows(*np.stack(rows, axis=1))
