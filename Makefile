@@ -14,6 +14,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .DEFAULT_GOAL := help
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
+	train-finetune test-transformers \
 	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote lock
 
 help: ## List the targets
@@ -26,6 +27,9 @@ train-shakespeare: $(ENV) ## Train the character RNN
 
 train-chatbot: $(ENV) ## Train the seq2seq chatbot
 	@$(PY) -m recipes.chatbot $(ARGS)
+
+train-finetune: $(ENV) ## Fine-tune a pretrained chatbot
+	@$(PY) -m recipes.finetune $(ARGS)
 
 train-census: $(ENV) ## Train wide & deep
 	@$(PY) -m recipes.census $(ARGS)
@@ -68,6 +72,9 @@ test-estimator: $(ENV) $(ESTIMATOR_ENV) ## Test the Estimator recipe in its own 
 
 test-slow: $(ENV) ## Test packaging, the docs' commands, and KILLS=50 random kills
 	KILLS=$(or $(KILLS),50) $(PY) -m pytest -m slow $(ARGS)
+
+test-transformers: $(ENV) $(BENCHMARK_ENV) ## Hold the pretrained chatbot to transformers' logits
+	$(PY) -m pytest -m transformers $(ARGS)
 
 test-cluster: $(ENV) ## Submit the job scripts to real single-node schedulers (as root)
 	$(PY) -m pytest -m cluster $(ARGS)

@@ -1,0 +1,144 @@
+import math
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from common import devices
+from common.data import UNSCORED, Chat, Message, Pretrained, scoring_rows
+from recipes import finetune
+from tests.support import assert_same_losses, assert_same_values, newest_values, results, tiny_llama
+
+# The answer to "And?" depends on the turn before it.
+TALKS = (
+    "User: Tea?\nBot: Hot.\nUser: And?\nBot: Milk.\n\nUser: Jam?\nBot: Red.\nUser: And?\nBot: Zoë\n"
+)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tiny_llama.write(tmp_path_factory.mktemp("llama"))
+    (folder / "talks.txt").write_text(TALKS, encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def train(recipe, base):
+    def run(folder, *flags, status=0):
+        sizes = "--max_length=48", "--rank=8", "--learning_rate=0.005", "--max_tokens=8"
+        paths = f"--pretrained={base}", f"--data={base}/talks.txt", f"--model_dir={folder}"
+        return recipe("finetune", *sizes, *paths, "--train_steps=80", *flags, status=status)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def folder(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    train(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def bot(base):
+    settings = finetune.Settings(max_tokens=6)
+    pretrained = Pretrained(str(base), Pretrained.identify(str(base)))
+    hardware = devices.Hardware(finetune.tf.distribute.get_strategy(), ("CPU:0",), ("CPU:0",))
+    model = finetune.Llama(pretrained, settings)
+    return model, finetune.Bot(model, pretrained.chat_format, settings, hardware)
+
+
+def test_the_chat_keeps_the_conversation(recipe, folder):
+    typed = f"Jam?\n{'x' * 600}\nAnd?\n"
+    outcome = recipe("finetune", "--mode=chat", f"--model_dir={folder}", stdin=typed)
+    assert outcome.out.splitlines() == ["Red.", "", "Zoë"]
+    assert "The model reads 512" in outcome.err
+
+
+def test_a_run_holds_the_adapters_alone_and_refuses_another_base(recipe, folder, tmp_path):
+    weights = [name for name in newest_values(folder) if name.startswith("model/")]
+    assert len(weights) == 8
+    assert all("_up" in name or "_down" in name for name in weights)
+    other = f"--pretrained={tiny_llama.write(tmp_path, seed=1)}"
+    outcome = recipe("finetune", "--mode=chat", f"--model_dir={folder}", other, status=1)
+    assert "holds another model" in outcome.err
+
+
+def test_the_export_is_the_tuned_model_with_no_adapters(recipe, train, folder, base, tmp_path):
+    flags = "finetune", "--mode=export", f"--model_dir={folder}"
+    recipe(*flags, f"--export_dir={tmp_path}/out")
+    assert "holds something else" in recipe(*flags, f"--export_dir={base}", status=1).err
+    still = "--tuning=full", "--train_steps=1", "--learning_rate=1e-12"
+    train(tmp_path / "run", f"--pretrained={tmp_path}/out", *still)
+    test = results(folder)["test"]
+    assert results(tmp_path / "run")["test"] == pytest.approx(test, abs=1e-4)
+    # Each byte is a token here, and each reply has an end mark.
+    assert test["bits_per_byte"] == pytest.approx(test["loss"] / math.log(2))
+
+
+def test_packed_chats_do_not_see_one_another(bot):
+    model, bot = bot
+    chats = [
+        Chat("Be brief.", [("Tea?", "No."), ("Why?", "Hot.")]),
+        Chat("Be brief.", [("A", "B")]),
+    ]
+
+    def losses(chats):
+        (rows,) = scoring_rows(chats, bot.format)
+        return finetune.reply_loss(model, rows).values.numpy()[rows.targets != UNSCORED]
+
+    alone = np.concatenate([losses([chat]) for chat in chats])
+    np.testing.assert_allclose(losses(chats), alone, atol=1e-4)
+
+
+def test_the_cache_gives_the_tokens_that_reading_it_all_again_does(bot):
+    model, bot = bot
+    for said in ("tea " * 70, "tea " * 30 + "jam"):  # In two parts, then after a shared beginning.
+        messages = [Message("user", said)]
+        pieces = list(bot.stream(messages, bot.settings))
+        ids, decode, texts = bot.format.prompt(messages), bot.format.decoder(), []
+        assert pieces[-1][1:] == (len(ids), 6, "length")
+        for _ in pieces:
+            order = np.arange(len(ids), dtype=np.int32)[None]
+            vectors, _ = model(np.int32([ids]), order, np.tri(len(ids), dtype=bool)[None])
+            ids.append(int(np.argmax(model.logits(vectors)[-1, : bot.format.size])))
+            texts.append(decode(ids[-1]) or "")
+        assert [piece.text for piece in pieces] == texts
+        assert bot._latest[0] == ids[:-1]
+
+
+def test_sampling_follows_the_seed(bot):
+    _, bot = bot
+
+    def reply(seed):
+        settings = replace(bot.settings, temperature=2, seed=seed)
+        return list(bot.stream([Message("user", "Tea?")], settings))
+
+    assert reply(1) == reply(1) != reply(2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", ["adapters", "full"])
+def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, tuning):
+    flags = f"--tuning={tuning}", "--train_steps=24"
+    train(tmp_path / "whole", *flags, "--checkpoint_secs=0")
+    shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+    for path in sorted(tmp_path.glob("cut/checkpoints/step-*"))[-2:]:
+        path.unlink()
+    assert "from step 22" in train(tmp_path / "cut", *flags).err
+    assert_same_values(tmp_path / "whole", tmp_path / "cut")
+
+
+@pytest.mark.slow
+def test_devices_parts_and_precision_change_only_the_rounding(train, tmp_path):
+    def run(*flags):
+        folder = tmp_path / "".join(flags)
+        train(folder, "--train_steps=4", "--batch_size=5", *flags)
+        return folder
+
+    plain = run("--precision=float32")
+    assert_same_losses(plain, run("--cpu_replicas=2", "--accumulate=2"))
+    for flags in (["--precision=float16"], ["--precision=bfloat16", "--xla"]):
+        loss = results(run(*flags))["train"]["loss"]
+        assert loss == pytest.approx(results(plain)["train"]["loss"], rel=0.05)
