@@ -11,10 +11,11 @@ from benchmarks import workloads as w
 from benchmarks.contest import Round, compete
 from common import devices
 from common.base.backend import Nest, keras, tf
+from common.data import Message, Pretrained, Rows
 from common.data.text.characters import Characters
 from common.hardware.prefetch import prefetched
 from common.hardware.step import TrainStep
-from recipes import chatbot, shakespeare
+from recipes import chatbot, finetune, shakespeare
 
 PRECISION = os.environ.get(w.PRECISION, "auto")
 CHARS = shakespeare.Settings(
@@ -59,6 +60,39 @@ def seq2seq(batches: str) -> Round:
     return partial(_train, step, w.load_pairs(batches))
 
 
+def finetuning() -> Round:
+    settings = finetune.Settings(rank=w.RANK)
+    hardware, base = devices.connect(settings), _pretrained()
+    with hardware.scope():
+        model, optimizer = finetune.Llama(base, settings), keras.optimizers.Adam(1e-5)
+    loss_fn = partial(finetune.reply_loss, model, training=True)
+    step = hardware.train_step(loss_fn, model.tuned, optimizer, clip_norm=1.0)
+    ids = w.token_rows()
+    positions = np.indices(ids.shape, np.int32)[1]
+    rows = Rows(ids, positions, np.ones_like(ids), np.roll(ids, -1, axis=1))
+    return partial(_train, step, [rows] * w.TUNING_STEPS)
+
+
+def replying() -> Round:
+    settings = finetune.Settings(max_tokens=w.REPLY_TOKENS)
+    hardware, base = devices.connect(settings), _pretrained()
+    with hardware.scope():
+        model = finetune.Llama(base, settings)
+        model.merge_adapters()
+    base.chat_format.ends.clear()  # So that every reply has the full length.
+    bot = finetune.Bot(model, base.chat_format, settings, hardware)
+
+    def work() -> float:
+        bot.forget()
+        return len(list(bot.stream([Message("user", w.QUESTION)], settings)))
+
+    return work
+
+
+def _pretrained() -> Pretrained:
+    return Pretrained(w.PRETRAINED, Pretrained.identify(w.PRETRAINED))
+
+
 def matrix_products() -> Round:
     """Counts floating-point operations."""
     hardware, size, times = devices.connect(CHARS), 2048, 4
@@ -76,4 +110,5 @@ def matrix_products() -> Round:
 
 
 if __name__ == "__main__":
-    compete({fn.__name__: fn for fn in (char_rnn, sampling, seq2seq, matrix_products)})
+    contenders = (char_rnn, sampling, seq2seq, finetuning, replying, matrix_products)
+    compete({fn.__name__: fn for fn in contenders})

@@ -16,6 +16,8 @@ PANELS = {
     "gru": ("GRU training", "rate", "characters a second"),
     "seq2seq": ("Chatbot training", "rate", "real tokens a second"),
     "sampling": ("Sampling", "rate", "characters a second"),
+    "finetuning": ("Fine-tuning", "rate", "tokens a second"),
+    "replying": ("Replying", "rate", "tokens a second"),
     "census": ("Census, whole command", "seconds", "seconds (less is better)"),
 }
 

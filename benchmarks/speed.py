@@ -28,7 +28,9 @@ class Settings(devices.GpuSettings):
     """The benchmark."""
 
     rounds: int = flags.flag(9, "Turns that each contender gets.", low=1)
-    only: str = flags.flag("", "Some of lstm,gru,seq2seq,sampling,quality,census.")
+    only: str = flags.flag(
+        "", "Some of lstm,gru,seq2seq,sampling,finetuning,replying,quality,census."
+    )
 
 
 def race(settings: Settings, *task: str, among: int = 4, **more: list[str]) -> dict[str, Any]:
@@ -47,6 +49,13 @@ def char_rnn(settings: Settings, cell: str) -> dict[str, Any]:
         result["machine_gflops"] = flops / 1e9
         result["share_of_product_rate"] = result["rate"] * workloads.char_flops(cell) / flops
     return results
+
+
+def pretrained(settings: Settings, task: str) -> dict[str, Any]:
+    """Against transformers in both types, since the faster one depends on the processor."""
+    theirs = [TORCH_PYTHON, "-m", "benchmarks.huggingface", task]
+    others = {f"torch {precision}": [*theirs, precision] for precision in ("float32", "bfloat16")}
+    return race(settings, task, among=1, **others)
 
 
 def time_to_quality(settings: Settings) -> dict[str, Any]:
@@ -101,6 +110,8 @@ def main() -> None:
         "gru": lambda: char_rnn(settings, "gru"),
         "seq2seq": lambda: race(settings, "seq2seq", str(OUTPUT / "pairs.npz")),
         "sampling": lambda: race(settings, "sampling", among=2),
+        "finetuning": lambda: pretrained(settings, "finetuning"),
+        "replying": lambda: pretrained(settings, "replying"),
         "quality": lambda: time_to_quality(settings),
         "census": lambda: census(settings),
     }

@@ -14,6 +14,16 @@ SAMPLE_LENGTH = 200
 # The chatbot's defaults.
 SUBWORDS, BOT_EMBEDDING, BOT_UNITS = 2000, 128, 256
 
+# The fine-tuning recipe's defaults.
+PRETRAINED, RANK, TUNING_ROWS, TUNING_TIME = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 2, 256
+TUNING_STEPS = 2  # In a round.
+QUESTION, REPLY_TOKENS = "Tell me a long story about a lighthouse.", 64
+
+
+def token_rows() -> np.ndarray:
+    """[rows, time], with no padding, so that the recipe gains nothing from its packing."""
+    return np.random.default_rng(0).integers(99, 9999, (TUNING_ROWS, TUNING_TIME), dtype=np.int32)
+
 
 def char_windows() -> np.ndarray:
     """[rows, time + 1]. What the text says makes no difference to the speed."""
