@@ -71,7 +71,7 @@ test-estimator: $(ENV) $(ESTIMATOR_ENV) ## Test the Estimator recipe in its own 
 	$(PY) -m pytest -m estimator $(ARGS)
 
 test-slow: $(ENV) ## Test packaging, the docs' commands, and KILLS=50 random kills
-	KILLS=$(or $(KILLS),50) $(PY) -m pytest -m slow $(ARGS)
+	KILLS=$(or $(KILLS),50) $(PY) -m pytest --numprocesses=2 --dist=worksteal -m slow $(ARGS)
 
 test-transformers: $(ENV) $(BENCHMARK_ENV) ## Hold the pretrained chatbot to transformers' logits
 	$(PY) -m pytest -m transformers $(ARGS)
