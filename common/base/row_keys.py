@@ -1,4 +1,4 @@
-"""The random keys of the rows in a training step. The step sets them, and layers draw from them."""
+"""The rows' random keys. Training and scoring set them, and layers draw from them."""
 
 import contextlib
 import contextvars
@@ -21,7 +21,7 @@ def keyed_by(row_keys: tf.Tensor) -> Iterator[None]:
 
 
 def for_next_draw() -> tf.Tensor | None:
-    """Keys that no other draw of this step has, [rows]. None outside a step."""
+    """Keys that no other draw of this step has, [rows]. None where no keys are set."""
     if (source := _source.get(None)) is None:
         return None
     row_keys, uses = source

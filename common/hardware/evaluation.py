@@ -41,6 +41,15 @@ def batches_of(data: Nest, rows: int) -> Iterator[Nest]:
     return (tf.nest.map_structure(lambda a, i=i: a[i : i + rows], data) for i in starts)
 
 
+def with_keys(batches: Iterator[Nest]) -> Iterator[tuple[np.ndarray, Nest]]:
+    """A row's random draws depend on its place in the split, so that a score can be repeated."""
+    done = 0
+    for batch in batches:
+        places = done + np.arange(rows_in(batch), dtype=np.uint32)
+        done += len(places)
+        yield places * np.uint32(0x9E3779B1), batch  # Far apart, as each draw adds 1 to a key.
+
+
 def over_devices(graph: Callable[..., Nest], replicas: Replicas, *arguments: Nest) -> Nest:
     """The outputs for one batch. Its rows are shared out, and then put together again."""
     devices, size = replicas.devices, rows_in(arguments)
@@ -70,10 +79,10 @@ def means(
     graph: Callable[..., Nest], replicas: Replicas, batches: Iterator[Nest], state: Nest
 ) -> dict[str, float]:
     totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-    for batch in batches:
+    for keys, batch in with_keys(batches):
         if state is not None and rows_in(state) == 1:
             state = take(state, np.zeros(rows_in(batch), int))
-        outputs = over_devices(graph, replicas, batch, *([] if state is None else [state]))
+        outputs = over_devices(graph, replicas, keys, batch, *([] if state is None else [state]))
         for name, score in (outputs if isinstance(outputs, Mapping) else {"loss": outputs}).items():
             values, mask, after = score if isinstance(score, Loss) else Loss(score)
             weights = np.broadcast_to(1.0 if mask is None else mask, values.shape).astype(float)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+from common.base import row_keys
 from common.base.backend import Nest, tf
 
 
@@ -51,7 +52,10 @@ def _with_clustering(serialized_config: bytes) -> object:
 
 
 class Graphs:
-    """One graph for each function, so that scoring again traces nothing again."""
+    """One graph for each function, so that scoring again traces nothing again.
+
+    A graph takes the rows' random keys before the function's own arguments.
+    """
 
     def __init__(self, most: int = 32):
         self._graphs: dict[object, tuple[object, Callable[..., Nest]]] = {}
@@ -64,6 +68,17 @@ class Graphs:
         if key not in self._graphs:
             if len(self._graphs) == self._most:
                 del self._graphs[next(iter(self._graphs))]
-            graph = tf.function(with_control_flow(fn), reduce_retracing=True, autograph=False)
-            self._graphs[key] = fn, graph  # Keeps `fn`, and so the ids in the key, alive.
+            self._graphs[key] = fn, graph_of(_keyed(fn))  # Keeps the ids in the key alive.
         return self._graphs[key][1]
+
+
+def graph_of(fn: Callable[..., Nest]) -> Callable[..., Nest]:
+    return tf.function(with_control_flow(fn), reduce_retracing=True, autograph=False)
+
+
+def _keyed(fn: Callable[..., Nest]) -> Callable[..., Nest]:
+    def call(keys: tf.Tensor, *arguments: Nest) -> Nest:
+        with row_keys.keyed_by(keys):
+            return fn(*arguments)
+
+    return call

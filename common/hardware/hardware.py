@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from common.base.backend import Nest, keras, tf
 from common.hardware import evaluation
 from common.hardware.gradients import Loss
-from common.hardware.graphs import Graphs, with_control_flow
+from common.hardware.graphs import Graphs, graph_of, with_control_flow
 from common.hardware.remote.client import Connection
 from common.hardware.remote.step import RemoteTrainStep
 from common.hardware.step import TrainStep
@@ -63,7 +63,9 @@ class Hardware(Replicas):
         """What `fn(batch)` gives for every row of `data`, in order, as NumPy arrays."""
         self.wait()
         graph, batches = self._graphs.of(fn), evaluation.batches_of(data, rows)
-        return evaluation.joined([evaluation.over_devices(graph, self, each) for each in batches])
+        return evaluation.joined(
+            [evaluation.over_devices(graph, self, *each) for each in evaluation.with_keys(batches)]
+        )
 
     def function(
         self, fn: Callable[..., Nest], *, keeps_state: bool = False, compiled: bool = False
@@ -78,7 +80,7 @@ class Hardware(Replicas):
         if compiled and self.xla and not self.on_gpu:
             graph = tf.function(with_control_flow(fn), jit_compile=True, autograph=False)
         else:
-            graph = Graphs().of(fn)
+            graph = graph_of(fn)
 
         def call(*arguments: Nest) -> Nest:
             self.wait()

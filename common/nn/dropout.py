@@ -9,7 +9,7 @@ from common.base.backend import keras, tf
 
 
 class Dropout(keras.layers.Layer):
-    """Takes [rows, ...]. Outside `Hardware.train_step` it draws at random, as Keras's does."""
+    """Takes [rows, ...]. Outside training and scoring it draws at random, as Keras's does."""
 
     def __init__(self, rate: float, **kwargs: object):
         super().__init__(**kwargs)
