@@ -71,6 +71,8 @@ class Gradients:
         """In float32, with the model's regularizers added to every value."""
         with models.noting_reads_of_losses() as readers:
             loss = self._loss_fn(*arguments)
+        if isinstance(loss, dict):
+            raise ValueError("A step minimises one loss, not a dict of scores. Return that one.")
         loss = loss if isinstance(loss, Loss) else Loss(loss)
         if not getattr(getattr(loss.values, "shape", None), "rank", 0):
             raise ValueError(

@@ -72,6 +72,8 @@ def is_synchronized(model: keras.Layer) -> bool:
 
 def check(model: keras.Layer, optimizer: keras.Optimizer, replicas: Replicas) -> None:
     """Refuses what cannot train, and warns of what depends on how a batch is divided."""
+    if isinstance(model, list | tuple):
+        raise TypeError("A step trains one model. Make these the layers of one `keras.Model`.")
     if not model.trainable_variables:
         raise ValueError("The model has no weights yet. Call it once in `hardware.scope()`.")
     if replicas.alone:

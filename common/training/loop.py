@@ -111,6 +111,8 @@ class Loop:
                     self._leave(meter)
                     raise
 
+                if self.evaluation_due and not self._calls():
+                    console.warn("nothing is being trained. Call `step(batch)` in the loop.")
                 request = asked.take()
                 if not request and self._clock() - saved_at >= settings.checkpoint_secs:
                     request = signals.SAVE_DUE

@@ -247,6 +247,8 @@ class Run:
         pr_curve: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         """Records an evaluation. Its "loss", if any, decides which checkpoint is the best."""
+        if images is not None and not isinstance(images, Mapping):
+            raise TypeError('Give each picture a name, as in images={"samples": pixels}.')
         scores = {name: float(value) for name, value in validation.items() if value is not None}
         self._loop.record_validation(scores)
         if scores:

@@ -39,9 +39,10 @@ class Summaries:
             tf.summary.text(name, lines.encode(errors="replace"))
 
     def image(self, split: str, step: int, name: str, pixels: np.ndarray) -> None:
-        """`pixels` is uint8, [height, width, channels]."""
+        """`pixels` is [height, width], with or without channels, or a batch with channels."""
+        pixels = np.atleast_3d(pixels)
         with self._writing(split, step):
-            tf.summary.image(name, pixels[None])
+            tf.summary.image(name, pixels.reshape(-1, *pixels.shape[-3:]), max_outputs=16)
 
     def pr_curve(self, split: str, step: int, labels: np.ndarray, scores: np.ndarray) -> None:
         thresholds = np.linspace(0, 1, 101)
