@@ -14,7 +14,10 @@ from tests.support import assert_same_values, checkpoints, read_until
 pytestmark = pytest.mark.slow
 
 
-def test_no_kill_loses_a_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "command", [["recipes.census"], ["examples.images", "--filters=2"]], ids=lambda words: words[0]
+)
+def test_no_kill_loses_a_run(command, tmp_path, monkeypatch):
     kills, chance = int(os.environ.get("KILLS", "5")), random.Random(0)
     rows = [", ".join(map(str, row)) for row in zip(*synthetic_census(3000).values(), strict=True)]
     (tmp_path / "census").mkdir()
@@ -29,14 +32,15 @@ def test_no_kill_loses_a_run(tmp_path, monkeypatch):
             "--noxla",
             *flags,
         )
-        command = [sys.executable, "-m", "recipes.census", *flags]
-        return subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        words = [sys.executable, "-m", *command, *flags]
+        return subprocess.Popen(words, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     newest = []
     for kill in range(kills):
         with start("killed", "--checkpoint_secs=0") as process:
             # A fifth of the kills fall in the data's preparation, the rest in training.
-            log = read_until(process.stderr, "Preparing" if kill < kills / 5 else " loss ")
+            early = "Preparing" if "recipes.census" in command else "Computing"
+            log = read_until(process.stderr, early if kill < kills / 5 else " loss ")
             time.sleep(chance.uniform(0, 0.4))
             process.kill()
         assert "damaged" not in log
