@@ -64,7 +64,7 @@ def steps(earlier: Path) -> dict[str, float]:
 
 
 def characters(earlier: Path, scratch: Path, seeds: int, *preset: str) -> dict[str, float]:
-    report = {}
+    report: dict[str, float] = {}
     runs = [(f"seed {seed}", HERE, seed) for seed in range(seeds)]
     runs.insert(1, ("before", earlier, 0))
     for label, code, seed in runs:

@@ -42,17 +42,17 @@ def shapes(count: int, seed: int) -> Images:
 
 def load_images(source: str) -> Splits[Images]:
     if source in ("", "builtin"):
-        (pixels, labels), test = shapes(2000, seed=0), shapes(400, seed=1)
+        (pixels, labels), test = tidy(*shapes(2000, seed=0)), tidy(*shapes(400, seed=1))
     else:
         with np.load(source) as file:
-            pixels, labels, test = (
-                file["x_train"],
-                file["y_train"],
-                (file["x_test"], file["y_test"]),
-            )
+            pixels, labels = tidy(file["x_train"], file["y_train"])
+            test = tidy(file["x_test"], file["y_test"])
     cut = len(labels) // 10
-    splits = (pixels[cut:], labels[cut:]), (pixels[:cut], labels[:cut]), test
-    return Splits(*((x.reshape(*x.shape[:3], -1), y.ravel().astype(np.int32)) for x, y in splits))
+    return Splits((pixels[cut:], labels[cut:]), (pixels[:cut], labels[:cut]), test)
+
+
+def tidy(pixels: np.ndarray, labels: np.ndarray) -> Images:
+    return pixels.reshape(*pixels.shape[:3], -1), labels.ravel().astype(np.int32)
 
 
 def pipeline(images: Images, settings: Settings) -> tf.data.Dataset:
