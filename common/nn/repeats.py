@@ -26,20 +26,23 @@ class Repeat(NamedTuple):
 def find(history: tf.Tensor, lookback: int) -> Repeat:
     """The longest for each id after the first `lookback` of `history`, [batch, ids]."""
     history = tf.cast(history, tf.int64)
-    size = tf.shape(history, tf.int64)[1]
-    padded = tf.pad(history, [[0, 0], [LONGEST - 1, 0]])
+    size = tf.shape(history)[1]  # In int32, which stays on the host, where ranges need it.
+    # For int64, a GPU has neither `pad` nor `reduce_min`, and would send the step through the host.
+    padded = tf.concat([tf.zeros([tf.shape(history)[0], LONGEST - 1], tf.int64), history], axis=1)
     endings = _windows(padded, size, LONGEST)  # [batch, size, LONGEST], the last symbol last.
     bits = tf.bitwise.bitwise_and(endings, 2 ** _BITS[::-1] - 1)
     keys = tf.reduce_sum(bits * _PLACE_VALUES[::-1], axis=2)
 
     earlier = _windows(keys, size - lookback, lookback)  # [batch, time, lookback]
     differences = tf.bitwise.bitwise_xor(earlier, keys[:, lookback:, None])
-    best = tf.reduce_min(differences + np.arange(lookback)[::-1], axis=2)  # The nearest of equals.
+    ranks = differences + np.arange(lookback)[::-1]  # The nearest of equals is the least.
+    best = -tf.reduce_max(-ranks, axis=2)
 
     length = tf.reduce_sum(tf.cast(best[..., None] < _PLACE_VALUES, tf.int64), axis=2)
-    places = tf.range(lookback, size) - best % FURTHEST
+    places = tf.cast(tf.range(lookback, size), tf.int64) - best % FURTHEST
     return Repeat(length, tf.gather(history, places, batch_dims=1))
 
 
 def _windows(rows: tf.Tensor, count: tf.Tensor, width: int) -> tf.Tensor:
-    return tf.gather(rows, tf.range(count)[:, None] + np.arange(width), axis=1)
+    starts = tf.cast(tf.range(count), tf.int64)
+    return tf.gather(rows, starts[:, None] + np.arange(width), axis=1)
