@@ -43,9 +43,9 @@ def resumed(replicas: R, before: str, was_emulated: bool) -> R:
 
 def announce(replicas: Replicas) -> None:
     if replicas.bfloat16 and replicas.native_bfloat16:
-        device = "card" if replicas.on_gpu else "processor"
+        layers, device = ("dense layers", "card") if replicas.on_gpu else ("layers", "processor")
         console.say(
-            f"common.nn's layers multiply in bfloat16, which this {device} does natively. "
+            f"common.nn's {layers} multiply in bfloat16, which this {device} does natively. "
             "Weights, sums and scores are float32."
         )
 
