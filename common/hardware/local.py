@@ -35,6 +35,11 @@ def take_gpus(settings: GpuSettings) -> Choice:
     return choice
 
 
+def card_labels() -> list[str]:
+    """Of the cards that were taken, by nvidia-smi's index. TensorFlow counts them from 0."""
+    return [f"GPU {card.index} ({card.name})" for card in _taken.choice.cards] if _taken else []
+
+
 def thread_counts(settings: DeviceSettings) -> tuple[int, int]:
     """How many ops run at once, and how many threads work inside one."""
     cores = usable_cores()

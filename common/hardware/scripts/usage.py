@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from common.base import console
 from common.base.backend import tf
-from common.hardware import started
+from common.hardware import local, started
 from common.hardware.hardware import Hardware
 from common.hardware.scripts.placement import Placement
 from common.hardware.scripts.sharing import Sharing
@@ -19,9 +19,9 @@ class Usage:
 
     def report(self) -> None:
         hardware = self.hardware
-        names = dict(zip(hardware.devices, hardware.names, strict=True))
+        names = dict(zip(hardware.devices, local.card_labels() or hardware.names, strict=True))
         used = [name for device, name in names.items() if self._used(device)]
-        idle = [name for name in hardware.names if name not in used]
+        idle = [name for name in names.values() if name not in used]
         how = f", under the script's own {type(self.own_strategy).__name__}"
         where = " + ".join(used) or ("this machine's CPU" if self.placement else "the CPU")
         console.say(f"Computed on {where}{how if self.own_strategy else ''}.")

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import python, read_until
+from tests.support import python, read_until, standin
 
 slow = pytest.mark.slow
 FIT = """
@@ -56,6 +58,29 @@ def test_a_script_with_its_own_strategy_keeps_it_and_an_idle_device_is_named(lau
         "Computed on CPU:0 + CPU:1, under the script's own MirroredStrategy.",
         "Warning: CPU:2 was claimed but never used.",
     ]
+
+
+@slow
+def test_each_script_claims_a_card_of_its_own_and_an_idle_one_is_named(launch, tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("the stand-in CUDA libraries need a C compiler")
+    environ = os.environ | standin.build(tmp_path)
+    del environ["CUDA_VISIBLE_DEVICES"]
+    source = """
+import sys, tensorflow as tf
+(gpu,) = tf.config.get_visible_devices("GPU")
+print(tf.config.experimental.get_memory_growth(gpu), tf.config.get_soft_device_placement())
+if input() == "work":
+    tf.Variable(tf.ones([99, 99]))
+"""
+    command = [sys.executable, "-u", *launch(source)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    scripts = [subprocess.Popen(command, text=True, env=environ, **pipes) for _ in range(2)]
+    assert [script.stdout.readline() for script in scripts] == ["True True\n"] * 2
+    busy, idle = (s.communicate(order)[1] for s, order in zip(scripts, ("work", "no"), strict=True))
+    used = re.search(r"Computed on (GPU.*)\.\n$", busy)
+    unused = re.search(r"Computed on the CPU.\nWarning: (GPU.*) was claimed but never used", idle)
+    assert used and unused and used[1] != unused[1], busy + idle
 
 
 @slow
