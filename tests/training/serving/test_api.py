@@ -1,0 +1,236 @@
+"""The real server, asked by OpenAI's own client."""
+
+import contextlib
+import http.client
+import json
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+import requests
+
+from tests.support import python, read_until, wait_until
+from tests.support.serving import client_for
+
+KEY = "0123456789abcdef"
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def client(shared):
+    return client_for(shared.url)
+
+
+def said(text):
+    return [{"role": "user", "content": text}]
+
+
+def ask(client, text, **options):
+    options = {"model": "<i>my run", "messages": said(text), **options}
+    return client.chat.completions.create(**options)
+
+
+def sent(bot, text, **options):
+    """A request whose answer is not read yet."""
+    connection = http.client.HTTPConnection("127.0.0.1", bot.port, timeout=60)
+    connection.request("POST", CHAT, json.dumps({"messages": said(text), **options}))
+    return connection
+
+
+def test_the_run_is_listed_as_a_model(client, shared):
+    (model,) = client.models.list()
+    assert (model.id, model.owned_by) == (shared.name, "parrot")
+    assert client.models.retrieve(shared.name) == model
+    with pytest.raises(openai.NotFoundError, match="This server has '<i>my run'") as refusal:
+        ask(client, "hi", model="another")
+    assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "reply", "reason", "tokens"),
+    [
+        ("héllo\n\ndata: 🙂\u2028", {}, "héllo\n\ndata: 🙂\u2028", "stop", 21),
+        ("", {}, "", "stop", 0),
+        ("one two", {"max_tokens": 3}, "one", "length", 3),
+        ("a🙂", {"max_completion_tokens": 3}, "a", "length", 3),
+        ("x" * 4001, {}, "x" * 4000, "length", 4000),
+        ("one two three", {"stop": ["three", "e t"]}, "on", "stop", 5),
+        ("one two", {"stop": "two!"}, "one two", "stop", 7),
+    ],
+    ids=range(7),
+)
+def test_plain_and_streamed_replies_agree(client, text, options, reply, reason, tokens):
+    usage = {"prompt_tokens": len(text), "completion_tokens": tokens}
+    usage["total_tokens"] = len(text) + tokens
+    whole = ask(client, text, **options)
+    (choice,) = whole.choices
+    assert (choice.message.content, choice.finish_reason) == (reply, reason)
+    assert whole.usage.to_dict() == usage
+
+    options = options | {"stream": True, "stream_options": {"include_usage": True}}
+    first, *chunks, last, counts = ask(client, text, **options)
+    assert first.choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == reply
+    assert last.choices[0].finish_reason == reason
+    assert (counts.choices, counts.usage.to_dict()) == ([], usage)
+    assert first.id == counts.id != whole.id
+
+
+def test_the_bot_gets_the_whole_conversation_and_the_requests_choices(client, shared):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    messages = [{"role": "developer", "content": "Be brief."}, *said("Hi")]
+    messages += [{"role": "assistant", "content": "Hello"}, *said(parts)]
+    defaults = {"n": 1, "presence_penalty": 0.0, "user": "me", "stop": None}
+    ask(client, "", messages=messages, temperature=0, top_p=0.5, seed=-1, **defaults)
+    question = shared.questions[-1]
+    roles = ["system", "user", "assistant", "user"]
+    assert question["messages"] == [
+        [role, text] for role, text in zip(roles, ["Be brief.", "Hi", "Hello", "a\nb"], strict=True)
+    ]
+    assert (question["temperature"], question["top_p"], question["seed"]) == (0, 0.5, 2**31 - 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "param", "words"),
+    [
+        ({"messages": []}, "messages", "at least 1"),
+        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role", "'user'"),
+        ({"messages": said([{"type": "image_url"}])}, "messages[0].content[0].type", "'text'"),
+        ({"messages": [{"role": "system", "content": "x"}]}, "messages", "the user's"),
+        ({"max_tokens": 4097}, "max_tokens", "4096"),
+        ({"temperature": 3}, "temperature", "equal to 2"),
+        ({"n": 2}, "n", "does not support"),
+        ({"tools": [{"type": "function"}]}, "tools", "does not support"),
+        ({"messages": said("refuse"), "stream": True}, "messages", "That is too much."),
+    ],
+)
+def test_a_bad_request_names_its_parameter(client, options, param, words):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ask(client, "hi", **options)
+    assert (refusal.value.type, refusal.value.param) == ("invalid_request_error", param)
+    assert words in refusal.value.body["message"]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status"),
+    [
+        ("POST", CHAT, b"{", 400),
+        ("POST", CHAT, b"[" * 99_999, 400),
+        ("POST", CHAT, b"\xff", 400),
+        ("POST", CHAT, rb'{"messages": [{"role": "user", "content": "\ud800"}]}', 400),
+        ("POST", CHAT, iter([b" " * 200_000] * 2), 413),
+        ("GET", CHAT, None, 405),
+        ("POST", "/v1/completions", b"{}", 404),
+    ],
+    ids=range(7),
+)
+def test_what_is_no_request_gets_an_error_body_too(shared, method, path, body, status):
+    response = requests.request(method, shared.url + path, data=body, timeout=60)
+    assert response.status_code == status
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_a_large_request_is_refused_before_it_is_sent(shared):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", shared.port)) as connection:
+        connection.request("POST", CHAT, headers={"Content-Length": str(10**10)})
+        response = connection.getresponse()
+        assert response.status == 413 and b"256,000 bytes" in response.read()
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:9", "Origin": "http://localhost:9"}, 200),  # As through a tunnel.
+        ({"Host": "[::1]:9"}, 200),
+        ({"Host": "other.example", "Origin": "http://other.example"}, 403),
+        ({"Host": "127.0.0.1.other.example"}, 403),
+        ({"Origin": "https://other.example"}, 403),
+        ({"Origin": "http://127.0.0.1:9"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+    ],
+)
+def test_other_sites_and_host_names_are_refused(shared, headers, status):
+    before, body = len(shared.questions), {"messages": said("hi")}
+    response = requests.post(shared.url + CHAT, json=body, headers=headers, timeout=60)
+    assert response.status_code == status
+    assert len(shared.questions) - before == (status == 200)
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_it_listens_on_loopback_alone_and_names_a_port_in_use(shared):
+    sockets = psutil.Process(shared.process.pid).net_connections()
+    assert [s.laddr for s in sockets if s.status == "LISTEN"] == [("127.0.0.1", shared.port)]
+    second = python(*shared.command, f"--port={shared.port}")
+    assert second.returncode == 1 and f"Port {shared.port} is in use" in second.stderr
+    assert second.stderr.endswith(f" --port={shared.port + 1}\n")
+
+
+def test_listening_elsewhere_takes_a_key(parrot, hosts):
+    laptop, desktop = hosts
+    command = (*parrot.command, "--listen=0.0.0.0", "--port=8000")
+    for flags, message in (([], "needs a key"), (["--api_key=short"], "16 or more")):
+        assert message in desktop.python(*command, *flags).communicate(timeout=60)[1]
+    server = desktop.start("env", f"RECIPES_API_KEY={KEY}", sys.executable, *command)
+    assert "unencrypted" in read_until(server.stderr, "Serving")
+    visit = """if True:
+        import requests, sys
+        for key in sys.argv[2:]:
+            print(requests.get(sys.argv[1], headers={"Authorization": key}).status_code)
+    """
+    keys = ("", "Bearer é", f"Bearer {KEY}0", f"Bearer {KEY}")
+    visitor = laptop.python("-c", visit, f"http://{desktop.address}:8000/v1/models", *keys)
+    assert visitor.communicate(timeout=60)[0].split() == ["401", "401", "401", "200"]
+
+
+def test_twenty_clients_each_get_their_own_answer(client):
+    def one(index):
+        text = f"client {index} " * 9
+        if index % 2:
+            return ask(client, text).choices[0].message.content == text
+        chunks = ask(client, text, stream=True)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+
+    with ThreadPoolExecutor(20) as pool:
+        assert list(pool.map(one, range(20))) == [True] * 20
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_refuses_and_a_client_that_leaves_costs_no_more(parrot, stream):
+    parrot.start("--max_queue=1")
+    client = client_for(parrot.url)
+    active = sent(parrot, "slowly", stream=stream)
+    wait_until(lambda: parrot.slow_tokens)
+    queued = sent(parrot, "never asked", stream=stream)
+    client.models.list()  # By its answer, the server has read what came before.
+    with pytest.raises(openai.RateLimitError, match="max_queue=1") as refusal:
+        ask(client, "one too many")
+    assert refusal.value.response.headers["retry-after"] == "1"
+    queued.close()
+    active.close()
+    client.models.list()
+    assert ask(client, "next").choices[0].message.content == "next"
+    assert [question["messages"][0][1] for question in parrot.questions] == ["slowly", "next"]
+    assert parrot.slow_tokens < 2000  # Of 4,000.
+    assert parrot.stop() == ""
+
+
+def test_a_fault_in_the_model_costs_one_reply_and_ctrl_c_ends_the_rest(parrot):
+    client = client_for(parrot.start(f"--api_key={KEY}").url, KEY)
+    with pytest.raises(openai.AuthenticationError):
+        ask(client_for(parrot.url), "hi")
+    with pytest.raises(openai.InternalServerError) as failure:
+        ask(client, "a\0")
+    assert "secret" not in failure.value.message
+    with pytest.raises(openai.APIError, match="The model failed"):
+        list(ask(client, "a\0", stream=True))
+
+    chunks = ask(client, "slowly", stream=True)
+    parrot.process.send_signal(signal.SIGINT)
+    with pytest.raises(openai.APIError, match="The server is stopping"):
+        list(chunks)
+    assert parrot.process.wait(60) == 130
+    assert parrot.stop().count("RuntimeError: a secret cause") == 2
