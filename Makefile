@@ -14,7 +14,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .DEFAULT_GOAL := help
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
-	train-finetune test-transformers \
+	serve train-finetune test-transformers \
 	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote lock
 
 help: ## List the targets
@@ -45,6 +45,9 @@ sample: $(ENV) ## Write with the trained character RNN
 
 chat: $(ENV) ## Talk to the trained chatbot
 	@$(PY) -m recipes.chatbot --mode=chat $(ARGS)
+
+serve: $(ENV) ## Serve the trained chatbot: a chat page, and OpenAI's API
+	@$(PY) -m recipes.chatbot --mode=serve $(ARGS)
 
 tensorboard: $(ENV) ## Show all runs in TensorBoard
 	@$(PY) -m tensorboard.main --logdir=runs $(ARGS)

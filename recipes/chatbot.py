@@ -2,6 +2,7 @@
 
     python -m recipes.chatbot                  train on the Cornell Movie-Dialogs
     python -m recipes.chatbot --mode=chat
+    python -m recipes.chatbot --mode=serve     a chat page, and OpenAI's API
 
 Change first: --data for your own dialogues, then --train_steps. With a GPU, try --preset=gpu.
 docs/chatbot.md has the method and what to expect.
@@ -16,8 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import Loss, Recipe, Run, RunSettings, flag, keras, tf
-from common import converse, devices, export, nn, to_json
+from common import Loss, Recipe, Run, flag, keras, tf
+from common import converse, devices, export, nn, serving, to_json
 from common.data import END, PAD, SMALLEST, START, Subwords
 from common.data import Pair, bucketed, each_once, load_pairs, read_pairs, within_length
 
@@ -25,7 +26,7 @@ LONGEST = 2048  # Subwords.
 
 
 @dataclass(frozen=True)
-class Settings(RunSettings):
+class Settings(serving.ServeSettings):
     """The chatbot."""
 
     cell: str = flag("lstm", "The recurrent cell.", choices=("lstm", "gru"), fixed=True)
@@ -180,9 +181,14 @@ def reply_loss(model: Seq2Seq, batch: Batch, training: bool = False) -> Loss:
 
 
 def respond(
-    model: Seq2Seq, subwords: Subwords, settings: Settings, prompt: tf.Tensor, seed: tf.Tensor
+    model: Seq2Seq,
+    subwords: Subwords,
+    settings: Settings,
+    prompt: tf.Tensor,
+    seed: tf.Tensor,
+    *style: tf.Tensor,
 ) -> tf.Tensor:
-    """The ids of the reply to the ids of a prompt.
+    """The ids of the reply to the ids of a prompt. `style` is another temperature and top_p.
 
     The likeliest reply to almost anything is "I don't know". So the decoder runs twice, with the
     prompt and without, and a subword scores log p(it | prompt) - relevance * log p(it).
@@ -214,8 +220,11 @@ def respond(
         scores = prompted + settings.relevance * credit
         return scores, tf.reshape(flat, [-1, *state.shape])
 
-    sampled = nn.decoding.sampling(advance, seed, settings.temperature, settings.top_p)
-    scorer, width = (sampled, 1) if settings.temperature else (advance, settings.beam_width)
+    temperature, top_p = style or (settings.temperature, settings.top_p)
+    sampled = nn.decoding.sampling(advance, seed, temperature, top_p)
+    scorer, width = (
+        (sampled, 1) if style or settings.temperature else (advance, settings.beam_width)
+    )
     return nn.decoding.beam_search(
         scorer, state[None], START, END, settings.max_length, width, settings.length_penalty
     )
@@ -238,6 +247,17 @@ class Bot:
         seed = np.int32((self.settings.seed + self._turns) % 2**31)
         self._turns += 1
         return self.subwords.decode(self._respond(ids, seed))
+
+    def answer(self, question: serving.Question) -> serving.Reply:
+        """For --mode=serve. The model reads the last message alone."""
+        asked, longest = question.applied_to(self.settings), self.settings.max_length
+        prompt = " ".join(question.messages[-1].content.split())
+        ids = np.array(self.subwords.encode([prompt])[0][-longest:], np.int32)
+        samples = asked.temperature or self.settings.temperature
+        style = (np.float32(asked.temperature), np.float32(asked.top_p)) if samples else ()
+        reply = self._respond(ids, np.int32(asked.seed), *style)
+        pieces = serving.text_pieces(reply, lambda said: self.subwords.decode(np.array(said)))
+        return serving.Reply(len(ids), pieces, longest)
 
     def score(self, pairs: Sequence[Pair]) -> dict[str, float]:
         prompts, replies = encode(pairs, self.subwords, self.settings.max_length)
@@ -329,6 +349,12 @@ def chat(settings: Settings, hardware: devices.Hardware, run: Run) -> list[Pair]
     return converse(bot.reply, settings.transcript)
 
 
+def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
+    with hardware.scope():
+        bot = Bot(*load(settings, run), settings, hardware)
+    serving.serve(bot.answer, settings)
+
+
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
     """Writes a SavedModel from the ids of a prompt to those of its reply, and the tokenizer."""
     with export.scope():
@@ -342,7 +368,9 @@ def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Pa
 
 
 recipe = Recipe(
-    Settings, {"train": train, "eval": evaluate, "chat": chat, "export": export_model}, PRESETS
+    Settings,
+    {"train": train, "eval": evaluate, "chat": chat, "serve": serve, "export": export_model},
+    PRESETS,
 )
 if __name__ == "__main__":
     recipe.main()

@@ -50,7 +50,7 @@ def recipe_commands(page):
             command = (*TARGETS.get(words[1], [words[1].removeprefix("train-")]), *flags)
         else:
             continue
-        if command[0] in TINY and not re.search("--remote|--run_on", line):
+        if command[0] in TINY and not re.search("--remote|--run_on|--mode=serve", line):
             yield command
 
 

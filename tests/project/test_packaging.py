@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import pytest
+import requests
 
 from common.base.errors import UserError
 from tests.support import ROOT, TINY, python, results
+from tests.support.serving import url_of
 from tools.new_recipe import create
 
 pytestmark = pytest.mark.slow
@@ -61,6 +63,13 @@ def test_an_installed_copy_and_lone_recipe_files_train_anywhere(checkout, tmp_pa
             cwd=work,
         )
         assert results(work / f"runs/my_{name}")["step"] == 2
+    serve = [fresh, "my_chatbot.py", "--mode=serve", "--port=0"]
+    options = {"cwd": work, "env": os.environ | {"PYTHONPATH": ""}, "text": True}
+    with subprocess.Popen(serve, stderr=subprocess.PIPE, **options) as server:
+        try:
+            assert "chat.js" in requests.get(url_of(server), proxies={"http": ""}, timeout=60).text
+        finally:
+            server.kill()
     shutil.rmtree(tmp_path / "env")
 
 

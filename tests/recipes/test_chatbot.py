@@ -1,6 +1,8 @@
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from common.data.dialogues.buckets import each_once
@@ -8,6 +10,7 @@ from common.data.dialogues.loading import read_pairs
 from common.data.dialogues.subwords import PAD, Subwords
 from recipes.chatbot import Settings, encode, training_batches
 from tests.support import SAMPLES, TINY, python, results
+from tests.support.serving import served
 
 PAIRS = read_pairs(SAMPLES / "dialogues.tsv")
 
@@ -101,3 +104,33 @@ def test_the_export_gives_the_same_replies_without_our_code(recipe, chat, folder
     prompts = ["Is the jam fresh?", "Thanks for the tea!", "What now?", ""]
     done = python("-I", "-c", code, *prompts, cwd=tmp_path)
     assert done.stdout.splitlines() == chat(prompts), done.stderr
+
+
+@pytest.mark.slow
+def test_it_serves_the_replies_of_the_chat_to_many_at_once_in_flat_memory(chat, folder):
+    prompts = [prompt for prompt, _ in PAIRS[:20]]
+    subwords = Subwords((folder / "assets/tokenizer.model").read_bytes())
+    with served("chatbot", folder) as (server, ask), ThreadPoolExecutor(20) as pool:
+        answers = list(pool.map(ask, prompts))
+        replies = [answer.choices[0].message.content for answer in answers]
+        assert replies == chat(prompts)
+        assert {answer.choices[0].finish_reason for answer in answers} == {"stop"}
+        assert [a.usage.prompt_tokens for a in answers] == list(map(len, subwords.encode(prompts)))
+        chunks = [chunk.choices[0] for chunk in ask(prompts[0], stream=True, max_tokens=2)]
+        assert chunks[-1].finish_reason == "length"
+        assert replies[0].startswith(chunks[1].delta.content)
+
+        wild = [ask("Hm?", temperature=2, top_p=1, seed=seed).choices for seed in (1, 1, 2, 3, 4)]
+        assert wild[0] == wild[1] and wild[2:] != 3 * wild[:1]
+
+        def memory_after(requests):
+            list(pool.map(lambda i: ask("tea " * (i % 50), temperature=i % 2 * i / 1e3), requests))
+            return psutil.Process(server.pid).memory_info().rss
+
+        warm = memory_after(range(200))
+        assert memory_after(range(200, 1200)) - warm < 10e6
+
+
+def test_there_is_nothing_to_serve_before_training(recipe, tmp_path):
+    outcome = recipe("chatbot", "--mode=serve", f"--model_dir={tmp_path}", status=1)
+    assert "no trained model" in outcome.err and "Train one with" in outcome.err
