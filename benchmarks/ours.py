@@ -84,7 +84,7 @@ def replying() -> Round:
 
     def work() -> float:
         bot.forget()
-        return len(list(bot.stream([Message("user", w.QUESTION)], settings)))
+        return len(list(bot.stream([Message("user", w.QUESTION)], settings).pieces))
 
     return work
 

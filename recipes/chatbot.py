@@ -238,6 +238,7 @@ class Bot:
     ):
         self.subwords, self.settings = subwords, settings
         self._respond = hardware.function(partial(respond, model, subwords, settings))
+        self._sample = hardware.function(partial(respond, model, subwords, settings))  # In a style.
         self._evaluate = partial(hardware.evaluate, partial(reply_loss, model))
         self._attention = hardware.function(lambda prompts, replies: model(prompts, replies)[1])
         self._turns = 0
@@ -253,9 +254,11 @@ class Bot:
         asked, longest = question.applied_to(self.settings), self.settings.max_length
         prompt = " ".join(question.messages[-1].content.split())
         ids = np.array(self.subwords.encode([prompt])[0][-longest:], np.int32)
-        samples = asked.temperature or self.settings.temperature
-        style = (np.float32(asked.temperature), np.float32(asked.top_p)) if samples else ()
-        reply = self._respond(ids, np.int32(asked.seed), *style)
+        if asked.temperature or self.settings.temperature:
+            style = np.float32(asked.temperature), np.float32(asked.top_p)
+            reply = self._sample(ids, np.int32(asked.seed), *style)
+        else:
+            reply = self._respond(ids, np.int32(asked.seed))
         pieces = serving.text_pieces(reply, lambda said: self.subwords.decode(np.array(said)))
         return serving.Reply(len(ids), pieces, longest)
 

@@ -2,6 +2,7 @@
 
     python -m recipes.finetune --data=FILE
     python -m recipes.finetune --mode=chat
+    python -m recipes.finetune --mode=serve    a chat page, and OpenAI's API
 
 Change first: --data, then --train_steps. With a GPU, try --preset=gpu.
 docs/finetune.md has the method and what to expect.
@@ -18,15 +19,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import Loss, Recipe, Run, RunSettings, UserError, flag, keras, tf
-from common import converse, devices, export, to_json
+from common import Loss, Recipe, Run, UserError, flag, keras, tf
+from common import converse, devices, export, serving, to_json
 from common.data import Chat, ChatFormat, Message, Pair, load_chats, pair_by_pair, read_chats
 from common.data import UNSCORED, Pretrained, Rows, scoring_rows, shared_length, training_rows
 from common.nn import NEVER, Trapezoid, decoding, matmul
 
 
 @dataclass(frozen=True)
-class Settings(RunSettings):
+class Settings(serving.ServeSettings):
     """The fine-tuned chatbot."""
 
     pretrained: str = flag(
@@ -232,15 +233,6 @@ def next_token(
     return decoding.draw(logits, [style.seed, end], style.temperature, TOP_K, style.top_p)[0], cache
 
 
-class Piece(NamedTuple):
-    """Some text of a reply, with the counts so far. The last has a reason: "stop" or "length"."""
-
-    text: str
-    prompt_tokens: int
-    completion_tokens: int
-    finish_reason: str | None = None
-
-
 class Bot:
     """The model, from text to text."""
 
@@ -273,23 +265,26 @@ class Bot:
             )
         return int(token), cache
 
-    def stream(self, messages: Sequence[Message], settings: Settings) -> Iterator[Piece]:
+    def stream(self, messages: Sequence[Message], settings: Settings) -> serving.Reply:
         """The reply to the messages, a token at a time. `settings` gives the decoding flags."""
-        ids, decode = self.format.prompt(messages), self.format.decoder()
-        asked, most = len(ids), min(settings.max_tokens, self.sizes.positions - len(ids))
+        prompt, limit = self.format.prompt(messages), self.sizes.positions
+        most = min(settings.max_tokens, limit - len(prompt))
         if most < 1:
-            raise UserError(f"That is {asked:,} tokens. The model reads {self.sizes.positions:,}.")
+            raise UserError(f"That is {len(prompt):,} tokens. The model reads {limit:,}.")
         numbers = np.float32(settings.temperature), np.float32(settings.top_p)
         style = Style(np.int32(settings.seed), *numbers)
-        latest = self._latest
-        for count in range(1, most + 1):
-            token, cache = self._after(ids, style, *latest)
-            latest = self._latest = ids, cache
-            ids = [*ids, token]
-            if token in self.format.ends:
-                yield Piece("", asked, count, "stop")
-                return
-            yield Piece(decode(token) or "", asked, count, "length" if count == most else None)
+
+        def pieces() -> Iterator[str]:
+            ids, latest, decode = prompt, self._latest, self.format.decoder()
+            for _ in range(most):
+                token, cache = self._after(ids, style, *latest)
+                latest = self._latest = ids, cache
+                if token in self.format.ends:
+                    return
+                ids = [*ids, token]
+                yield decode(token) or ""
+
+        return serving.Reply(len(prompt), pieces(), most)
 
     def answer(self, system: str, turns: list[Message], line: str) -> Iterator[str]:
         """The reply to a line, after as many of `turns` as --history allows. Both join them."""
@@ -302,9 +297,9 @@ class Bot:
             # By halves, since all that stays must be read again after each cut.
             del recent[: 2 * math.ceil(len(recent) / 4)]
         reply = ""
-        for piece in self.stream(first + recent + last, settings):
-            reply += piece.text
-            yield piece.text
+        for piece in self.stream(first + recent + last, settings).pieces:
+            reply += piece
+            yield piece
         turns[:] = [*recent, *last, Message("assistant", reply)]
 
     def score(self, pairs: Sequence[Chat]) -> dict[str, float]:
@@ -397,6 +392,18 @@ def chat(settings: Settings, hardware: devices.Hardware, run: Run) -> list[Pair]
     return converse(partial(bot.answer, system, []), settings.transcript)
 
 
+def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
+    system = settings.system or run.asset(SYSTEM).decode()
+    bot = load_bot(settings, hardware, run)
+
+    def answer(question: serving.Question) -> serving.Reply:
+        is_bare = all(message.role != "system" for message in question.messages)
+        first = [Message("system", system)] if system and is_bare else []
+        return bot.stream([*first, *question.messages], question.applied_to(settings))
+
+    serving.serve(answer, settings)
+
+
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
     """Writes a folder that transformers loads."""
     with export.scope():
@@ -406,7 +413,9 @@ def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Pa
 
 
 recipe = Recipe(
-    Settings, {"train": train, "eval": evaluate, "chat": chat, "export": export_model}, PRESETS
+    Settings,
+    {"train": train, "eval": evaluate, "chat": chat, "serve": serve, "export": export_model},
+    PRESETS,
 )
 if __name__ == "__main__":
     recipe.main()

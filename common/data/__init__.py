@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from common.data.dialogues.loading import Pair, load_pairs, read_pairs
     from common.data.dialogues.subwords import END, PAD, SMALLEST, START, Subwords
     from common.data.files.text import read_text
+    from common.data.messages import Message
     from common.data.pretrained.base_model import Pretrained
-    from common.data.pretrained.chat_format import ChatFormat, Message, shared_length
+    from common.data.pretrained.chat_format import ChatFormat, shared_length
     from common.data.pretrained.packing import UNSCORED, Rows, scoring_rows, training_rows
     from common.data.rows import shuffled_rows
     from common.data.splits import Splits, fingerprint

@@ -99,7 +99,7 @@ def test_the_export_gives_the_same_replies_without_our_code(recipe, chat, folder
         tokenizer = sentencepiece.SentencePieceProcessor("tokenizer.model")
         for prompt in sys.argv[1:]:
             reply = model.reply(tf.constant(tokenizer.encode(prompt), tf.int32))["reply"]
-            print(tokenizer.decode(reply.numpy().tolist()))
+            print(*tokenizer.decode(reply.numpy().tolist()).split())
     """
     prompts = ["Is the jam fresh?", "Thanks for the tea!", "What now?", ""]
     done = python("-I", "-c", code, *prompts, cwd=tmp_path)
@@ -124,7 +124,7 @@ def test_it_serves_the_replies_of_the_chat_to_many_at_once_in_flat_memory(chat, 
         assert wild[0] == wild[1] and wild[2:] != 3 * wild[:1]
 
         def memory_after(requests):
-            list(pool.map(lambda i: ask("tea " * (i % 50), temperature=i % 2 * i / 1e3), requests))
+            list(pool.map(lambda i: ask(prompts[i % 20], temperature=i % 9 * i / 1e5), requests))
             return psutil.Process(server.pid).memory_info().rss
 
         warm = memory_after(range(200))

@@ -1,14 +1,18 @@
 import math
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import openai
+import psutil
 import pytest
 
 from common import devices
 from common.data import UNSCORED, Chat, Message, Pretrained, scoring_rows
 from recipes import finetune
 from tests.support import assert_same_losses, assert_same_values, newest_values, results, tiny_llama
+from tests.support.serving import served
 
 # The answer to "And?" depends on the turn before it.
 TALKS = (
@@ -56,6 +60,34 @@ def test_the_chat_keeps_the_conversation(recipe, folder):
     assert "The model reads 512" in outcome.err
 
 
+@pytest.mark.slow
+def test_each_client_of_the_server_has_its_own_conversation(folder):
+    talks = [("Tea?", "Hot.", "Milk."), ("Jam?", "Red.", "Zoë")] * 10
+    with served("finetune", folder) as (server, ask), ThreadPoolExecutor(20) as pool:
+
+        def go_on(talk):
+            before = [{"role": "user", "content": talk[0]}]
+            before += [{"role": "assistant", "content": talk[1]}]
+            chunks = ask("And?", before, stream=True)
+            return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+        assert list(pool.map(go_on, talks)) == [talk[2] for talk in talks]
+        whole, cut = ask("Tea?"), ask("Tea?", max_tokens=2)
+        assert (whole.choices[0].finish_reason, whole.usage.completion_tokens) == ("stop", 4)
+        assert (cut.choices[0].finish_reason, cut.choices[0].message.content) == ("length", "Ho")
+        with pytest.raises(openai.BadRequestError, match="The model reads 512"):
+            ask("x" * 600)
+
+        def memory_after(requests):
+            list(
+                pool.map(lambda i: ask("t" * (i % 50), temperature=i / 1e3, max_tokens=2), requests)
+            )
+            return psutil.Process(server.pid).memory_info().rss
+
+        warm = memory_after(range(200))
+        assert memory_after(range(200, 1200)) - warm < 10e6
+
+
 def test_a_run_holds_the_adapters_alone_and_refuses_another_base(recipe, folder, tmp_path):
     weights = [name for name in newest_values(folder) if name.startswith("model/")]
     assert len(weights) == 8
@@ -96,15 +128,16 @@ def test_the_cache_gives_the_tokens_that_reading_it_all_again_does(bot):
     model, bot = bot
     for said in ("tea " * 70, "tea " * 30 + "jam"):  # In two parts, then after a shared beginning.
         messages = [Message("user", said)]
-        pieces = list(bot.stream(messages, bot.settings))
+        reply = bot.stream(messages, bot.settings)
+        pieces = list(reply.pieces)
         ids, decode, texts = bot.format.prompt(messages), bot.format.decoder(), []
-        assert pieces[-1][1:] == (len(ids), 6, "length")
+        assert (reply.prompt_tokens, reply.max_tokens, len(pieces)) == (len(ids), 6, 6)
         for _ in pieces:
             order = np.arange(len(ids), dtype=np.int32)[None]
             vectors, _ = model(np.int32([ids]), order, np.tri(len(ids), dtype=bool)[None])
             ids.append(int(np.argmax(model.logits(vectors)[-1, : bot.format.size])))
             texts.append(decode(ids[-1]) or "")
-        assert [piece.text for piece in pieces] == texts
+        assert pieces == texts
         assert bot._latest[0] == ids[:-1]
 
 
@@ -113,7 +146,7 @@ def test_sampling_follows_the_seed(bot):
 
     def reply(seed):
         settings = replace(bot.settings, temperature=2, seed=seed)
-        return list(bot.stream([Message("user", "Tea?")], settings))
+        return list(bot.stream([Message("user", "Tea?")], settings).pieces)
 
     assert reply(1) == reply(1) != reply(2)
 

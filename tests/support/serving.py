@@ -37,3 +37,4 @@ def served(recipe, folder, *flags):
             yield server, ask
         finally:
             server.kill()
+            print(server.stderr.read())  # For pytest to show with a failure.

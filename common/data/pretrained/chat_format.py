@@ -3,22 +3,18 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import jinja2
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from common.base.errors import UserError
+from common.data.messages import Message
 from common.data.pretrained import hub
 
 # Put inside what a message spells like a special token. Unicode keeps it for such private use.
 _BREAK = "\ufdd0"
-
-
-class Message(NamedTuple):
-    role: str  # "system", "user" or "assistant".
-    content: str
 
 
 class ChatFormat:

@@ -14,7 +14,8 @@ import numpy as np
 from common.base import console
 from common.base.errors import UserError
 from common.data.dialogues.chats import Chat, pair_by_pair
-from common.data.pretrained.chat_format import ChatFormat, Message, shared_length
+from common.data.messages import Message
+from common.data.pretrained.chat_format import ChatFormat, shared_length
 
 UNSCORED = -1
 SHORTEST_ROW, LONGEST_FITTED_ROW = 256, 1024

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from common.base import faces
 
 if TYPE_CHECKING:
-    from common.training.serving.replies import Message, Question, Reply, text_pieces
+    from common.training.serving.replies import Question, Reply, text_pieces
     from common.training.serving.server import serve
     from common.training.serving.settings import ServeSettings
 
-__all__ = ["Message", "Question", "Reply", "ServeSettings", "serve", "text_pieces"]
+__all__ = ["Question", "Reply", "ServeSettings", "serve", "text_pieces"]
 __getattr__ = faces.lazily(__name__)

@@ -7,15 +7,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from common.base.flags import Flags
+from common.data.messages import Message
 
 S = TypeVar("S", bound=Flags)
 
 MOST_TOKENS = 4096  # In a reply, whatever the request and the bot would allow.
-
-
-class Message(NamedTuple):
-    role: Literal["system", "user", "assistant"]
-    content: str
 
 
 @dataclass(frozen=True)

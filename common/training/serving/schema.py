@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from common.data.messages import Message
 from common.training.serving.refusals import Refusal
-from common.training.serving.replies import MOST_TOKENS, End, Message, Question
+from common.training.serving.replies import MOST_TOKENS, End, Question
 
 Json = dict[str, object]
 _Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS)]

@@ -12,9 +12,10 @@ import uvicorn
 
 from common.base import command, console
 from common.base.errors import UserError
+from common.data.messages import Message
 from common.training.serving import app
 from common.training.serving.line import Line
-from common.training.serving.replies import Answer, Message, Question, answered
+from common.training.serving.replies import Answer, Question, answered
 from common.training.serving.schema import Json
 from common.training.serving.settings import ServeSettings, is_loopback
 
