@@ -99,7 +99,7 @@ class Adapters(keras.Model):
 
     def factors(self) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
         """By the name of the matrix that they adapt."""
-        found = {}
+        found: dict[str, tuple[tf.Tensor, tf.Tensor]] = {}
         for name, ups, downs in zip(self.MATRICES, self.ups, self.downs, strict=True):
             pairs = zip(tf.unstack(ups * self.GAIN), tf.unstack(downs), strict=True)
             found |= {f"{name}.{i}": pair for i, pair in enumerate(pairs)}
@@ -178,7 +178,8 @@ class Llama(keras.Model):
         turn = tf.stack([tf.cos(angles), tf.sin(angles)])  # Positions rotate queries and keys.
         mask = tf.where(visible, 0.0, NEVER)
         x, after = tf.gather(self.named["embedding"], tf.reshape(ids, [-1])), []
-        for i, past in enumerate(cache or [None] * self.sizes.layers):
+        for i in range(self.sizes.layers):
+            past = cache[i] if cache else None
             inputs = project(self.norm(x, f"attention_norm.{i}"), f"attention_in.{i}")
             mixed, present = self.attend(inputs, turn, mask, past, positions[0, 0])
             x += project(mixed, f"attention_out.{i}")
@@ -357,8 +358,8 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 
     validation = pair_by_pair(validation, settings.scored_pairs)
     test = pair_by_pair(test, 0 if settings.eval_data else settings.scored_pairs)
-    scores = (bot.score(pairs) | {"pairs": float(len(pairs))} for pairs in (validation, test))
-    run.finish(*scores, sample=bot.sample(some), then="--mode=chat")
+    scores = [bot.score(pairs) | {"pairs": float(len(pairs))} for pairs in (validation, test)]
+    run.finish(scores[0], scores[1], bot.sample(some), then="--mode=chat")
 
 
 def load(settings: Settings, run: Run) -> tuple[Llama, Pretrained]:

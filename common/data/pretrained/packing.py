@@ -119,7 +119,7 @@ def _examples(chat: Chat, format: ChatFormat, width: float) -> Iterator[_Example
     """A chat begins afresh where it outgrows the width, or the template rewrites earlier turns."""
     system = [Message("system", chat.system)] if chat.system else []
     messages: list[Message] = []
-    example = None
+    example: _Example | None = None
     for prompt, reply in chat.exchanges:
         turns = [Message("user", prompt), Message("assistant", reply)]
         messages += turns
