@@ -163,7 +163,7 @@ class TrainStep:
         self._sums = graph(self.gradients.of, jit_compile=whole)
         if models.is_synchronized(self.model) and not alone:  # It has all-reduces of its own.
             self._sums = self.gradients.of
-        self._mean = graph(self._clipped_mean, jit_compile=whole)
+        self._mean = graph(self._factor_and_norm, jit_compile=whole)
         self._apply = graph(self._update, jit_compile=xla) if alone else self._update
         self._graph = graph(self._tallied_step)
 
@@ -177,7 +177,7 @@ class TrainStep:
         """Returns its outcome: the sum of the losses, their number and the learning rate."""
         strategy = self.hardware.strategy
 
-        def on_replica(shard: Shard) -> tuple[tuple[list[tf.Tensor], tf.Tensor], Sums]:
+        def on_replica(shard: Shard) -> tuple[tuple[tf.Tensor, tf.Tensor], Sums]:
             sums = in_turn(self._sums, shard) if self.hardware.accumulate > 1 else self._sums(shard)
             statistics = [tf.identity(variable.value) for variable in self._statistics]
             sums, statistics = over_replicas((sums, statistics))
@@ -185,27 +185,37 @@ class TrainStep:
                 variable.assign(total / len(self.hardware.names))
             return self._mean(sums.gradients, sums.totals[1]), sums
 
-        (gradients, norm), sums = strategy.run(on_replica, (shards,))
+        (factor, norm), sums = strategy.run(on_replica, (shards,))
+        gradients = sums.gradients
         norm, sums = strategy.experimental_local_results((norm, sums))[0]
-        outcome = self._apply(gradients, norm, sums.totals)
+        outcome = self._apply(gradients, factor, norm, sums.totals)
         self._carried.assign(sums.state)
         return outcome
 
-    def _clipped_mean(
+    def _factor_and_norm(
         self, sums: list[tf.Tensor], count: tf.Tensor
-    ) -> tuple[list[tf.Tensor], tf.Tensor]:
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """What turns the sums into their clipped mean; and that mean's norm, if it is needed."""
         factor = 1 / tf.maximum(count, 1.0)
+        if not (self._clip_norm or self.hardware.mixed_precision):
+            return factor, tf.zeros([])
         norm = tf.linalg.global_norm(sums) * factor
         if self._clip_norm:
             factor *= self._clip_norm / tf.maximum(norm, self._clip_norm)
-        return [gradient * factor for gradient in sums], norm
+        return factor, norm
 
-    def _update(self, gradients: list[tf.Tensor], norm: tf.Tensor, totals: tf.Tensor) -> tf.Tensor:
+    def _update(
+        self, sums: list[tf.Tensor], factor: tf.Tensor, norm: tf.Tensor, totals: tf.Tensor
+    ) -> tf.Tensor:
         weights, strategy = self.gradients.weights, self.hardware.strategy
         rate = tf.cast(tf.identity(self.optimizer.learning_rate), tf.float32)
 
+        def on_replica(ours: list[tf.Tensor], factor: tf.Tensor) -> None:
+            # Here the product joins the optimizer's kernel, and takes none of its own.
+            self.optimizer.apply([gradient * factor for gradient in ours], weights)
+
         def apply() -> None:
-            strategy.run(lambda ours: self.optimizer.apply(ours, weights), (gradients,))
+            strategy.run(on_replica, (sums, factor))
 
         if self.hardware.mixed_precision:
             self._scale.apply_if(tf.math.is_finite(norm), apply)
