@@ -34,11 +34,13 @@ def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
     results = json.loads((folder.path / FILE).read_bytes())
     print(f"\nStep {results['best_step']} of {results['step']}, on {results['data']}")
     splits = {split: _numbers(results[split]) for split in ("validation", "test")}
+    if "baseline" in results:
+        splits["trivial guess"] = _numbers(results["baseline"])
     if names := splits["validation"] | splits["test"]:
-        print(f"  {'':24}{'validation':>12}{'test':>12}")
+        print(f"  {'':24}{''.join(title.rjust(15) for title in splits)}")
     for name in names:
         cells = (f"{scores[name]:12.4f}" if name in scores else "" for scores in splits.values())
-        print(f"  {name:24}{''.join(cell.rjust(12) for cell in cells)}")
+        print(f"  {name:24}{''.join(cell.rjust(15) for cell in cells)}")
     if "note" in results:
         print(results["note"])
     print(f"\n{console.printable(sample)}\n" if sample else "", flush=True)

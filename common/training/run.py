@@ -268,8 +268,14 @@ class Run:
         test: Scores | None = None,
         sample: str = "",
         then: str = "",
+        *,
+        baseline: Scores | None = None,
+        more: Mapping[str, object] | None = None,
     ) -> None:
-        """Writes results.json, and shows the scores, a sample and the flags to try next."""
+        """Writes results.json, and shows the scores, a sample and the flags to try next.
+
+        `baseline` is what a trivial guess scores on the test split. `more` adds keys to the file.
+        """
         self._end_loop()
         loop, state = self._loop, self._loop.state
         total, count = state.train_totals
@@ -287,6 +293,8 @@ class Run:
             "timings": loop.timings,
             "validation": validation or {},
             "test": test or {},
+            **({"baseline": baseline} if baseline else {}),
+            **(more or {}),
             **({"note": self._note} if self._note else {}),
         }
         results.write(self.folder, outcome, self._hardware.names)
