@@ -6,8 +6,10 @@ from common.base import faces
 
 if TYPE_CHECKING:
     from common.nn import decoding, repeats
+    from common.nn.columns import Buckets, Crosses, Curves, Lookup, Ramps
     from common.nn.decoding import NEVER
     from common.nn.dropout import Dropout
+    from common.nn.members import MemberDense
     from common.nn.metrics.binary import binary_metrics, by_group, groups_in_words
     from common.nn.metrics.pictures import heat_map
     from common.nn.metrics.replies import reply_metrics
@@ -21,9 +23,15 @@ __all__ = [
     "GRU",
     "LSTM",
     "NEVER",
+    "Buckets",
+    "Crosses",
+    "Curves",
     "Dense",
     "Dropout",
+    "Lookup",
+    "MemberDense",
     "NGrams",
+    "Ramps",
     "Stack",
     "Trapezoid",
     "binary_metrics",
