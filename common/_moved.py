@@ -49,7 +49,7 @@ MOVED = {
     "common.features.buckets": "common.data.dialogues.buckets",
     "common.features.characters": "common.data.text.characters",
     "common.features.inference": "common.data.tables.inference",
-    "common.features.schema": "common.data.tables.schema",
+    "common.features.schema": "common.data.tables.schema common.data.tables.targets",
     "common.features.subwords": "common.data.dialogues.subwords",
     "common.flags": "common.base.flags",
     "common.gpus.acquire": "common.hardware.gpus.acquire",

@@ -170,7 +170,9 @@ def evaluate(
     return scores
 
 
-def predict(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> np.ndarray:
+def predict(
+    settings: Settings, hardware: devices.EstimatorHardware, run: Run
+) -> np.ndarray | dict[str, np.ndarray]:
     estimator = load(settings, hardware, run)
     return print_predictions(settings, lambda table: probabilities(estimator, table))
 

@@ -17,12 +17,16 @@ if TYPE_CHECKING:
     from common.data.pretrained.packing import UNSCORED, Rows, scoring_rows, training_rows
     from common.data.rows import shuffled_rows
     from common.data.splits import Splits, fingerprint
-    from common.data.tables.inference import ColumnSettings, infer_schema, names_in
+    from common.data.tables.folds import TableRows, in_folds, labelled, to_learn_from
+    from common.data.tables.inference import ColumnSettings, TaskSettings, infer_schema, names_in
     from common.data.tables.labelled import Example, load_labelled, read_labelled
     from common.data.tables.loading import TableSettings, load_tables, read_file
+    from common.data.tables.marks import numbers_as_trained
     from common.data.tables.predictions import print_predictions
     from common.data.tables.reading import Table, require_columns
-    from common.data.tables.schema import Features, Label, Numeric, Schema, numbers_as_trained
+    from common.data.tables.schema import Features, Numeric, Schema
+    from common.data.tables.serving import RawColumns
+    from common.data.tables.targets import Classes, Label, Quantity, Target
     from common.data.text.characters import UNKNOWN, Characters
     from common.data.text.loading import load_text
     from common.data.text.windows import scoring_windows
@@ -37,6 +41,7 @@ __all__ = [
     "Characters",
     "Chat",
     "ChatFormat",
+    "Classes",
     "ColumnSettings",
     "Example",
     "Features",
@@ -45,16 +50,23 @@ __all__ = [
     "Numeric",
     "Pair",
     "Pretrained",
+    "Quantity",
+    "RawColumns",
     "Rows",
     "Schema",
     "Splits",
     "Subwords",
     "Table",
+    "TableRows",
     "TableSettings",
+    "Target",
+    "TaskSettings",
     "bucketed",
     "each_once",
     "fingerprint",
+    "in_folds",
     "infer_schema",
+    "labelled",
     "load_chats",
     "load_labelled",
     "load_pairs",
@@ -74,6 +86,7 @@ __all__ = [
     "scoring_windows",
     "shared_length",
     "shuffled_rows",
+    "to_learn_from",
     "training_rows",
     "within_length",
 ]

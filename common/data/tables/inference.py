@@ -4,6 +4,7 @@ import collections
 import re
 import unicodedata
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +13,15 @@ import pyarrow.compute as pc
 from common.base.errors import UserError
 from common.base.flags import flag
 from common.data.catalogue import adult
-from common.data.tables import labels, numbers
+from common.data.tables import dates, labels, numbers, screening
+from common.data.tables.dates import Dates
 from common.data.tables.loading import TableSettings
+from common.data.tables.marks import numbers_as_trained
 from common.data.tables.reading import CHUNK_ROWS, Table, column_name, require_columns
-from common.data.tables.schema import Numeric, Schema, by_frequency, numbers_as_trained
+from common.data.tables.schema import Numeric, Schema, by_frequency
 
 MAX_KNOTS, QUANTILES = 256, 64
+ROWS_A_KNOT = 120
 MAX_CATEGORIES = 10_000  # In one column. Rarer ones are treated as unseen.
 MAX_ALL_KNOTS = 40_000  # Each is an input of the network, so a very wide table gets fewer a column.
 
@@ -32,7 +36,7 @@ _ID_NAME = re.compile(rf"(^|_)({_THINGS})?id$|^id_|^(index|key|no)$")
 class ColumnSettings(TableSettings):
     """The table's columns."""
 
-    label: str = flag(adult.LABEL, "The column to predict. It must have two values.", fixed=True)
+    label: str = flag(adult.LABEL, "The column to predict.", fixed=True)
     positive_label: str = flag("", "Its value whose probability is given.", fixed=True)
     exclude_columns: str = flag(
         "auto",
@@ -43,46 +47,92 @@ class ColumnSettings(TableSettings):
     categorical_columns: str = flag("", "Overrules what is inferred.", fixed=True)
 
 
+@dataclass(frozen=True)
+class TaskSettings(ColumnSettings):
+    """The task."""
+
+    task: str = flag(
+        "auto",
+        "What the label is. auto infers it.",
+        choices=("auto", "binary", "multiclass", "regression"),
+        fixed=True,
+        formerly="auto",
+    )
+    explain: int = flag(
+        0, "With --mode=predict, name this many columns that drove each row.",
+        low=0, high=20, saved=False,
+    )  # fmt: skip
+
+
 def names_in(listed: str) -> list[str]:
     return [column_name(name) for name in listed.split(",") if name.strip()]
 
 
 def infer_schema(table: Table, settings: ColumnSettings) -> Schema:
-    label = labels.infer_label(table, column_name(settings.label), settings.positive_label)
+    """A recipe whose flags lack --task is one for two classes, and gets no parts of dates."""
+    task = settings.task if isinstance(settings, TaskSettings) else None
+    name, positive = column_name(settings.label), settings.positive_label
+    label = labels.infer_label(table, name, positive, task or "binary")
     numeric, categorical = map(names_in, (settings.numeric_columns, settings.categorical_columns))
     excluded = _excluded(table, settings.exclude_columns)
     named = [*numeric, *categorical, *(name for name in excluded if name not in adult.NOT_INPUTS)]
     require_columns(table, named, "Correct the flag that names it.")
+    excluded |= dict.fromkeys(names_in(settings.split_by_group), "it is --split_by_group")
 
-    schema, overruled = Schema(label, {}, {}, {}), {*numeric, *categorical}
-    found: dict[str, tuple[np.ndarray, str]] = {}  # A numeric column's values and decimal mark.
+    schema, overruled = Schema(label, {}, {}, {}, rows=len(table)), {*numeric, *categorical}
+    found: dict[str, np.ndarray] = {}  # Each numeric input's values.
+    marks: dict[str, str] = {}
     for name in sorted(set(table.names) - {label.name}):  # So that their order does not matter.
         cells = table.cells[name].filter(~numbers.is_missing(table.cells[name]))
         if name in excluded and name not in overruled:
             schema.ignored[name] = excluded[name]
         elif not len(cells) or pc.count_distinct(pc.utf8_lower(table.cells[name])).as_py() < 2:
             schema.ignored[name] = "the same in every row"
+        elif task and name not in overruled and (dated := _dates(table, name, cells)):
+            schema.dates[name], parts = dated
+            found |= parts
         elif name in numeric or (name not in categorical and _looks_numeric(cells)):
-            values, mark = _values(table, name)
+            values, marks[name] = _values(table, name)
             if name not in overruled and _counts_rows(name, values):
                 schema.ignored[name] = "looks like an ID"
             else:
-                found[name] = values[~np.isnan(values)].astype(np.float32), mark
+                found[name] = values.astype(np.float32)
         elif name not in overruled and _mostly_distinct(cells):
             schema.ignored[name] = "looks like an ID or free text"
         else:
             schema.categorical[name] = _categories(cells)
-    knots = {name: _knots(values, MAX_KNOTS, QUANTILES) for name, (values, _) in found.items()}
-    if sum(map(len, knots.values())) > MAX_ALL_KNOTS:
-        most = min(MAX_ALL_KNOTS // len(knots), QUANTILES + 1)
-        knots = {name: _knots(values, most, most - 1) for name, (values, _) in found.items()}
-    schema.numeric.update({name: _numeric(*found[name], knots[name]) for name in found})
+    most = min(MAX_KNOTS, MAX_ALL_KNOTS // max(len(found), 1))
+    if task:
+        most = min(most, max(len(table) // ROWS_A_KNOT, 24))
+    for name, values in found.items():
+        present = values[~np.isnan(values)]
+        knots = _knots(present, most, min(QUANTILES, most - 1))
+        schema.numeric[name] = _numeric(present, marks.get(name, ""), knots)
     if not schema.numeric and not schema.categorical:
         raise UserError(
             f"No column is left to learn from:\n{schema.describe()}\n"
             "Name some with --numeric_columns or --categorical_columns."
         )
+    if task:
+        schema.typical.update(screening.screen(table, schema, found))
     return schema
+
+
+def _dates(
+    table: Table, name: str, cells: pa.ChunkedArray
+) -> tuple[Dates, dict[str, np.ndarray]] | None:
+    """If `cells` are dates: the parts that vary and that the table lacks, and their values."""
+    if not dates.are_dates(cells):
+        return None
+    order = dates.order_of(table, name)
+    values = Dates(order, {}).read(table, name, warn=lambda _: None)
+    parts = dict(zip(dates.PARTS, values.astype(np.float32).T, strict=True))
+    if np.nanmax(parts["trend"]) <= 1 and np.nanmin(parts["trend"]) >= 0:  # Times with no date.
+        parts = {"hour": parts["hour"]}
+    varying = (part for part, each in parts.items() if np.nanmin(each) < np.nanmax(each))
+    features = {part: f"{name}_{part}" for part in varying if f"{name}_{part}" not in table.names}
+    found = {feature: parts[part] for part, feature in features.items()}
+    return (Dates(order, features), found) if features else None
 
 
 def _excluded(table: Table, listed: str) -> dict[str, str]:
@@ -100,7 +150,7 @@ def _mostly_distinct(cells: pa.ChunkedArray) -> bool:
 def _looks_numeric(cells: pa.ChunkedArray) -> bool:
     """Nine cells in ten are numbers, or there are too many for categories, and a few words."""
     sample = cells.slice(0, CHUNK_ROWS)
-    if pc.any(pc.match_substring_regex(sample, r"^0\d{3,}$")).as_py():  # Such as postcodes.
+    if numbers.are_codes(sample):
         return False
     if any(np.isfinite(numbers.parse(sample, mark)).mean() >= 0.9 for mark in ".,"):
         return True
@@ -141,7 +191,18 @@ def _numeric(values: np.ndarray, mark: str, knots: np.ndarray) -> Numeric:
     beyond = len(values) - np.bincount(gaps, minlength=len(knots)).cumsum()
     means = (beyond + np.bincount(gaps, parts, len(knots)))[:-1] / len(values)
     deciles = np.unique(np.quantile(values, np.arange(1, 10) / 10, method="nearest"))
-    return Numeric(knots.tolist(), means.tolist(), deciles.tolist(), mark)
+    rises = _rises(values, knots)
+    return Numeric(knots.tolist(), means.tolist(), deciles.tolist(), mark, rises.tolist())
+
+
+def _rises(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """Half the number itself, with outliers drawn in, and half its rank on a normal scale."""
+    ordered = np.sort(values).astype(float)
+    ranks = np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, side="right")
+    shares = np.clip(ranks / (2 * len(ordered)), 0.002, 0.998)
+    standard = (knots - np.median(ordered)) / (ordered.std() or 1)
+    heights = standard / np.hypot(1, standard / 4) + list(map(NormalDist().inv_cdf, shares))
+    return np.diff(heights) / (np.interp(ordered, knots, heights).std() or 1)
 
 
 def _categories(cells: pa.ChunkedArray) -> list[str]:

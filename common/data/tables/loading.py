@@ -1,4 +1,4 @@
-"""Tables, split at random by a fixed seed, and the flags that say how to read them."""
+"""Tables in three splits, and the flags that say how to read and split them."""
 
 import dataclasses
 import os
@@ -15,7 +15,7 @@ from common.base.settings.run import RunSettings
 from common.data.catalogue import adult, standard
 from common.data.files.archives import File, files_in
 from common.data.splits import Splits, fingerprint
-from common.data.tables import reading
+from common.data.tables import reading, splitting, workbooks
 from common.data.tables.reading import Table
 from common.data.tables.synthetic import synthetic_census
 
@@ -41,6 +41,24 @@ class TableSettings(RunSettings):
         formerly="plain",
         inherited=False,
     )
+    sheet: str = flag("", "The name or number of a workbook's sheet.", inherited=False)
+    date_order: str = flag(
+        "auto",
+        "For dates such as 03/04/05: day, month and year in which order.",
+        choices=("auto", "dmy", "mdy", "ymd"),
+        inherited=False,
+    )
+    split_by_time: str = flag(
+        "", "Validate and test on the latest rows by this column.", fixed=True, formerly=""
+    )
+    split_by_group: str = flag(
+        "", "Keep rows with the same value in this column in one split.", fixed=True, formerly=""
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.split_by_time and self.split_by_group:
+            raise UserError("Pass --split_by_time or --split_by_group, not both.")
 
     @property
     def plain(self) -> bool:
@@ -68,7 +86,7 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
         table, test = _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
     else:
         name = data = os.path.abspath(os.path.expanduser(data))
-        if pair := adult.find(files_in(data, settings.encoding)):
+        if pair := adult.find(_files_in(data, settings.encoding)):
             table, test = (reading.read_table(file, settings.mark) for file in pair)
         else:
             table = read_file(data, settings)
@@ -77,25 +95,36 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
 
     contents = fingerprint(_contents(table))
     test = read_file(settings.eval_data, settings) if settings.eval_data else test
-    order, tenth = np.random.default_rng(0).permutation(len(table)), len(table) // 10
-    validation, rest = order[:tenth], order[tenth:]
-    if test is None:
-        test, rest = table.take(np.sort(rest[:tenth])), rest[tenth:]
-    train = table.take(np.sort(rest))
-    return Splits(train, table.take(np.sort(validation)), test, name, data, contents)
+    train, validation, *rest = splitting.split(
+        table, test is None, settings.split_by_time, settings.split_by_group
+    )
+    return Splits(train, validation, rest[0] if test is None else test, name, data, contents)
+
+
+def _files_in(source: str | Path, encoding: str) -> list[File]:
+    """A workbook is an archive too, but is to be read whole."""
+    path = Path(source).expanduser()
+    if workbooks.is_workbook(path):
+        return [File(str(path), lambda: path.open("rb"))]
+    return files_in(source, encoding)
 
 
 def one_file(source: str | Path, encoding: str = "") -> File:
-    files = files_in(source, encoding)
-    if len(files) > 1:
-        files = [f for f in files if f.name.endswith((".csv", ".tsv", ".parquet"))] or files
+    files = _files_in(source, encoding)
+    for suffixes in ((".csv", ".tsv", ".parquet"), (".xlsx",)):
+        files = [file for file in files if file.name.endswith(suffixes)] or files
     if len(files) > 1:
         raise UserError(f"{source} holds {len(files)} files. Name the one with the table.")
     return files[0]
 
 
 def read_file(source: str | Path, settings: TableSettings) -> Table:
-    return reading.read_table(one_file(source, settings.encoding), settings.mark, settings.plain)
+    return reading.joined(list(read_file_in_chunks(source, settings)))
+
+
+def read_file_in_chunks(source: str | Path, settings: TableSettings) -> Iterator[Table]:
+    file, order = one_file(source, settings.encoding), settings.date_order.removeprefix("auto")
+    return reading.read_chunks(file, settings.mark, settings.plain, settings.sheet, order)
 
 
 def _contents(table: Table) -> Iterator[str]:

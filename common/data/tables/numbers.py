@@ -29,6 +29,11 @@ def is_missing(cells: pa.ChunkedArray) -> np.ndarray:
     return np.asarray(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
 
 
+def are_codes(cells: pa.ChunkedArray) -> bool:
+    """Whether some have leading zeros, as postcodes do."""
+    return bool(pc.any(pc.match_substring_regex(cells, r"^0\d{3,}$")).as_py())
+
+
 def _plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Without units, and with ASCII's signs and spaces."""
     if pc.all(pc.match_substring_regex(cells, r"^[0-9.,-]*$")).as_py():

@@ -1,16 +1,19 @@
-"""--mode=predict: a table in, and the same rows out as CSV, each with its probability."""
+"""--mode=predict: a table in, and the same rows out as CSV, each with its prediction."""
 
+import collections
 import csv
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from common.base import command, console
 from common.base.errors import UserError
-from common.data.tables.loading import TableSettings, one_file
-from common.data.tables.reading import Table, read_chunks
+from common.data.tables.loading import TableSettings, read_file_in_chunks
+from common.data.tables.reading import Table
+
+Columns = dict[str, np.ndarray]
 
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]*([eE][+-]?\d+)?$)")
 
@@ -21,30 +24,39 @@ def as_text(cell: str) -> str:
 
 
 def print_predictions(
-    settings: TableSettings, predict: Callable[[Table], np.ndarray]
-) -> np.ndarray:
-    """Reads and prints a chunk at a time, and returns the probabilities alone.
+    settings: TableSettings, predict: Callable[[Table], np.ndarray | Columns]
+) -> np.ndarray | Columns:
+    """Prints each row with what `predict` gives: its probability, or columns by name.
 
-    So the file may be larger than memory. Under `recipe.run` nothing is printed, since a notebook
-    would drown in the rows.
+    It goes a chunk at a time, so the file may be larger than memory. Under `recipe.run` it prints
+    nothing, and returns the new columns, or the array if there is only one.
     """
     if not settings.data or settings.data == "builtin" or settings.data.startswith("tfds:"):
         raise UserError("--mode=predict needs the rows to predict for. Pass --data=FILE.")
-    file = one_file(settings.data, settings.encoding)
-    chunks = []
-    for table in read_chunks(file, settings.mark, settings.plain):
-        chunks.append(predict(table))
-        if not command.is_call():
-            _print(table, chunks[-1], with_header=len(chunks) == 1)
-    return np.concatenate(chunks)
+    kept: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+    for number, table in enumerate(read_file_in_chunks(settings.data, settings)):
+        added = predict(table)
+        added = added if isinstance(added, dict) else {"probability": added}
+        if command.is_call():
+            for name, values in added.items():
+                kept[name].append(values)
+        else:
+            _print(table, added, with_header=number == 0)
+    columns = {name: np.concatenate(chunks) for name, chunks in kept.items()}
+    return next(iter(columns.values())) if len(columns) == 1 else columns
 
 
-def _print(table: Table, probabilities: np.ndarray, with_header: bool) -> None:
+def _print(table: Table, added: Columns, with_header: bool) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     if with_header:
-        names = [f"input_{name}" if name == "probability" else name for name in table.names]
-        writer.writerow([*names, "probability"])
-    columns = (map(as_text, column.to_pylist()) for column in table.cells.columns)
-    rounded = (f"{probability:.6g}" for probability in probabilities)
-    writer.writerows(zip(*columns, rounded, strict=True))
+        names = [f"input_{name}" if name in added else name for name in table.names]
+        writer.writerow(map(as_text, [*names, *added]))
+    given = (map(as_text, column.to_pylist()) for column in table.cells.columns)
+    writer.writerows(zip(*given, *map(_cells, added.values()), strict=True))
     sys.stdout.flush()
+
+
+def _cells(values: np.ndarray) -> Iterator[str]:
+    if values.dtype == object:
+        return map(as_text, values)
+    return (f"{value:.6g}" if abs(value) < 1e4 else f"{value:.2f}" for value in values)

@@ -1,4 +1,4 @@
-"""Tables from CSV, TSV and Parquet, as cells of text that remember where they came from."""
+"""Tables from CSV, TSV, Excel and Parquet, as cells of text that remember where they came from."""
 
 import collections
 import dataclasses
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from common.base.errors import UserError
 from common.data.files import delimited
 from common.data.files.archives import File
-from common.data.tables import framing, numbers
+from common.data.tables import framing, numbers, workbooks
 
 MAX_COLUMNS = 2000
 CHUNK_ROWS = 16_384
@@ -33,6 +33,7 @@ class Table:
     path: str
     delimiter: str = ","
     decimal_mark: str = ""  # If it is known.
+    date_order: str = ""  # If the user has named it.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -111,20 +112,33 @@ def from_columns(
     return Table(cells, first + np.arange(len(cells)), path, decimal_mark=".")
 
 
-def read_chunks(file: File, decimal_mark: str = "", plain: bool = False) -> Iterator[Table]:
+def read_chunks(
+    file: File, decimal_mark: str = "", plain: bool = False, sheet: str = "", date_order: str = ""
+) -> Iterator[Table]:
     """Streams a table of any length. If `plain`, every row below the first full one is data."""
-    chunks = _parquet(file) if file.head(4) == b"PAR1" else _delimited(file, decimal_mark, plain)
+    if (magic := file.head(4)) == b"PAR1":
+        chunks = _parquet(file)
+    elif magic == b"PK\x03\x04":
+        chunks = _sheet(file, decimal_mark, plain, sheet)
+    else:
+        layout = delimited.find_layout(file)
+        rows = framing.header_and_rows(delimited.rows(file, layout), layout.width, file.path, plain)
+        chunks = _chunks(*rows, file.path, layout.delimiter, decimal_mark)
     if (first := next(chunks, None)) is None:
         raise UserError(f"{file.path} has no rows. Check that it is the right file.")
-    return itertools.chain([first], chunks)
+    chunks = itertools.chain([first], chunks)
+    return (dataclasses.replace(chunk, date_order=date_order) for chunk in chunks)
 
 
 def read_table(file: File, decimal_mark: str = "", plain: bool = False) -> Table:
-    chunks = list(read_chunks(file, decimal_mark, plain))
-    cells = pa.concat_tables(chunk.cells for chunk in chunks)
-    return dataclasses.replace(
-        chunks[0], cells=cells, lines=np.concatenate([chunk.lines for chunk in chunks])
-    )
+    return joined(list(read_chunks(file, decimal_mark, plain)))
+
+
+def joined(parts: Sequence[Table]) -> Table:
+    """The rows of several parts of one table."""
+    cells = pa.concat_tables(part.cells for part in parts)
+    lines = np.concatenate([part.lines for part in parts])
+    return dataclasses.replace(parts[0], cells=cells, lines=lines)
 
 
 def _parquet(file: File) -> Iterator[Table]:
@@ -140,24 +154,42 @@ def _parquet(file: File) -> Iterator[Table]:
             raise UserError(f"{file.path} is damaged ({error}). Get another copy.") from None
 
 
-def _delimited(file: File, decimal_mark: str, plain: bool) -> Iterator[Table]:
-    layout = delimited.find_layout(file)
-    rows = delimited.rows(file, layout)
-    header, rows = framing.header_and_rows(rows, layout.width, file.path, plain)
+def _sheet(file: File, decimal_mark: str, plain: bool, sheet: str) -> Iterator[Table]:
+    rows = workbooks.rows(file, sheet)
+    if not (top := list(itertools.islice(rows, framing.SAMPLE_ROWS))):
+        return iter(())
+    # The table need not start in the first column, and a title above it may.
+    full = [cells for _, cells in top if sum(map(bool, cells)) > 1] or [top[0][1]]
+    margin = min(next(i for i, cell in enumerate(cells) if cell) for cells in full)
+    width = max(map(len, full)) - margin
+    padded = (
+        (number, cells[margin:] + [""] * (margin + width - max(len(cells), margin)))
+        for number, cells in itertools.chain(top, rows)
+        if len(cells) > margin
+    )
+    framed = framing.header_and_rows(padded, width, file.path, plain)
+    return _chunks(*framed, file.path, "", decimal_mark)
+
+
+def _chunks(
+    header: list[str], rows: Iterator[delimited.Row], path: str, delimiter: str, decimal_mark: str
+) -> Iterator[Table]:
+    """A sheet has no `delimiter`."""
     if not header:
         return
-    names = _names(header, file.path)
+    names = _names(header, path)
     while chunk := list(itertools.islice(rows, min(CHUNK_ROWS, CHUNK_CELLS // len(names)))):
         for number, cells in chunk:
             if len(cells) < len(names) or any(cells[len(names) :]):
+                fix = f"Mend or remove that line. Quote any cell that has {delimiter!r} in it."
                 raise UserError(
-                    f"{file.path}, line {number}: {len(cells)} cells, but {len(names)} columns.\n"
-                    f"Mend or remove that line. Quote any cell that has {layout.delimiter!r} in it."
+                    f"{path}, line {number}: {len(cells)} cells, but {len(names)} columns.\n"
+                    + (fix if delimiter else "Name every column, or clear the cells beside them.")
                 )
         columns = itertools.islice(zip(*(cells for _, cells in chunk), strict=False), len(names))
         cells = pa.table([pa.array(column, pa.string()) for column in columns], names)
         lines = np.array([number for number, _ in chunk])
-        yield Table(cells, lines, file.path, layout.delimiter, decimal_mark)
+        yield Table(cells, lines, path, delimiter or ",", decimal_mark)
 
 
 def _names(header: Sequence[str], path: str) -> list[str]:

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.base import console
-from common.base.errors import UserError
-from common.data.tables import numbers
+from common.data.tables import dates, numbers
+from common.data.tables.dates import Dates
+from common.data.tables.marks import numbers_as_trained
 from common.data.tables.reading import Table, require_columns
+from common.data.tables.targets import TARGETS, Target
 
 MAX_DESCRIBED = 60  # Columns.
 MAX_WARNINGS = 5  # About the cells of one table.
-_USUAL_MARKS = {",": ".", ";": ","}  # By delimiter.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,54 +26,14 @@ class Numeric:
     means: list[float]  # For each gap between knots, how far across it a value gets on average.
     deciles: list[float]
     decimal_mark: str | None = None  # That training saw, if any. None in a run that saved none.
+    # For each gap, how much a smooth form of the number, with a variance of 1, rises across it.
+    rises: list[float] = dataclasses.field(default_factory=list)
 
     def read(self, table: Table, name: str, warn: Callable[[str], None]) -> np.ndarray:
         if self.decimal_mark is None:
             return table.numbers(name)
         span = self.knots[0], self.knots[-1]
         return numbers_as_trained(table, name, self.decimal_mark, span, warn)
-
-
-def numbers_as_trained(
-    table: Table,
-    name: str,
-    saved_mark: str,
-    span: tuple[float, float] = (-np.inf, np.inf),
-    warn: Callable[[str], None] = console.warn,
-) -> np.ndarray:
-    """A column's values, each of which is the same whatever rows stand beside it.
-
-    12,5 and 12.5 can be read only one way, and 1,234 is read with the saved mark. But a file whose
-    delimiter does not go with that mark may come from another country. There the other reading
-    is taken if it alone lies in `span`, the values that training saw.
-    """
-    cells, usual = table.cells[name], _USUAL_MARKS.get(table.delimiter)
-    mark = table.decimal_mark or saved_mark or usual or "."
-    values = numbers.read(cells, mark)
-    foreign = not table.decimal_mark and saved_mark != usual
-    if foreign or len(numbers.strays(cells, values)):
-        other = numbers.read(cells, numbers.OTHER_MARK[mark])
-        fits, other_fits = (_near(reading, *span) & foreign for reading in (values, other))
-        switched = np.isfinite(other) & (np.isnan(values) | (other_fits & ~fits))
-        doubtful = np.flatnonzero((np.abs(values - other) > 0) & (fits == other_fits))
-        if switched.any() and len(doubtful) and not table.decimal_mark:
-            warn(
-                f"{table.cell_in_words(name, doubtful[0])}, read as {values[doubtful[0]]:g}, but "
-                "other rows have another decimal mark. --decimal_mark says which this file has."
-            )
-        values = np.where(switched, other, values)
-    if len(wrong := numbers.strays(cells, values)):
-        if len(wrong) > max(10, 9 * np.isfinite(values).sum()):
-            raise table.not_a_number(name, wrong[0])
-        others = f", as do {len(wrong) - 1:,} more" if len(wrong) > 1 else ""
-        warn(f"{table.cell_in_words(name, wrong[0])}, not a number. It counts as missing{others}.")
-    return values
-
-
-def _near(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Two readings differ by a factor of 1,000, so a factor of 10 leaves no doubt."""
-    least = max(low, -high, 0)
-    return (least / 10 <= np.abs(values)) & (np.abs(values) <= 10 * max(-low, high))
 
 
 class Features(NamedTuple):
@@ -84,50 +45,55 @@ class Features(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Label:
-    name: str
-    negative: str
-    positive: str
-
-    def encode(self, table: Table) -> np.ndarray:
-        """0 or 1 for each row, and NaN where the label is missing."""
-        require_columns(table, [self.name])
-        cells = spelled_alike(table.cells[self.name])
-        codes = np.asarray(pc.index_in(cells, pa.array([self.negative, self.positive])), np.float32)
-        if len(wrong := np.flatnonzero(np.isnan(codes) & ~numbers.is_missing(cells))):
-            raise UserError(
-                f"{table.where(wrong[0])}: {self.name} is {cells[wrong[0]].as_py()!r}. "
-                f"Make it {self.negative!r} or {self.positive!r}."
-            )
-        return codes
-
-
-@dataclasses.dataclass(frozen=True)
 class Schema:
-    label: Label
-    numeric: dict[str, Numeric]
+    label: Target
+    numeric: dict[str, Numeric]  # The parts of dates are among them.
     categorical: dict[str, list[str]]  # In lower case. The first has id 1.
     ignored: dict[str, str]  # Why.
+    dates: dict[str, Dates] = dataclasses.field(default_factory=dict)
+    # A few values, as they are encoded, of each input that an explanation weighs.
+    typical: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    rows: int = 0  # That it was learned from. 0 in a run that saved none.
 
     def dump(self) -> bytes:
-        return json.dumps(dataclasses.asdict(self)).encode()
+        return json.dumps({"task": self.label.task, **dataclasses.asdict(self)}).encode()
 
     @staticmethod
     def load(stored: bytes) -> "Schema":
         fields = json.loads(stored)
-        numeric = {name: Numeric(**column) for name, column in fields["numeric"].items()}
-        return Schema(Label(**fields["label"]), numeric, fields["categorical"], fields["ignored"])
+        return Schema(
+            TARGETS[fields.get("task", "binary")](**fields["label"]),
+            {name: Numeric(**column) for name, column in fields["numeric"].items()},
+            fields["categorical"],
+            fields["ignored"],
+            {name: Dates(**column) for name, column in fields.get("dates", {}).items()},
+            fields.get("typical", {}),
+            fields.get("rows", 0),
+        )
+
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        """Each column that the model reads, and the inputs that it gives."""
+        dated = {name: list(column.features.values()) for name, column in self.dates.items()}
+        parts = {part for each in dated.values() for part in each}
+        plain = (name for name in (*self.numeric, *self.categorical) if name not in parts)
+        return {name: [name] for name in plain} | dated
 
     def encode(self, table: Table) -> Features:
         """Finds the columns by name, so their order and any extra ones make no difference."""
-        require_columns(table, [*self.numeric, *self.categorical])
+        require_columns(table, list(self.columns))
         values = np.empty((len(table), len(self.numeric)), np.float32)
         ids = np.empty((len(table), len(self.categorical)), np.int32)
         warnings: list[str] = []
+        parts: dict[str, np.ndarray] = {}
+        for name, dated in self.dates.items():
+            read = dict(zip(dates.PARTS, dated.read(table, name, warnings.append).T, strict=True))
+            parts |= {feature: read[part] for part, feature in dated.features.items()}
         for i, (name, column) in enumerate(self.numeric.items()):
-            values[:, i] = column.read(table, name, warnings.append)
+            is_part = name in parts
+            values[:, i] = parts[name] if is_part else column.read(table, name, warnings.append)
         for i, (name, known) in enumerate(self.categorical.items()):
-            ids[:, i] = _ids(table.cells[name], known)
+            ids[:, i] = category_ids(table.cells[name], known)
         for warning in warnings[:MAX_WARNINGS]:
             console.warn(warning)
         if len(warnings) > MAX_WARNINGS:
@@ -137,24 +103,26 @@ class Schema:
     def unknown_in_words(self, table: Table) -> str:
         """The columns and categories of `table` that this schema lacks, a column a line."""
         require_columns(table, list(self.categorical))
-        names = {self.label.name, *self.numeric, *self.categorical, *self.ignored}
+        names = {self.label.name, *self.columns, *self.ignored}
         lines = [f"  {name}: the whole column" for name in table.names if name not in names]
         for name, known in self.categorical.items():
             cells = table.cells[name]
-            cells = cells.filter((_ids(cells, known) == 0) & ~numbers.is_missing(cells))
+            cells = cells.filter((category_ids(cells, known) == 0) & ~numbers.is_missing(cells))
             if new := [value for value, _ in by_frequency(pc.utf8_lower(cells))]:
                 more = f" and {len(new) - 10:,} more" if len(new) > 10 else ""
                 lines.append(f"  {name}: {', '.join(map(repr, new[:10]))}{more}")
         return _shortened(lines)
 
     def describe(self) -> str:
-        positive, negative = repr(self.label.positive), repr(self.label.negative)
-        label = f"the label: {positive} against {negative}, so the positive label is {positive}"
-        inputs = {
-            name: f"numeric, {column.knots[0]:g} to {column.knots[-1]:g}"
-            for name, column in self.numeric.items()
-        }
-        inputs |= {name: f"categorical, {len(v):,} values" for name, v in self.categorical.items()}
+        label, inputs = self.label.describe(), {}
+        for name, features in self.columns.items():
+            if name in self.dates:
+                inputs[name] = f"dates, as {', '.join(features)}"
+            elif name in self.numeric:
+                knots = self.numeric[name].knots
+                inputs[name] = f"numeric, {knots[0]:g} to {knots[-1]:g}"
+            else:
+                inputs[name] = f"categorical, {len(self.categorical[name]):,} values"
         ignored = {name: f"ignored: {why}" for name, why in self.ignored.items()}
         groups = [group for group in ({self.label.name: label}, inputs, ignored) if group]
         width = max(len(name) for group in groups for name in group)
@@ -173,7 +141,7 @@ def by_frequency(cells: pa.ChunkedArray) -> list[tuple[str, int]]:
     return sorted(counts, key=lambda pair: (-pair[1], pair[0]))
 
 
-def _ids(cells: pa.ChunkedArray, known: list[str]) -> np.ndarray:
+def category_ids(cells: pa.ChunkedArray, known: list[str]) -> np.ndarray:
     """From 1, and 0 for any other value. An accent or a space may be typed in another way."""
     cells, vocabulary = pc.utf8_lower(cells), pa.array(known, pa.string())
     found = pc.index_in(cells, vocabulary)
@@ -181,8 +149,3 @@ def _ids(cells: pa.ChunkedArray, known: list[str]) -> np.ndarray:
         plain = (pc.utf8_normalize(words, "NFKD") for words in (cells, vocabulary))
         found = pc.coalesce(found, pc.index_in(*plain))
     return np.asarray(found.fill_null(-1)) + 1
-
-
-def spelled_alike(labels: pa.ChunkedArray) -> pa.ChunkedArray:
-    """`>50K.` is `>50k`, and `1.0` is `1`."""
-    return pc.replace_substring_regex(pc.utf8_lower(labels), r"(.)(\.|[.,]0{1,2})$", r"\1")

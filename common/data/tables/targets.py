@@ -1,0 +1,120 @@
+"""The three kinds of label: one of two values, one of several, and an amount.
+
+A model's answer for a row is the probability of the positive label; the probability of each
+class; or the amount. `guess` is the answer of a model that sees no input.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from common.base import console
+from common.base.errors import UserError
+from common.data.tables import numbers
+from common.data.tables.marks import numbers_as_trained
+from common.data.tables.reading import Table, require_columns
+
+Warn = Callable[[str], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    task: ClassVar[str] = "binary"
+    name: str
+    negative: str
+    positive: str
+    guess: float | None = None  # The share of positive rows. None in a run that saved none.
+
+    def encode(self, table: Table, warn: Warn = console.warn) -> np.ndarray:
+        """0 or 1 for each row, and NaN where the label is missing."""
+        require_columns(table, [self.name])
+        cells = spelled_alike(table.cells[self.name])
+        codes = np.asarray(pc.index_in(cells, pa.array([self.negative, self.positive])), np.float32)
+        if len(wrong := np.flatnonzero(np.isnan(codes) & ~numbers.is_missing(cells))):
+            raise UserError(
+                f"{table.where(wrong[0])}: {self.name} is {cells[wrong[0]].as_py()!r}. "
+                f"Make it {self.negative!r} or {self.positive!r}."
+            )
+        return codes
+
+    def describe(self) -> str:
+        positive, negative = repr(self.positive), repr(self.negative)
+        return f"the label: {positive} against {negative}, so the positive label is {positive}"
+
+    def columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
+        """What --mode=predict adds to the rows."""
+        return {"probability": answers}
+
+
+@dataclasses.dataclass(frozen=True)
+class Classes:
+    task: ClassVar[str] = "multiclass"
+    name: str
+    values: list[str]  # Each in its commonest spelling.
+    guess: list[float]  # Their shares of the rows.
+
+    def encode(self, table: Table, warn: Warn = console.warn) -> np.ndarray:
+        """Each row's class from 0; -1 for one that training never saw; and NaN for none."""
+        require_columns(table, [self.name])
+        cells, known = map(spelled_alike, (table.cells[self.name], pa.chunked_array([self.values])))
+        codes = np.array(pc.index_in(cells, known), np.float32)
+        if len(new := numbers.strays(cells, codes)):
+            codes[new] = -1
+            warn(
+                f"{table.cell_in_words(self.name, new[0])}, a class that the model lacks. "
+                f"It gets {console.count(len(new), 'such row')} wrong."
+            )
+        return codes
+
+    def describe(self) -> str:
+        listed = ", ".join(map(repr, self.values[:10])) + (", ..." if self.values[10:] else "")
+        return f"the label: one of {len(self.values):,} classes, {listed}"
+
+    def columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
+        best = np.array(self.values, object)[answers.argmax(axis=1)]
+        each = {f"probability_{value}": answers[:, i] for i, value in enumerate(self.values)}
+        return {"prediction": best, "probability": answers.max(axis=1), **each}
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantity:
+    task: ClassVar[str] = "regression"
+    name: str
+    guess: float  # The mean.
+    spread: float  # The standard deviation.
+    low: float
+    high: float
+    skewed: bool  # Never negative, and with a long tail.
+    decimal_mark: str
+
+    @property
+    def log_spread(self) -> float:
+        """About the spread of a skewed label's logarithm."""
+        return min(self.spread / self.guess, 1.0)
+
+    def encode(self, table: Table, warn: Warn = console.warn) -> np.ndarray:
+        require_columns(table, [self.name])
+        values = numbers_as_trained(
+            table, self.name, self.decimal_mark, (self.low, self.high), warn
+        )
+        return values.astype(np.float32)
+
+    def describe(self) -> str:
+        shape = ", skewed" if self.skewed else ""
+        return f"the label: an amount from {self.low:g} to {self.high:g}{shape}"
+
+    def columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
+        return {"prediction": answers}
+
+
+Target = Label | Classes | Quantity
+TARGETS: dict[str, type[Target]] = {kind.task: kind for kind in (Label, Classes, Quantity)}
+
+
+def spelled_alike(labels: pa.ChunkedArray) -> pa.ChunkedArray:
+    """`>50K.` is `>50k`, and `1.0` is `1`."""
+    return pc.replace_substring_regex(pc.utf8_lower(labels), r"(.)(\.|[.,]0{1,2})$", r"\1")
