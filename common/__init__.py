@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from common.base.settings.run import RunSettings
     from common.data.splits import Splits
     from common.hardware.gradients import Loss
-    from common.training import estimator_loop, export, serving
+    from common.training import estimator_loop, explanations, export, scorecard, serving
     from common.training.chat import converse
     from common.training.recipe import Recipe
     from common.training.results import to_json
@@ -32,9 +32,11 @@ __all__ = [
     "converse",
     "devices",
     "estimator_loop",
+    "explanations",
     "export",
     "flag",
     "keras",
+    "scorecard",
     "serving",
     "tf",
     "to_json",

@@ -65,7 +65,7 @@ def of_template() -> dict[str, object]:
 
 @functools.cache
 def of_census() -> dict[str, object]:
-    from common.data import Numeric
+    from common.data import Label, Numeric, Table
     from recipes import census
 
     def bucket(values: tf.Tensor, boundaries: list[float]) -> tf.Tensor:
@@ -85,9 +85,25 @@ def of_census() -> dict[str, object]:
         return hashed
 
     def predictor(model: census.WideDeep, hardware: devices.Hardware) -> Callable[..., np.ndarray]:
-        return functools.partial(census.probabilities, model, hardware)
+        return functools.partial(census.answers, model, hardware)
 
-    return {each.__name__: each for each in (bucket, ramps, crossed, predictor)}
+    def assess(
+        table: Table, labels: np.ndarray, scores: np.ndarray, settings: census.Settings
+    ) -> dict[str, object]:
+        return census.scores_of(Label(settings.label, "", ""), table, labels, scores, settings)
+
+    class Wide(census.WideHalf):
+        """It gives one logit a row."""
+
+        def call(self, numbers: Nest, categories: Nest, training: bool = False) -> tf.Tensor:
+            return tf.reduce_mean(super().call(numbers, categories, training), axis=[1, 2])
+
+    class Deep(census.DeepHalf):
+        def call(self, numbers: Nest, categories: Nest, training: bool = False) -> tf.Tensor:
+            return tf.reduce_mean(super().call(numbers, categories, training), axis=[1, 2])
+
+    retired = (bucket, ramps, crossed, predictor, assess, Wide, Deep)
+    return {each.__name__: each for each in retired}
 
 
 @functools.cache

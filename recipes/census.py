@@ -4,53 +4,63 @@
     python -m recipes.census --data=FILE --label=COLUMN
     python -m recipes.census --mode=predict --data=FILE
 
-Change first: --data and --label for your own table, then --crosses. docs/census.md has the method
-and what to expect.
+The label may have two values or several, or be an amount. Change first: --data and --label for
+your own table, then --crosses. docs/census.md has the method and what to expect.
 """
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from common import Recipe, Run, UserError, console, devices, export, flag, keras, tf, to_json
+from common import explanations, scorecard
 from common.data import (
-    ColumnSettings,
+    Classes,
     Features,
-    Numeric,
+    Label,
+    Quantity,
+    RawColumns,
+    TableRows,
     Schema,
     Table,
+    Target,
+    TaskSettings,
+    in_folds,
     infer_schema,
+    labelled,
     load_tables,
     names_in,
     print_predictions,
     read_file,
     shuffled_rows,
+    to_learn_from,
 )
-from common.nn import Dropout, Trapezoid, binary_metrics, by_group, groups_in_words
+from common.nn import Buckets, Crosses, Curves, Dropout, Lookup, MemberDense, Ramps, Trapezoid
 
 # The features. Every column is an input unless --exclude_columns names it, and gives these:
 #
 #                 wide: one weight for...           deep
-#   numeric       the bucket it falls in            a ramp for each gap between its knots
+#   numeric       the bucket it falls in            a point on a learned curve
 #   categorical   its value                         an embedding
 #   cross         the hash of its parts together    nothing (numbers take part by decile)
+#
+# A date gives four numbers: its trend, and its place in the year, the week and the day.
 ADULT_CROSSES = "education:occupation,age:education:occupation"
 CROSS_BUCKETS = 1009
 # How fast wide weights learn. Those of single columns must grow large, and crosses overfit.
 COLUMN_PACE, CROSS_PACE = 10, 0.2
+MOST_INPUTS = 2048  # Of the deep layers. A very wide table gets narrower vectors.
 
 SCHEMA = "schema.json"
 
 
 @dataclass(frozen=True)
-class Settings(ColumnSettings):
+class Settings(TaskSettings):
     """Wide & deep."""
 
     model_type: str = flag(
@@ -60,19 +70,30 @@ class Settings(ColumnSettings):
         ADULT_CROSSES, "Columns to combine, as in a:b,a:c:d. At most 1,000, of 16 each.", fixed=True
     )
     hidden_units: str = flag(
-        "128,64", "Widths of the deep layers. At most 16, of 8,192 each.", fixed=True
+        "128,128", "Widths of the deep layers. At most 16, of 8,192 each.", fixed=True
     )
-    embedding_dim: int = flag(8, "Width of a category's vector.", low=1, high=1024, fixed=True)
-    dropout: float = flag(0.3, "Share of each layer's outputs to drop.", low=0, high=0.99)
+    embedding_dim: int = flag(8, "Width of a column's vector.", low=1, high=1024, fixed=True)
+    curves: bool = flag(
+        True, "Give numbers vectors too, and not a ramp a knot.", fixed=True, formerly=False
+    )
+    members: int = flag(10, "Models to average.", low=1, high=100, fixed=True, formerly=1)
+    folds: int = flag(
+        5, "Each member holds out one, to validate on. 0: all hold out the same tenth.",
+        low=0, high=100, fixed=True, formerly=0,
+    )  # fmt: skip
+    dropout: float = flag(
+        -1.0, "Share of each layer's outputs to drop. -1: by the task.", low=-1, high=0.99
+    )
     group_columns: str = flag("race,gender,sex", "Report error rates by these, where present.")
-    epochs_between_evals: int = flag(1, "How often to validate.", short="ebe", low=1, high=10**6)
+    epochs_between_evals: int = flag(
+        0, "How often to validate. Unset: by the run's length.", short="ebe", low=0, high=10**6
+    )
     stop_threshold: float = flag(
         0.0, "Stop at this validation accuracy.", short="st", low=0, high=1, inherited=False
     )
 
     batch_size: int = 256
     learning_rate: float = 0.003
-    train_epochs: float = 10
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +104,29 @@ class Settings(ColumnSettings):
             raise UserError("--hidden_units must list at most 16 widths, each at most 8,192.")
         if len(crosses) > 1000 or max(cross.count(":") for cross in crosses) >= 16:
             raise UserError("--crosses must list at most 1,000, each of at most 16 columns.")
+        if self.folds == 1:
+            raise UserError("--folds=1 would hold out every row. Pass 0, or 2 or more.")
+        if -1 < self.dropout < 0:
+            raise UserError(f"--dropout={self.dropout} must be a share from 0, or -1.")
+
+
+def fitted(settings: Settings, label: Target, rows: int) -> Settings:
+    """Fills in the flags that are left to the task and the table's size."""
+    if isinstance(label, Quantity) and settings.stop_threshold:
+        raise UserError("--stop_threshold is an accuracy, and a regression has none. Leave it out.")
+    # A yes or no says little, so it is the soonest overfitted. An amount says most.
+    dropout, steps = 0.0, min(max(rows // 2, 600), 3000)
+    if isinstance(label, Label):
+        dropout, steps = 0.3, min(max(rows // 10, 300), 1800)
+    elif isinstance(label, Classes):
+        dropout = 0.3 if rows < 3000 else 0.1
+    per_epoch = math.ceil(rows / settings.batch_size)
+    if settings.dropout < 0:
+        settings = replace(settings, dropout=dropout)
+    if not (settings.train_steps or settings.train_epochs):
+        settings = replace(settings, train_steps=max(steps, 5 * per_epoch))
+    every = min(max(settings.total_steps(per_epoch) // 30, 10), 200) // per_epoch
+    return replace(settings, epochs_between_evals=settings.epochs_between_evals or max(every, 1))
 
 
 def crosses_of(schema: Schema, settings: Settings) -> list[list[str]]:
@@ -95,164 +139,170 @@ def crosses_of(schema: Schema, settings: Settings) -> list[list[str]]:
     return [cross for cross in crosses if cross and inputs.issuperset(cross)]
 
 
-# The model. Each part works on all columns at once, so a wider table takes no more ops.
+# The model is an ensemble, whose members share no weights. Each half gives their logits side by
+# side, as [batch, members, outputs].
 
 
-class Buckets:
-    """For each number: 0 if it is missing, else 1 plus how many of its boundaries it reaches."""
-
-    def __init__(self, boundaries: list[list[float]]):
-        self.counts = np.array([len(each) for each in boundaries], np.int32)
-        self.boundaries = np.full((len(boundaries), self.counts.max(initial=1)), np.inf, np.float32)
-        for padded, each in zip(self.boundaries, boundaries, strict=True):
-            padded[: len(each)] = each
-
-    def __call__(self, numbers: tf.Tensor) -> tf.Tensor:
-        reached = tf.searchsorted(self.boundaries, tf.transpose(numbers), side="right")
-        reached = tf.minimum(tf.transpose(reached), self.counts)  # [batch, columns]
-        return tf.where(tf.math.is_nan(numbers), 0, 1 + reached)
+def outputs_for(label: Target) -> int:
+    return len(label.values) if isinstance(label, Classes) else 1
 
 
-class Ramps:
-    """How far each number gets across each gap between knots, centred; and whether it is missing.
-
-    With this a network can turn sharply at any value, as a tree does (Gorishniy et al., 2022).
-    """
-
-    def __init__(self, columns: list[Numeric]):
-        def side_by_side(
-            for_gaps: Callable[[Numeric], ArrayLike], for_missing: float
-        ) -> np.ndarray:
-            parts = [np.append(for_gaps(column), for_missing) for column in columns]
-            return np.concatenate(parts, dtype=np.float32)
-
-        self.column = np.repeat(range(len(columns)), [len(column.knots) for column in columns])
-        self.start = side_by_side(lambda column: column.knots[:-1], 0)
-        self.width = side_by_side(lambda column: np.diff(column.knots), 1)
-        self.mean = side_by_side(lambda column: column.means, 0)
-        self.marks_missing = side_by_side(lambda column: np.zeros_like(column.means), 1)
-
-    def __call__(self, numbers: tf.Tensor) -> tf.Tensor:
-        values = tf.gather(numbers, self.column, axis=1)  # [batch, knots of all columns]
-        across = tf.clip_by_value((values - self.start) / self.width, 0.0, 1 - self.marks_missing)
-        return tf.where(tf.math.is_nan(values), self.marks_missing, across - self.mean)
-
-
-class Crosses:
-    """Hashes each cross, by reading its columns' ids as the digits of one number."""
-
-    def __init__(self, crosses: list[list[str]], names: list[str]):
-        shape = len(crosses), max(map(len, crosses), default=0)
-        self.columns, self.places = np.zeros((2, *shape), np.int32)
-        for i, cross in enumerate(crosses):
-            for j, name in enumerate(reversed(cross)):
-                self.columns[i, j], self.places[i, j] = (
-                    names.index(name),
-                    pow(131, j, CROSS_BUCKETS),
-                )
-
-    def __call__(self, ids: tf.Tensor) -> tf.Tensor:
-        digits = tf.gather(ids, self.columns, axis=1)  # [batch, crosses, parts]
-        return tf.reduce_sum(digits * self.places % CROSS_BUCKETS, axis=2) % CROSS_BUCKETS
-
-
-class Lookup(keras.layers.Layer):
-    """One table for several columns of ids. Gives their vectors side by side."""
-
-    def __init__(self, sizes: list[int], width: int, initializer: str | keras.Initializer):
-        super().__init__()
-        self.offsets = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
-        self.table = self.add_weight((sum(sizes), width), initializer, name="table")
-
-    def call(self, ids: tf.Tensor) -> tf.Tensor:
-        vectors = tf.gather(self.table, ids + self.offsets)  # [batch, columns, width]
-        return tf.cast(tf.reshape(vectors, [-1, self.offsets.size * vectors.shape[2]]), tf.float32)
-
-
-class Wide(keras.layers.Layer):
+class WideHalf(keras.layers.Layer):
     def __init__(self, schema: Schema, settings: Settings):
-        super().__init__(autocast=False)
+        super().__init__(name="wide", autocast=False)
         crosses, numeric = crosses_of(schema, settings), schema.numeric.values()
         self.fine = Buckets([column.knots for column in numeric])
         self.coarse = Buckets([column.deciles for column in numeric])
-        self.crosses = Crosses(crosses, [*schema.categorical, *schema.numeric]) if crosses else None
+        names = [*schema.categorical, *schema.numeric]
+        self.crosses = Crosses(crosses, names, CROSS_BUCKETS) if crosses else None
         sizes = [len(values) + 1 for values in schema.categorical.values()]
         sizes += [len(column.knots) + 2 for column in numeric]
-        self.lookup = Lookup(sizes + [CROSS_BUCKETS] * len(crosses), 1, "zeros")
-        self.pace = np.array([COLUMN_PACE] * len(sizes) + [CROSS_PACE] * len(crosses), np.float32)
+        members, outputs = settings.members, outputs_for(schema.label)
+        self.lookup = Lookup(sizes + [CROSS_BUCKETS] * len(crosses), members * outputs, "zeros")
+        self.shape = [-1, len(sizes) + len(crosses), members, outputs]
+        pace: float = COLUMN_PACE
+        if settings.curves and settings.model_type == "wide_deep":
+            # Beside curves, it takes many rows to learn more from a bucket than its noise.
+            many = 0 if isinstance(schema.label, Quantity) else (schema.rows / 10_000) ** 2
+            pace = min(max(many, 0.3), COLUMN_PACE)
+        self.pace = np.array([pace] * len(sizes) + [CROSS_PACE] * len(crosses), np.float32)
 
     def call(self, numbers: tf.Tensor, categories: tf.Tensor, training: bool = False) -> tf.Tensor:
         ids = [categories, self.fine(numbers)]
         if self.crosses:
             ids.append(self.crosses(tf.concat([categories, self.coarse(numbers)], axis=1)))
-        return tf.reduce_sum(self.lookup(tf.concat(ids, axis=1)) * self.pace, axis=1)
+        weights = tf.reshape(self.lookup(tf.concat(ids, axis=1)), self.shape)
+        return tf.reduce_sum(weights * self.pace[:, None, None], axis=1)
 
 
-class Deep(keras.layers.Layer):
+class DeepHalf(keras.layers.Layer):
     def __init__(self, schema: Schema, settings: Settings):
-        super().__init__(autocast=False)
-        self.ramps = Ramps(list(schema.numeric.values())) if schema.numeric else None
-        self.lookup = None
+        super().__init__(name="deep", autocast=False)
+        self.members, self.width = settings.members, settings.embedding_dim
+        self.curves = self.ramps = self.lookup = None
+        if settings.curves:
+            columns = len(schema.numeric) + len(schema.categorical)
+            self.width = max(min(self.width, MOST_INPUTS // columns), 1)
+        if (numeric := list(schema.numeric.values())) and settings.curves:
+            self.curves = Curves(numeric, self.members * self.width)
+        elif numeric:
+            self.ramps = Ramps(numeric)
         if sizes := [len(values) + 1 for values in schema.categorical.values()]:
             normal = keras.initializers.RandomNormal(stddev=0.3)
-            self.lookup = Lookup(sizes, settings.embedding_dim, normal)
+            self.lookup = Lookup(sizes, self.members * self.width, normal)
         widths = map(int, settings.hidden_units.split(","))
-        self.hidden = [keras.layers.Dense(width, "relu") for width in widths]
-        self.dropout = Dropout(settings.dropout)
-        self.head = keras.layers.Dense(1, dtype="float32")
+        self.hidden = [MemberDense(width, tf.nn.relu) for width in widths]
+        self.dropout = Dropout(max(settings.dropout, 0))
+        self.head = MemberDense(outputs_for(schema.label), dtype="float32")
 
     def call(self, numbers: tf.Tensor, categories: tf.Tensor, training: bool = False) -> tf.Tensor:
-        parts = [self.ramps(numbers)] if self.ramps else []
-        parts += [self.lookup(categories)] if self.lookup else []
-        x = tf.concat(parts, axis=1)
+        def by_member(vectors: tf.Tensor, columns: int) -> tf.Tensor:
+            vectors = tf.reshape(vectors, [-1, columns, self.members, self.width])
+            vectors = tf.transpose(vectors, [0, 2, 1, 3])
+            return tf.reshape(vectors, [-1, self.members, columns * self.width])
+
+        parts = []
+        if self.curves:
+            parts.append(by_member(self.curves(numbers), numbers.shape[1]))
+        if self.ramps:
+            parts.append(tf.stack([self.ramps.flat(numbers)] * self.members, axis=1))
+        if self.lookup:
+            parts.append(by_member(self.lookup(categories), categories.shape[1]))
+        x = tf.concat(parts, axis=2)  # [batch, members, inputs]
         for layer in self.hidden:
             x = self.dropout(layer(x), training=training)
-        return self.head(x)[:, 0]
+        return self.head(x)
 
 
 class WideDeep(keras.Model):
     def __init__(self, schema: Schema, settings: Settings):
         super().__init__(autocast=False)  # Raw numbers would overflow float16.
-        kinds: dict[str, type[Wide | Deep]] = {"wide": Wide, "deep": Deep}
+        kinds: dict[str, type[WideHalf | DeepHalf]] = {"wide": WideHalf, "deep": DeepHalf}
         self.halves = [kinds[half](schema, settings) for half in settings.model_type.split("_")]
+        self.label, self.members, self.trust = schema.label, settings.members, None
+        if settings.folds and not isinstance(schema.label, Quantity):
+            self.trust = self.add_weight((), "zeros", name="trust", autocast=False)
         numbers = np.zeros((1, len(schema.numeric)), np.float32)
         self(numbers, np.zeros((1, len(schema.categorical)), np.int32))  # Creates the weights.
 
     def call(self, numbers: tf.Tensor, categories: tf.Tensor, training: bool = False) -> tf.Tensor:
-        """The logit of the positive label, [batch]."""
-        return tf.add_n([half(numbers, categories, training=training) for half in self.halves])
+        """The whole ensemble's logits: [batch], or of several classes, [batch, classes]."""
+        each = self.each(Features(numbers, categories), training)
+        return as_logits(self.label, self.calibrated(tf.reduce_mean(each, axis=1)))
+
+    def each(self, features: Features, training: bool = False) -> tf.Tensor:
+        return tf.add_n([half(*features, training=training) for half in self.halves])
+
+    def out_of_fold(self, each: tf.Tensor, held_out: tf.Tensor) -> tf.Tensor:
+        """For each row, the calibrated mean of the members that never learn from it."""
+        shares = held_out / tf.maximum(tf.reduce_sum(held_out, axis=1, keepdims=True), 1.0)
+        return self.calibrated(tf.reduce_sum(each * shares[:, :, None], axis=1))
+
+    def calibrated(self, outputs: tf.Tensor) -> tf.Tensor:
+        """A model is too sure of what it has memorised. This scales its logits by 0 to 2."""
+        return outputs if self.trust is None else outputs * 2 * tf.sigmoid(20 * self.trust)
+
+
+# The three tasks. Outputs of zero are the trivial guess.
+
+
+def as_logits(label: Target, outputs: tf.Tensor) -> tf.Tensor:
+    if isinstance(label, Classes):
+        return outputs + np.log(label.guess, dtype=np.float32)
+    if isinstance(label, Label) and label.guess:
+        return outputs[..., 0] + float(np.log(label.guess / (1 - label.guess)))
+    return outputs[..., 0]
+
+
+def losses(label: Target, logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    if isinstance(label, Label):
+        return tf.nn.sigmoid_cross_entropy_with_logits(labels + tf.zeros_like(logits), logits)
+    if isinstance(label, Classes):
+        chosen = tf.one_hot(tf.cast(labels, tf.int32), len(label.values))
+        return -tf.reduce_sum(chosen * tf.nn.log_softmax(logits), axis=-1)
+    if label.skewed:  # Poisson's deviance learns the mean; a loss on logarithms would fall short.
+        actual, log_predicted = tf.maximum(labels / label.guess, 1e-30), logits * label.log_spread
+        deviance = actual * (tf.math.log(actual) - log_predicted - 1) + tf.exp(log_predicted)
+        return deviance / label.log_spread**2
+    return (logits - (labels - label.guess) / label.spread) ** 2 / 2
+
+
+def as_answers(label: Target, logits: tf.Tensor) -> tf.Tensor:
+    """Probabilities, or amounts in the label's units."""
+    if isinstance(label, Label):
+        return tf.sigmoid(logits)
+    if isinstance(label, Classes):
+        return tf.nn.softmax(logits)
+    if label.skewed:
+        return tf.minimum(label.guess * tf.exp(logits * label.log_spread), 2 * label.high)
+    return tf.maximum(label.guess + label.spread * logits, 0 if label.low >= 0 else -np.inf)
 
 
 # Scoring.
 
 
-def labelled(table: Table, schema: Schema) -> tuple[Table, Features, np.ndarray]:
-    """The rows that have a label, their features, and the labels."""
-    labels = schema.label.encode(table)
-    rows = np.flatnonzero(~np.isnan(labels))
-    if not len(rows):
-        raise UserError(f"No row of {table.path} has a {schema.label.name}. Use --mode=predict.")
-    if len(rows) < len(table):
-        console.warn(f"leaving out {console.count(len(table) - len(rows), 'row')} with no label.")
-        table = table.take(rows)
-    return table, schema.encode(table), labels[rows]
+def answer_graph(model: WideDeep, batch: tuple[Features, tf.Tensor]) -> tf.Tensor:
+    features, held_out = batch
+    outputs = model.out_of_fold(model.each(features), held_out)
+    return as_answers(model.label, as_logits(model.label, outputs))
 
 
-def probability_of(model: WideDeep, features: Features) -> tf.Tensor:
-    return tf.sigmoid(model(*features))
+def answers(
+    model: WideDeep,
+    hardware: devices.Hardware,
+    features: Features,
+    held_out: np.ndarray | None = None,  # Unset: the rows are new to all members.
+) -> np.ndarray:
+    if held_out is None:
+        held_out = np.ones((len(features.numbers), model.members), np.float32)
+    return hardware.predict(partial(answer_graph, model), (features, held_out), rows=512)
 
 
-def probabilities(model: WideDeep, hardware: devices.Hardware, features: Features) -> np.ndarray:
-    return hardware.predict(partial(probability_of, model), features, rows=1024)
-
-
-def assess(
-    table: Table, labels: np.ndarray, scores: np.ndarray, settings: Settings
+def scores_of(
+    label: Target, table: Table, labels: np.ndarray, found: np.ndarray, settings: Settings
 ) -> dict[str, Any]:
-    """The metrics, and under "groups" the error rates by each of --group_columns."""
-    names = [name for name in names_in(settings.group_columns) if name in table.names]
-    groups = {name: by_group(table.categories(name), labels, scores) for name in names}
-    return binary_metrics(labels, scores) | {"groups": groups}
+    groups = scorecard.of_groups(label, table, labels, found, settings.group_columns)
+    return {**scorecard.metrics(label, labels, found), "groups": groups}
 
 
 # The modes.
@@ -261,19 +311,20 @@ def assess(
 def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     tables = load_tables(settings)
     run.start(tables)
-    schema = run.asset(
-        SCHEMA, lambda: infer_schema(tables.train, settings).dump(), parse=Schema.load
-    )
+    folds = 0 if settings.split_by_time else settings.folds  # A fold's past is another's future.
+    table = to_learn_from(tables, folds)
+    schema = run.asset(SCHEMA, lambda: infer_schema(table, settings).dump(), parse=Schema.load)
     origin = (
         f"in {run.source.path}" if run.source else "inferred (--help tells how to overrule this)"
     )
     console.say(f"Columns, as {origin}:\n{schema.describe()}")
-    if run.source and (unknown := schema.unknown_in_words(tables.train)):
+    if run.source and (unknown := schema.unknown_in_words(table)):
         console.warn(f"these are new to that run, and count as unknown:\n{unknown}")
-    _, features, labels = labelled(tables.train, schema)
-    _, validation, validation_labels = labelled(tables.validation, schema)
+    label = schema.label
+    rows, validation = in_folds(tables, schema, folds, settings.members, settings.split_by_group)
     test_table, test, test_labels = labelled(tables.test, schema)
-    rows_at, per_epoch = shuffled_rows(len(labels), settings.batch_size, settings.seed)
+    settings = fitted(settings, label, len(rows.labels))
+    rows_at, per_epoch = shuffled_rows(len(rows.labels), settings.batch_size, settings.seed)
     total_steps = settings.total_steps(per_epoch)
 
     with hardware.scope():
@@ -281,15 +332,19 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         rate = Trapezoid(settings.learning_rate, total_steps, decay=0.9)
         optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1)
 
-    def loss_fn(batch: tuple[Features, tf.Tensor]) -> tf.Tensor:
-        inputs, targets = batch
-        return tf.nn.sigmoid_cross_entropy_with_logits(targets, model(*inputs, training=True))
+    def loss_fn(batch: TableRows) -> tf.Tensor:
+        each = model.each(batch.features, training=True)  # [batch, members, outputs]
+        # Where a member holds the row out, the loss trains the calibration alone.
+        judged = model.out_of_fold(tf.stop_gradient(each), batch.held_out)
+        outputs = tf.where(batch.held_out[:, :, None] > 0, judged[:, None], each)
+        return losses(label, as_logits(label, outputs), batch.labels[:, None])
+
+    def validated(rows: TableRows) -> np.ndarray:
+        return answers(model, hardware, rows.features, rows.held_out)
 
     step = hardware.train_step(loss_fn, model, optimizer)
-    predict = partial(probabilities, model, hardware)
-
     for batch in run.batches(
-        lambda i: (features.take(rows_at(i)), labels[rows_at(i)]),
+        lambda i: rows.take(rows_at(i)),
         step,
         total_steps,
         evaluate_every=per_epoch * settings.epochs_between_evals,
@@ -297,13 +352,22 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     ):
         step(batch)
         if run.evaluation_due:
-            outcome = validation_labels, predict(validation)
-            run.report(binary_metrics(*outcome), pr_curve=outcome)
+            outcome = validation.labels, validated(validation)
+            curve = outcome if isinstance(label, Label) else None
+            run.report(scorecard.metrics(label, *outcome), pr_curve=curve)
 
-    scores = assess(test_table, test_labels, predict(test), settings)
-    summary = groups_in_words(scores["groups"])
-    validation_scores = binary_metrics(validation_labels, predict(validation))
-    run.finish(validation_scores, scores, summary, then="--mode=predict --data=FILE")
+    outcome = validation.labels, validated(validation)
+    importance = explanations.importance(schema, validation, validated)
+    run.report({}, images=scorecard.charts(label, *outcome, importance))
+    scores = scores_of(label, test_table, test_labels, answers(model, hardware, test), settings)
+    run.finish(
+        scorecard.metrics(label, *outcome),
+        scores,
+        scorecard.in_words(label, scores["groups"], importance),
+        then="--mode=predict --data=FILE",
+        baseline=scorecard.of_trivial_guess(label, test_labels),
+        more={"task": label.task, "importance": importance},
+    )
 
 
 def load(settings: Settings, run: Run) -> tuple[WideDeep, Schema]:
@@ -319,55 +383,52 @@ def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[s
     with hardware.scope():
         model, schema = load(settings, run)
     table, features, labels = labelled(table, schema)
-    scores = assess(table, labels, probabilities(model, hardware, features), settings)
+    scores = scores_of(schema.label, table, labels, answers(model, hardware, features), settings)
+    if trivial := scorecard.of_trivial_guess(schema.label, labels):
+        console.say(f"The trivial guess scores {to_json(trivial)}")
     print(to_json(scores))
     return scores
 
 
-def predict(settings: Settings, hardware: devices.Hardware, run: Run) -> np.ndarray:
-    """Returns each row's probability of the positive label."""
+def predict(
+    settings: Settings, hardware: devices.Hardware, run: Run
+) -> np.ndarray | dict[str, np.ndarray]:
     with hardware.scope():
         model, schema = load(settings, run)
-    label = schema.label
-    console.say(
-        f"The probability is that of the positive label: {label.name} is {label.positive!r}."
-    )
-    return print_predictions(
-        settings, lambda table: probabilities(model, hardware, schema.encode(table))
-    )
+    answer = partial(answers, model, hardware)
+    console.say(f"{schema.label.name} is {schema.label.describe()}.")
+
+    def new_columns(table: Table) -> dict[str, np.ndarray]:
+        features = schema.encode(table)
+        columns = schema.label.columns(answer(features))
+        if settings.explain:
+            columns |= explanations.reasons(schema, table, features, answer, settings.explain)
+        return columns
+
+    return print_predictions(settings, new_columns)
 
 
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
     """Writes a SavedModel that takes raw `columns`, or serialized tf.Example `examples`."""
     with export.scope():
         model, schema = load(settings, run)
-        # One table serves all columns. Its keys are as in "city:porto".
-        known = schema.categorical
-        keys = export.vocabulary([f"{name}:{value}" for name in known for value in known[name]])
-    keys_before = np.cumsum([0, *map(len, known.values())], dtype=np.int32)[:-1]
-    fields = {name: tf.io.FixedLenFeature([], tf.float32, math.nan) for name in schema.numeric}
-    fields |= {name: tf.io.FixedLenFeature([], tf.string, "") for name in known}
-    specs = {name: tf.TensorSpec([None], field.dtype, name) for name, field in fields.items()}
+        raw, label = RawColumns(schema), schema.label
 
-    @tf.function(input_signature=[specs], autograph=False)
-    def columns(raw: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        def stacked(names: list[str], dtype: tf.DType) -> tf.Tensor:
-            if not names:
-                return tf.zeros([tf.shape(raw[min(raw)])[0], 0], dtype)
-            return tf.stack([raw[name] for name in names], axis=1)  # [batch, columns]
-
-        words = tf.strings.lower(tf.strings.strip(stacked(list(known), tf.string)), "utf-8")
-        prefixes = tf.constant([f"{name}:" for name in known], tf.string)
-        categories = tf.maximum(keys.lookup(prefixes + words) - keys_before, 0)
-        numbers = stacked(list(schema.numeric), tf.float32)
-        return {"probability": probability_of(model, Features(numbers, categories))}
+    @tf.function(input_signature=[raw.specs], autograph=False)
+    def columns(cells: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        found = as_answers(label, model(*raw.encode(cells)))
+        if not isinstance(label, Classes):
+            return {"probability" if isinstance(label, Label) else "prediction": found}
+        best = tf.gather(label.values, tf.argmax(found, axis=1))
+        classes = tf.broadcast_to(label.values, tf.shape(found))
+        return {"prediction": best, "probabilities": found, "classes": classes}
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "examples")], autograph=False)
     def examples(serialized: tf.Tensor) -> dict[str, tf.Tensor]:
-        return columns(tf.io.parse_example(serialized, fields))
+        return columns(tf.io.parse_example(serialized, raw.fields))
 
     functions = {"columns": columns, "examples": examples}
-    return export.save(settings, functions, [*model.variables, keys])
+    return export.save(settings, functions, [*model.variables, raw.vocabulary])
 
 
 recipe = Recipe(

@@ -11,6 +11,8 @@ from common.data.tables.predictions import as_text
 from recipes import census
 from tests.support import SAMPLES, TINY, contents, results
 
+SMALL = ["--hidden_units=16", "--members=5"]
+
 
 def predictions(recipe, folder, path):
     outcome = recipe("census", "--mode=predict", f"--model_dir={folder}", f"--data={path}")
@@ -23,7 +25,7 @@ def probabilities(rows):
 
 @pytest.mark.parametrize("kind", ["wide", "deep", "wide_deep"])
 def test_each_model_learns_without_race_or_gender_and_reports_by_them(recipe, tmp_path, kind):
-    log = recipe("census", "--data=builtin", "-mt", kind, "-te", "3", "-md", tmp_path).err
+    log = recipe("census", "--data=builtin", "-mt", kind, "-te", "3", *SMALL, "-md", tmp_path).err
     scores = results(tmp_path)["test"]
     assert scores["auc"] > 0.85
     assert set(scores["groups"]["gender"]) == {"female", "male"}
@@ -84,10 +86,10 @@ def test_the_export_agrees_with_predict_on_columns_and_examples(recipe, referenc
 
 def test_a_command_line_for_census_main_works_and_stops_early(recipe, real_data, tmp_path):
     flags = f"-mt wide_deep -te 40 -ebe 2 -bs 400 -dd {real_data}/census -md {tmp_path} -st 0.85"
-    flags += f" -inter 2 -intra 2 -ed {tmp_path}/out --download_if_missing=false"
+    flags += f" -inter 2 -intra 2 -ed {tmp_path}/out --download_if_missing=false --members=1"
     for clean in (["--clean"], []):
         recipe("census", *flags.split(), *clean)
-        assert results(tmp_path)["step"] == 2 * 74
+        assert results(tmp_path)["step"] == 2 * 82
     assert results(tmp_path)["test"]["accuracy"] > 0.85
     assert (tmp_path / "out/saved_model.pb").exists()
 
@@ -121,14 +123,14 @@ def test_the_model_takes_as_many_ops_for_any_number_of_columns():
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_all_columns_at_once_give_what_each_gives_alone(xla):
-    model, schema, (numbers, categories) = model_for(4)
+    model, schema, (numbers, categories) = model_for(4, curves=False)
     numbers[:4, 0] = -np.inf, -5, 7.5, np.inf
     wide, deep = model.halves
 
     @tf.function(jit_compile=xla)
     def at_once(numbers, categories):
         crosses = wide.crosses(tf.concat([categories, wide.coarse(numbers)], 1))
-        return wide.fine(numbers), deep.ramps(numbers), crosses
+        return wide.fine(numbers), deep.ramps.flat(numbers), crosses
 
     columns = list(zip(tf.unstack(numbers, axis=1), schema.numeric.values(), strict=True))
     n0, n1 = (census.bucket(values, column.deciles) for values, column in columns)
@@ -154,6 +156,9 @@ def test_two_thousand_columns_train(recipe, tmp_path):
     assert "XLA cannot" not in log
     schema = Schema.load((tmp_path / "run/assets/schema.json").read_bytes())
     assert {len(column.knots) for column in schema.numeric.values()} == {20}
+    weighed = results(tmp_path / "run")["importance"]
+    assert len(weighed) == 64
+    assert "c1" in weighed
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ TINY = {
     ],
     "census": [
         *(f"--data={SAMPLES}/orders.csv", "--label=returned"),
-        *("--hidden_units=8", "--batch_size=8"),
+        *("--hidden_units=8", "--batch_size=8", "--epochs_between_evals=1"),
     ],
     "template": ["--data=builtin", "--filters=8", "--max_bytes=16", "--batch_size=8"],
 }

@@ -70,7 +70,8 @@ def test_loading_runs_nothing_from_a_checkpoint(shakespeare, folder, tmp_path):
 
 def test_an_overfitted_run_offers_its_last_weights(recipe, tmp_path):
     where = f"--model_dir={tmp_path}"
-    log = recipe("census", *TINY["census"], where, "--train_epochs=40", "--learning_rate=0.1").err
+    flags = ["--folds=0", "--members=1", "--nocurves", "--train_epochs=40", "--learning_rate=0.1"]
+    log = recipe("census", *TINY["census"], where, *flags).err
     assert "--checkpoint=last" in log
     last = recipe("census", where, "--mode=eval", "--checkpoint=last").json
     assert last["loss"] != pytest.approx(results(tmp_path)["test"]["loss"])

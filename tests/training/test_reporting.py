@@ -16,7 +16,7 @@ from tests.support import TINY, results
     [
         ("shakespeare", {"bits_per_char", "sample"}),
         ("chatbot", {"bits_per_byte", "sample", "attention"}),
-        ("census", {"accuracy", "auc", "pr_curve"}),
+        ("census", {"accuracy", "auc", "pr_curve", "importance", "confusion_matrix"}),
     ],
 )
 def test_tensorboard_gets_scalars_samples_and_settings(reference, name, expected):

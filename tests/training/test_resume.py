@@ -107,7 +107,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, reference, fin
     newest.write_bytes(damage(newest.read_bytes()))
     log = train("census").err
     assert f"{newest} is damaged" in log
-    assert "from step 12" in log
+    assert "from step 14" in log
     assert_same_values(finished, reference("census"))
 
 
@@ -116,5 +116,5 @@ def test_a_nan_stops_the_run_and_spares_the_checkpoints(train, during_step, tmp_
         15, lambda step: step.model.set_weights([w * np.nan for w in step.model.get_weights()])
     )
     assert "not finite" in train("census", "--checkpoint_secs=0", status=1).err
-    assert checkpoints(tmp_path)[-1].name == "step-00000014.npz"
+    assert checkpoints(tmp_path)[-1].name.startswith("step-00000014.")
     assert all(np.isfinite(value).all() for value in newest_values(tmp_path).values())

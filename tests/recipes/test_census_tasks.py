@@ -1,0 +1,71 @@
+"""Several classes, amounts and dates, from training to export."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from common import tf
+from common.data.tables import folds
+from tests.support import TINY, newest_values, results
+
+
+@pytest.mark.parametrize("task", ["multiclass", "regression"])
+def test_a_date_decides_the_label_and_all_modes_agree(recipe, tmp_path, task):
+    random = np.random.default_rng(0)
+    days = np.datetime64("2024-01-01") + random.integers(700, size=400)  # From a Monday.
+    weekday = (days - days.min().astype("M8[Y]")).astype(int) % 7
+    kinds = np.array(["Work", "Friday", "Rest"])[np.digitize(weekday, [4, 5])]
+    labels = kinds if task == "multiclass" else 1e6 * np.exp(weekday + random.random(400) / 5)
+    spelled = [day.item().strftime("%d.%m.%Y") for day in days]
+    noise = random.random(400).astype(np.float32)
+    rows = [f"{day},{x},{y}" for day, x, y in zip(spelled, noise, labels, strict=True)]
+    (tmp_path / "f").write_text("\n".join(["day,noise,y", *rows]))
+    data, folder = f"--data={tmp_path}/f", f"--model_dir={tmp_path}/run"
+
+    flags = "--label=y --hidden_units=16 --members=5 -bs 64 -te 25 -ebe 25 --learning_rate=0.02"
+    out = recipe("census", data, folder, *flags.split(), "-ed", tmp_path / "out").out
+    outcome, error = results(tmp_path / "run"), "loss" if task == "multiclass" else "rmse"
+    assert outcome["task"] == task
+    assert outcome["test"][error] < outcome["baseline"][error] / 4
+    assert "trivial guess" in out
+    assert outcome["importance"]["day"] > 10 * abs(outcome["importance"]["noise"])
+
+    printed = recipe("census", data, folder, "--mode=predict", "--explain=1").out
+    predicted = list(csv.DictReader(io.StringIO(printed)))
+    assert np.mean([row["reason_1"].startswith(f"day={row['day']} (") for row in predicted]) > 0.95
+    scores = recipe("census", folder, "--mode=eval", f"--eval_data={tmp_path}/f").json
+    served = tf.saved_model.load(tmp_path / "out").signatures["serving_default"]
+    exported = served(day=tf.constant(spelled), noise=tf.constant(noise))["prediction"].numpy()
+    answers = [row["prediction"] for row in predicted]
+    if task == "multiclass":
+        shares = [[float(row[f"probability_{c}"]) for c in sorted(set(kinds))] for row in predicted]
+        shares /= np.sum(shares, axis=1, keepdims=True)
+        assert scores["loss"] == pytest.approx(metrics.log_loss(labels, shares), abs=1e-4)
+        assert [name.decode() for name in exported] == answers
+    else:
+        amounts = np.array(answers, float)
+        assert scores["r2"] == pytest.approx(metrics.r2_score(labels, amounts), abs=1e-4)
+        assert scores["mae"] == pytest.approx(metrics.mean_absolute_error(labels, amounts), 1e-3)
+        assert exported == pytest.approx(amounts, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_member_learns_nothing_from_the_fold_that_it_holds_out(recipe, tmp_path, monkeypatch):
+    def head_after(name, flip):
+        def tampered(*arguments):
+            train, validation = in_folds(*arguments)
+            flipped = np.abs(train.labels - flip * train.held_out[:, 0])
+            return train._replace(labels=flipped), validation
+
+        monkeypatch.setattr(folds, "in_folds", tampered)
+        flags = [*TINY["census"], "--members=2", "--folds=2", "--train_steps=5"]
+        recipe("census", *flags, "-md", tmp_path / name)
+        return newest_values(tmp_path / name)["model/wide_deep/deep/dense/kernel.1"].reshape(2, -1)
+
+    in_folds = folds.in_folds
+    plain, flipped = head_after("plain", 0), head_after("flipped", 1)
+    np.testing.assert_array_equal(plain[0], flipped[0])
+    assert np.abs(plain[1] - flipped[1]).max() > 1e-3
