@@ -15,7 +15,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
 	serve train-finetune test-transformers \
-	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote lock
+	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote benchmark-tables lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "  %-24s%s\n", $$1, $$2 }' Makefile
@@ -96,6 +96,9 @@ benchmark-quality: $(ENV) $(BENCHMARK_ENV) ## Train each recipe with its default
 
 benchmark-release: $(ENV) ## Time start-up and the character model beside the first release
 	@$(PY) -m benchmarks.release $(ARGS)
+
+benchmark-tables: $(ENV) $(BENCHMARK_ENV) ## Score and time wide & deep beside CatBoost, on a folder of tables
+	@$(PY) -m benchmarks.tables $(ARGS)
 
 benchmark-remote: $(ENV) ## Measure what a slow network costs --remote (as root)
 	@$(PY) -m benchmarks.remote $(ARGS)

@@ -1,0 +1,87 @@
+"""Wide & deep beside CatBoost, each with its defaults. Every fifth row of a table is a test row."""
+
+import csv
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import whole_runs
+from benchmarks.speed import TORCH_PYTHON
+from common.base import errors, flags
+from common.base.errors import UserError
+
+
+@dataclass(frozen=True)
+class Settings(flags.Flags):
+    """The benchmark."""
+
+    tables: str = flags.flag(
+        "../shared/data/tables",
+        "A folder of CSV files, with an INDEX.tsv whose columns are file, task, label and exclude.",
+    )
+    only: str = flags.flag("", "Some of those files, as in letter.csv,diamonds.csv.")
+
+
+def split(source: Path, folder: Path) -> tuple[Path, Path]:
+    header, *rows = (line + b"\n" for line in source.read_bytes().splitlines() if line.strip())
+    train, test = folder / "train.csv", folder / "test.csv"
+    test.write_bytes(b"".join([header, *rows[4::5]]))
+    del rows[4::5]
+    train.write_bytes(b"".join([header, *rows]))
+    return train, test
+
+
+def compare(source: Path, task: str, label: str, excluded: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        train, test = split(source, Path(scratch))
+        given = [f"--data={train}", f"--eval_data={test}", f"--task={task}", f"--label={label}"]
+        ours = whole_runs.train(
+            "census", Path(scratch, "run"), *given, f"--exclude_columns={excluded}"
+        )
+        peer = TORCH_PYTHON, "-m", "benchmarks.catboost_defaults"
+        theirs = whole_runs.timed(*peer, train, test, task, label, excluded)
+    error, their_error = (
+        ours["test"]["rmse" if task == "regression" else "loss"],
+        float(theirs["out"]),
+    )
+    return {
+        "ours": error,
+        "catboost": their_error,
+        "ratio": error / their_error,
+        "seconds": ours["seconds"],
+        "catboost_seconds": theirs["seconds"],
+        "peak_mb": ours["peak_mb"],
+    }
+
+
+def main() -> None:
+    settings = Settings(**flags.parse(Settings, sys.argv, __doc__))
+    index = Path(settings.tables, "INDEX.tsv")
+    if not index.exists():
+        raise UserError(
+            f"{index} does not exist. Name a folder with --tables; --help says what of."
+        )
+    entries = csv.DictReader(index.read_text().splitlines(), delimiter="\t")
+    listed = {entry["file"]: entry for entry in entries}
+    names = settings.only.split(",") if settings.only else list(listed)
+    if strangers := [name for name in names if name not in listed]:
+        raise UserError(f"--only names {strangers[0]}. Choose from {', '.join(listed)}.")
+    report = {}
+    titles = "our error", "CatBoost's", "ratio", "our seconds", "CatBoost's", "our MB"
+    print(" " * 26 + "".join(title.rjust(13) for title in titles))
+    for name in names:
+        entry = listed[name]
+        report[name] = compare(index.parent / name, entry["task"], entry["label"], entry["exclude"])
+        print(
+            f"{name:26}" + "".join(f"{value:13.5g}" for value in report[name].values()), flush=True
+        )
+    mean = statistics.geometric_mean(each["ratio"] for each in report.values())
+    print(f"The geometric mean of the ratios is {mean:.3f}. Below 1, wide & deep is ahead.")
+    whole_runs.save("tables", {"tables": report, "geometric_mean": mean})
+
+
+if __name__ == "__main__":
+    with errors.reported():
+        main()
