@@ -48,6 +48,12 @@ def with_inherited(cls: type[RunSettings], given: Values, source: RunFolder) -> 
     specs, general = flags.specs(cls), flags.specs(RunSettings)
     saved = _recorded(cls, source.any_record().settings)
     inherited = {n: v for n, v in saved.items() if n not in general and specs[n].inherited}
+    for name, value in inherited.items():
+        if not isinstance(value, str) and not specs[name].low <= value <= specs[name].high:
+            raise UserError(
+                f"--init_from={source.path}, a run of {source.any_record().recipe}, does not fit "
+                f"this model: it has --{name}={value}.\nName a run of this model, or leave it out."
+            )
     if changes := _changes(cls, inherited, given):
         raise UserError(
             f"--init_from={source.path} was trained with {changes}.\n"
