@@ -55,7 +55,9 @@ def test_a_suspension_warning_saves_and_carries_on(train, during_step, tmp_path)
     assert results(tmp_path)["step"] == 20
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "chatbot")) for n in RECIPES]
+)
 def test_two_and_three_replicas_train_as_one_does(train, reference, during_step, tmp_path, name):
     """With dropout on, and a batch of 8, which 3 does not divide. --accumulate may change too."""
     assert "Weights on CPU:0, CPU:1;" in train(name, "--cpu_replicas=2", "--xla").err

@@ -46,6 +46,7 @@ def assert_closed(target, prober):
     assert answers.split() == ["111"] * len(ports)  # ECONNREFUSED
 
 
+@pytest.mark.slow
 def test_one_worker_serves_each_recipe_in_turn(hosts, tmp_path, reference, recipe):
     laptop, desktop = hosts
     worker, remote = start_worker(desktop, tmp_path, f"--listen={desktop.address}")
