@@ -107,10 +107,11 @@ def test_a_full_disk_stops_the_run_and_spares_the_checkpoints(recipe, folder, tm
 
 
 @pytest.mark.parametrize("name", TINY)
-def test_a_format_1_run_still_scores_the_same_and_resumes(recipe, tmp_path, name):
-    """The fixtures were written by the first release. Never write them again."""
-    folder = shutil.copytree(ROOT / "tests/fixtures/format-1" / name, tmp_path / "run")
-    assert json.loads((folder / "run.json").read_text())["format"] == 1
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_released_run_still_scores_the_same_and_resumes(recipe, tmp_path, name, version):
+    """The fixtures were written by the first release of each format. Never write them again."""
+    folder = shutil.copytree(ROOT / f"tests/fixtures/format-{version}" / name, tmp_path / "run")
+    assert json.loads((folder / "run.json").read_text())["format"] == version
     flags = [name, TINY[name][0], f"--model_dir={folder}"]
     scores = recipe(*flags, "--mode=eval").json
     assert scores["loss"] == pytest.approx(results(folder)["test"]["loss"], abs=1e-4)
