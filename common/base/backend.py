@@ -13,6 +13,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+from common.base import garbage
+
 __all__ = ["Nest", "keras", "local_cpu", "quiet", "tf"]
 
 # An array or a tensor, or tuples, lists and dicts of them, in a structure that the recipe chooses.
@@ -47,22 +49,11 @@ def quiet() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The import makes a great many objects that last, and looking for garbage only slows it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()
-
-
-with quiet(), _without_collections():
+with quiet(), garbage.uncollected():
     import keras
     import tensorflow as tf
+
+    gc.freeze()  # What they made lasts, so no later collection need look at it.
 
 if not _VERBOSE:
     tf.get_logger().setLevel(logging.ERROR)

@@ -1,14 +1,11 @@
 """From the data flags to conversations, or their prompts and replies, in three splits."""
 
-import contextlib
-import gc
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from tensorflow_datasets.core import DatasetBuilder
 
-from common.base import console
+from common.base import console, garbage
 from common.base.errors import UserError
 from common.base.settings.data import FIRST_RELEASE, DataSettings
 from common.data.catalogue import chatterbot, standard
@@ -24,26 +21,14 @@ __all__ = ["BUILTIN", "MAX_CHARACTERS", "Pair", "load_conversations", "load_pair
 BUILTIN = "built-in data (the English dialogues of chatterbot-corpus)"
 
 
-@contextlib.contextmanager
-def _no_cycle_collection() -> Iterator[None]:
-    """It would go through millions of pairs again and again, and they hold no cycles."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_no_cycle_collection()
+@garbage.uncollected()  # Millions of pairs hold no cycles.
 def load_pairs(settings: DataSettings) -> Splits[list[Pair]]:
     whole = load_conversations(settings)
     train, validation, test = map(pairs_in, (whole.train, whole.validation, whole.test))
     return Splits(train, validation, test, whole.name, whole.flag, whole.fingerprint, whole.note)
 
 
-@_no_cycle_collection()
+@garbage.uncollected()
 def load_conversations(settings: DataSettings) -> Splits[list[Conversation]]:
     """The same splits as `load_pairs`, with each pair still in its conversation."""
     name, flag, found = _source(settings)
@@ -63,7 +48,7 @@ def load_conversations(settings: DataSettings) -> Splits[list[Conversation]]:
     return Splits(train, validation, test, name, flag, fingerprint(sides), note)
 
 
-@_no_cycle_collection()
+@garbage.uncollected()
 def read_pairs(source: str | Path, format: str = "auto", encoding: str = "") -> list[Pair]:
     """Every usable pair. `format` and `encoding` are as --dialogue_format and --encoding."""
     return pairs_in(read_to_score(source, format, encoding))
