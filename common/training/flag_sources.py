@@ -10,10 +10,9 @@ from common.base.flags import Value, Values
 from common.base.settings.devices import DeviceSettings
 from common.base.settings.run import RunSettings
 from common.hardware.hosts import Hosts
-from common.training.folder import RunFolder
+from common.training.folder import PATH_FLAGS, RunFolder
 
-_PATHS = ("data", "eval_data", "data_dir", "init_from", "pretrained")  # Each host has its own.
-# These are not saved with the others, and yet may not.
+# Hosts must agree on these, although they are not saved. Each host has its own PATH_FLAGS.
 _SHAPE_THE_STEP = ("accumulate", "precision", "mixed_precision", "clean")
 
 
@@ -91,5 +90,7 @@ def require_agreement(hosts: Hosts, values: Mapping[str, object]) -> None:
 
 def shared_by_hosts(settings: RunSettings) -> dict[str, object]:
     specs, local = flags.specs(type(settings)), flags.specs(DeviceSettings)
-    names = [name for name, spec in specs.items() if spec.saved and name not in (*local, *_PATHS)]
+    names = [
+        name for name, spec in specs.items() if spec.saved and name not in (*local, *PATH_FLAGS)
+    ]
     return {name: getattr(settings, name) for name in (*names, *_SHAPE_THE_STEP)}

@@ -18,7 +18,7 @@ from common.hardware.hosts import Hosts
 from common.training.checkpoints import Checkpoints
 
 FORMAT = 2
-_PATH_FLAGS = ("data", "eval_data", "data_dir", "init_from", "pretrained")
+PATH_FLAGS = ("data", "eval_data", "data_dir", "init_from", "pretrained")
 
 # All that a run writes but its assets, which its record lists, and that record.
 _OUTPUTS = (
@@ -51,7 +51,7 @@ class Record:
 
     def with_paths(self, moved: Callable[[str], str]) -> "Record":
         """Under --run_on, the file holds each path as the user's own machine has it."""
-        paths = {name: moved(str(v)) for name, v in self.settings.items() if name in _PATH_FLAGS}
+        paths = {name: moved(str(v)) for name, v in self.settings.items() if name in PATH_FLAGS}
         return dataclasses.replace(self, settings=self.settings | paths, data=moved(self.data))
 
 
