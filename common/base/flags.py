@@ -119,6 +119,14 @@ def parse(cls: type[Flags], argv: Sequence[str], about: str) -> dict[str, Any]:
     return {name: registry[name].value for name in known if registry[name].present}
 
 
+def expanded(words: Sequence[str]) -> list[str]:
+    """With the contents of each --flagfile in its place."""
+    try:
+        return absl_flags.FlagValues().read_flags_from_files(list(words))
+    except absl_flags.Error as error:
+        raise UserError(str(error)) from None
+
+
 def from_keywords(cls: type[Flags], keywords: Mapping[str, object]) -> dict[str, Any]:
     """`parse`, for a call from Python. None leaves a flag out."""
     types = {field.name: field.type for field in dataclasses.fields(cls)}

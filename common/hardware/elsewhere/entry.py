@@ -9,8 +9,6 @@ import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from absl import flags as absl_flags
-
 from common.base import command, console, errors, flags, mirrored
 from common.base.errors import UserError
 from common.base.flags import Values
@@ -32,7 +30,7 @@ def ahead_of_tensorflow() -> None:
 
 def for_recipe(name: str, script: Path | None = None) -> None:
     """Also for a sweep, where `script` is the recipe. The default run folder is runs/NAME."""
-    words = _expanded(sys.argv[1:])
+    words = flags.expanded(sys.argv[1:])  # A flagfile may name data too.
     if not (given := _given(words)):
         return
     folder = _value(words, "model_dir", "md") or f"runs/{name}"
@@ -42,7 +40,7 @@ def for_recipe(name: str, script: Path | None = None) -> None:
 
 
 def for_launch(script_argv: Sequence[str]) -> None:
-    words = _expanded(sys.argv[1 : -len(script_argv)])
+    words = flags.expanded(sys.argv[1 : -len(script_argv)])
     if given := _given(words):
         identity = [*_split(words, _OURS)[1], *script_argv]
         again = command.with_flags(*sys.argv[1:])
@@ -106,14 +104,6 @@ def _recipe_name(script: Path) -> str:
         if keyword.arg == "name" and isinstance(keyword.value, ast.Constant):
             return str(keyword.value.value)
     return script.stem
-
-
-def _expanded(words: Sequence[str]) -> list[str]:
-    """With the contents of each --flagfile, as those may name data too."""
-    try:
-        return absl_flags.FlagValues().read_flags_from_files(list(words))
-    except absl_flags.Error as error:
-        raise UserError(str(error)) from None
 
 
 def _given(words: Sequence[str]) -> Values:

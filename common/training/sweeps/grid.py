@@ -29,11 +29,7 @@ class Trial:
 def read(cls: type[Flags], words: Sequence[str]) -> dict[str, list[Value]]:
     """Each flag's values, in order and each once."""
     given: dict[str, list[Value]] = {}
-    try:
-        words = absl_flags.FlagValues().read_flags_from_files(list(words))
-    except absl_flags.Error as error:
-        raise UserError(str(error)) from None
-    for name, value in _pairs(cls, words):
+    for name, value in _pairs(cls, flags.expanded(words)):
         if value not in given.setdefault(name, []):
             given[name].append(value)
     return given
