@@ -66,13 +66,18 @@ def _conversation(turns: Sequence[Turn], system: str) -> Conversation:
     return Conversation(exchanges, "", system, tuple(speaker for speaker, _ in turns[1:]))
 
 
+def carries_on(reply: str | None, prompt: str | None) -> bool:
+    """Whether `prompt` is that `reply` again, and so of the same conversation."""
+    return bool(prompt and reply and prompt.split() == reply.split())
+
+
 def chained(exchanges: Iterable[Exchange]) -> list[Conversation]:
     """Files of pairs do not mark conversations, but there a reply is often the next prompt."""
     found: list[Conversation] = []
     previous = None
     for exchange in exchanges:
         prompt, reply = exchange
-        if prompt and previous and prompt.split() == previous.split():
+        if carries_on(previous, prompt):
             found[-1].exchanges.append(exchange)
         else:
             found.append(Conversation([exchange]))

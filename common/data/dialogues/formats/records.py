@@ -12,6 +12,7 @@ from common.data.dialogues.conversation import (
     Conversation,
     Turn,
     Unrecognised,
+    carries_on,
     from_roles,
     from_speakers,
     from_turns,
@@ -190,7 +191,7 @@ class _Reader:
         if isinstance(history := record.get("history"), list) and history:
             turns = [*_turns(history), ("user", asked), ("assistant", exchange[1])]
             self._whole.append(from_roles(turns, system))
-        elif self._pairs and _carries_on(self._pairs[-1], asked):
+        elif self._pairs and carries_on(self._pairs[-1].exchanges[-1][1], asked):
             self._pairs[-1].exchanges.append(exchange)
         else:
             self._pairs.append(Conversation([exchange], "", system))
@@ -235,11 +236,6 @@ class _Reader:
         else:
             self._whole.append(from_roles(turns, system))
         return "ShareGPT conversations" if {"from", "value"} <= keys else "lists of messages"
-
-
-def _carries_on(conversation: Conversation, prompt: str) -> bool:
-    previous = conversation.exchanges[-1][1]
-    return bool(prompt and previous and prompt.split() == previous.split())
 
 
 def _as_list(value: Json) -> list[Json]:
