@@ -9,6 +9,11 @@ from common.training.checkpoints import Checkpoints, State
 BLOWN_UP = 1e6  # Times the first loss.
 
 
+def lower_rate(rate: float, usual_rate: float) -> float:
+    """The learning rate to advise after a divergence."""
+    return float(f"{min(rate / 10, usual_rate):.3g}")
+
+
 class Watch:
     """Reads the mean loss of each stretch of steps. A step's loss judges the weights before it."""
 
@@ -38,7 +43,7 @@ class Watch:
         # A NaN out of the blue casts no doubt on the checkpoint just before it.
         kept = checkpoints.set_aside_after(self._state.sound_step + self._last_was_sound)
         way = f"go back to step {kept}, the last sound one" if kept else "start from the beginning"
-        lower = float(f"{min(rate / 10, usual_rate):.3g}")
+        lower = lower_rate(rate, usual_rate)
         return UserError(
             f"Training diverged by step {step}: the loss or the weights were huge, or not finite.\n"
             f"To {way}, at a lower rate: {command.to_resume(learning_rate=lower)}"

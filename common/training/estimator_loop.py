@@ -13,7 +13,7 @@ from common.base.backend import tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
 from common.training import results, signals
-from common.training.divergence import BLOWN_UP
+from common.training.divergence import BLOWN_UP, lower_rate
 from common.training.folder import RunFolder
 from common.training.progress import Progress
 from common.training.run import Run
@@ -163,10 +163,8 @@ class EstimatorLoop:
     def _diverged(self) -> NoReturn:
         """Estimator keeps its last few checkpoints, which may all be ruined."""
         settings = self._settings
-        rate = min(settings.learning_rate / 10, type(settings).learning_rate)
-        again = command.to_resume(
-            learning_rate=float(f"{rate:.3g}"), model_dir=f"{Path(settings.model_dir)}-again"
-        )
+        rate = lower_rate(settings.learning_rate, type(settings).learning_rate)
+        again = command.to_resume(learning_rate=rate, model_dir=f"{Path(settings.model_dir)}-again")
         raise UserError(
             f"Training diverged by step {self.step}: the loss was huge, or not finite.\n"
             f"To start over in another folder, at a lower rate: {again}"
