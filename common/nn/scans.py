@@ -135,7 +135,7 @@ def scan(
             h = factor(state[0])
             if cell.adds:
                 h = tf.concat([inputs[t], h], axis=0)
-                after, kept = cell.forward(dot(from_both, h), 0.0, state)
+                after, kept = cell.forward(dot(from_both, h), bias[:, None], state)
             else:
                 x, r = dot(from_x, inputs[t]), dot(from_h, h) + bias[:, None]
                 after, kept = cell.forward(x, r, state)
