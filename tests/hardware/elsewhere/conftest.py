@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from tests.support import read_until
+from tests.support.sshd import has_openssh, start_sshd
 
 # A job that leaves for the desktop as a recipe does, and needs no TensorFlow there.
 PRELUDE = """\
@@ -44,27 +43,15 @@ class Desk:
         self.flags = ["--run_on=root@desktop", f"--remote_python={sys.executable}"]
 
     def serve(self):
-        keys = self.tools
-        for key in ("host", "user"):
-            subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", keys / key], check=True)
-        Path("/run/sshd").mkdir(exist_ok=True)
-        (keys / "sshd_config").write_text(
-            f"ListenAddress {self.desktop.address}:2200\nHostKey {keys}/host\nPidFile none\n"
-            f"AuthorizedKeysFile {keys}/user.pub\nStrictModes no\nUsePAM yes\nUseDNS no\n"
-            "PasswordAuthentication no\nKbdInteractiveAuthentication no\n"
-            f'SetEnv "HOME={self.home}" CUDA_VISIBLE_DEVICES=-1\n'
+        self.sshd = start_sshd(
+            self.desktop,
+            self.tools,
+            hiding=self.local,
+            server="UseDNS no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
+            f'SetEnv "HOME={self.home}" CUDA_VISIBLE_DEVICES=-1\n',
+            client="Port 2200\nLogLevel ERROR\nIdentityAgent none\nRequestTTY force\n",
+            options="-oServerAliveInterval=3",  # To drop sooner.
         )
-        (keys / "config").write_text(
-            f"Host desktop\nHostName {self.desktop.address}\nPort 2200\nIdentityFile {keys}/user\n"
-            f"UserKnownHostsFile {keys}/known\nStrictHostKeyChecking no\nLogLevel ERROR\n"
-            "IdentityAgent none\nRequestTTY force\n"
-        )
-        ssh = f"{shutil.which('ssh')} -F {keys}/config -oServerAliveInterval=3"  # To drop sooner.
-        (keys / "ssh").write_text(f'#!/bin/sh\nexec {ssh} "$@"\n')
-        (keys / "ssh").chmod(0o755)
-        command = ("/usr/sbin/sshd", "-D", "-e", "-f", keys / "sshd_config")
-        self.sshd = self.desktop.start(*command, hiding=self.local)
-        read_until(self.sshd.stderr, "Server listening")
 
     def write(self, files):
         for name, text in files.items():
@@ -107,7 +94,7 @@ class Desk:
 
 @pytest.fixture
 def desk(hosts, tmp_path_factory):
-    if not (Path("/usr/sbin/sshd").exists() and shutil.which("ssh") and shutil.which("rsync")):
+    if not (has_openssh() and shutil.which("rsync")):
         pytest.skip("--run_on is tested with OpenSSH's server and client, and rsync")
     desk = Desk(hosts, tmp_path_factory.mktemp("desk"))
     desk.serve()

@@ -2,15 +2,14 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support import TINY, assert_same_losses, checkpoints, read_until, results, wait_until
+from tests.support.sshd import has_openssh, start_sshd
 
 OVER_SSH = ("--remote=ssh://root@desktop:2200", "--noxla")
 
@@ -135,26 +134,12 @@ def test_what_is_not_a_usable_worker_is_named(hosts, tmp_path):
 @pytest.fixture
 def ssh(hosts, tmp_path_factory):
     """Runs OpenSSH on the desktop, and returns the laptop's environment for reaching it."""
-    if not (Path("/usr/sbin/sshd").exists() and shutil.which("ssh")):
+    if not has_openssh():
         pytest.skip("OpenSSH's server and client are not installed")
     desktop, keys = hosts[1], tmp_path_factory.mktemp("ssh")
-    for key in ("host", "user"):
-        subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", keys / key], check=True)
-    Path("/run/sshd").mkdir(exist_ok=True)
-    (keys / "sshd_config").write_text(
-        f"ListenAddress {desktop.address}:2200\nHostKey {keys}/host\nPidFile none\n"
-        f"AuthorizedKeysFile {keys}/user.pub\nStrictModes no\nUsePAM yes\n"
-        f"SetEnv PYTHONPATH={os.environ['PYTHONPATH']} CUDA_VISIBLE_DEVICES=-1\n"
-    )
-    (keys / "config").write_text(
-        f"Host desktop\nHostName {desktop.address}\nIdentityFile {keys}/user\n"
-        f"UserKnownHostsFile {keys}/known\nStrictHostKeyChecking no\n"
-    )
-    (keys / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {keys}/config "$@"\n')
-    (keys / "ssh").chmod(0o755)
     (keys / "runs").mkdir()
-    sshd = desktop.start("/usr/sbin/sshd", "-De", "-f", keys / "sshd_config", hiding=keys / "runs")
-    read_until(sshd.stderr, "Server listening")
+    variables = f"SetEnv PYTHONPATH={os.environ['PYTHONPATH']} CUDA_VISIBLE_DEVICES=-1\n"
+    start_sshd(desktop, keys, hiding=keys / "runs", server=variables)
     return keys / "runs", os.environ | {"PATH": f"{keys}:{os.environ['PATH']}"}
 
 
