@@ -19,27 +19,10 @@ import numpy as np
 
 from common import Recipe, Run, UserError, console, devices, export, flag, keras, tf, to_json
 from common import explanations, scorecard
-from common.data import (
-    Classes,
-    Features,
-    Label,
-    Quantity,
-    RawColumns,
-    TableRows,
-    Schema,
-    Table,
-    Target,
-    TaskSettings,
-    in_folds,
-    infer_schema,
-    labelled,
-    load_tables,
-    names_in,
-    print_predictions,
-    read_file,
-    shuffled_rows,
-    to_learn_from,
-)
+from common.data import Classes, Label, Quantity, Target, TaskSettings
+from common.data import Features, RawColumns, Schema, Table, TableRows, infer_schema, names_in
+from common.data import in_folds, labelled, shuffled_rows, to_learn_from
+from common.data import load_tables, print_predictions, read_file
 from common.nn import Buckets, Crosses, Curves, Dropout, Lookup, MemberDense, Ramps, Trapezoid
 
 # The features. Every column is an input unless --exclude_columns names it, and gives these:
@@ -120,6 +103,8 @@ def fitted(settings: Settings, label: Target, rows: int) -> Settings:
         dropout, steps = 0.3, min(max(rows // 10, 300), 1800)
     elif isinstance(label, Classes):
         dropout = 0.3 if rows < 3000 else 0.1
+        if rows >= 10_000:  # At the usual rate, it would still be learning when its steps end.
+            settings = replace(settings, learning_rate=3 * settings.learning_rate)
     per_epoch = math.ceil(rows / settings.batch_size)
     if settings.dropout < 0:
         settings = replace(settings, dropout=dropout)
