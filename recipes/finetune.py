@@ -21,8 +21,9 @@ import numpy as np
 
 from common import Loss, Recipe, Run, UserError, flag, keras, tf
 from common import converse, devices, export, serving, to_json
-from common.data import Chat, ChatFormat, Message, Pair, load_chats, pair_by_pair, read_chats
-from common.data import UNSCORED, Pretrained, Rows, scoring_rows, shared_length, training_rows
+from common.data import Chat, Message, Pair, load_chats, pair_by_pair, read_chats
+from common.data import ChatFormat, Pretrained, Rewording, shared_length
+from common.data import UNSCORED, Rows, scoring_rows, training_rows
 from common.nn import NEVER, Trapezoid, decoding, matmul
 
 
@@ -43,6 +44,10 @@ class Settings(serving.ServeSettings):
         0, "Tokens in a row of a batch. Unset: fitted to the data.",
         low=0, high=16_384, fixed=True, inherited=False,
     )  # fmt: skip
+    reword: float = flag(
+        0.85, "Share of a short FAQ's questions to train on in other words.",
+        low=0, high=1, fixed=True, formerly=0.0,
+    )  # fmt: skip
     scored_pairs: int = flag(
         400, "Of a split, when training ends; 0 is all.", low=0, high=10**9, inherited=False
     )
@@ -58,7 +63,7 @@ class Settings(serving.ServeSettings):
     batch_size: int = 2
     learning_rate: float = 0.0002
     train_steps: int = 120
-    train_epochs: float = 30  # Reached first only on a small set.
+    train_epochs: float = 60  # Reached first only on a small set.
 
 
 PRESETS: dict[str, dict[str, float | str]] = {
@@ -67,7 +72,7 @@ PRESETS: dict[str, dict[str, float | str]] = {
         "batch_size": 8,
         "learning_rate": 0.0001,
         "train_steps": 2000,
-        "train_epochs": 30,
+        "train_epochs": 60,
         "scored_pairs": 0,
     },
 }
@@ -335,8 +340,9 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     )
     usual = statistics.mode(chat.system for chat in data.train).encode()  # For --mode=chat.
     run.asset(SYSTEM, lambda: usual, extend=lambda _: usual)
+    reword = Rewording(chats, base, settings.reword) if settings.reword else None
     batch_at, per_epoch = training_rows(
-        chats, base.chat_format, settings.max_length, settings.batch_size, settings.seed
+        chats, base.chat_format, settings.max_length, settings.batch_size, settings.seed, reword
     )
     total_steps = settings.total_steps(per_epoch)
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from common.data.pretrained.base_model import Pretrained
     from common.data.pretrained.chat_format import ChatFormat, shared_length
     from common.data.pretrained.packing import UNSCORED, Rows, scoring_rows, training_rows
+    from common.data.pretrained.rewording import Rewording
     from common.data.rows import shuffled_rows
     from common.data.splits import Splits, fingerprint
     from common.data.tables.folds import TableRows, in_folds, labelled, to_learn_from
@@ -52,6 +53,7 @@ __all__ = [
     "Pretrained",
     "Quantity",
     "RawColumns",
+    "Rewording",
     "Rows",
     "Schema",
     "Splits",

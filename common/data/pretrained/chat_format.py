@@ -84,6 +84,15 @@ class ChatFormat:
         """From each id of a reply to the text that it completes."""
         return self._tokenizer.decode_stream(skip_special_tokens=True).step
 
+    def words(self) -> dict[str, int]:
+        """The id of each token that begins a word and holds only letters, in the order of ids."""
+        twice = (self._tokenizer.decode([id_, id_]).split() for id_ in range(self.size))
+        return {
+            parts[0]: id_
+            for id_, parts in enumerate(twice)
+            if len(parts) == 2 and parts[0].isalpha()
+        }
+
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         def as_text(content: str) -> str:
             whole = content.encode(errors="replace").decode()  # With no half of a surrogate pair.

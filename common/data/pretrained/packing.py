@@ -39,20 +39,29 @@ class _Example(NamedTuple):
 
 
 def training_rows(
-    chats: Sequence[Chat], format: ChatFormat, max_length: int, batch_size: int, seed: int
+    chats: Sequence[Chat],
+    format: ChatFormat,
+    max_length: int,
+    batch_size: int,
+    seed: int,
+    reword: Callable[[Chat, np.random.Generator], Chat] | None = None,
 ) -> tuple[Callable[[int], Rows], int]:
     """Returns the function from a step to its batch, and about how many steps an epoch takes.
 
-    A `max_length` of 0 is fitted to the data. Only what is trained on is ever tokenized.
+    A `max_length` of 0 is fitted to the data. Only what is trained on is ever tokenized. `reword`
+    varies a short list of answers from its second epoch on. A long one brings its own variety.
     """
     sample = chats[:: math.ceil(len(chats) / _SAMPLE)]
-    width = _width(sample, format, max_length, is_whole=len(sample) == len(chats))
+    is_short = len(sample) == len(chats)
+    width = _width(sample, format, max_length, is_whole=is_short)
     # A list of answers has no earlier turns, but the bot will. So it is shown unrelated ones.
     is_list = sum(len(chat.exchanges) == 1 for chat in sample) > 0.9 * len(sample)
 
     def examples(some: Sequence[Chat], epoch: int) -> Iterator[_Example]:
         random = np.random.default_rng([seed, epoch])
         shuffled = (some[i] for i in random.permutation(len(some)))
+        if reword and is_list and is_short and epoch:
+            shuffled = (reword(chat, random) for chat in shuffled)
         for chat in _strung(shuffled, random) if is_list else shuffled:
             yield from (each for each in _examples(chat, format, width) if len(each.ids) <= width)
 

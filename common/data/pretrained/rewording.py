@@ -1,0 +1,109 @@
+"""Rough rewordings of the prompts in a short list of answers, such as an FAQ.
+
+A model that sees each question in one wording learns to go by its first words. These keep only a
+question's topic steady, so that it learns to go by that. They need not be good sentences.
+"""
+
+import collections
+import functools
+import itertools
+import string
+from collections.abc import Sequence
+
+import numpy as np
+
+from common.data.dialogues.chats import Chat
+from common.data.pretrained.base_model import Pretrained
+
+_NEIGHBOURS = 12
+_FILLERS = 1000  # The commonest words. A tokenizer lists those first.
+
+
+class Thesaurus:
+    """Words that lie close together in the base model's embedding."""
+
+    def __init__(self, base: Pretrained):
+        ids = base.chat_format.words()
+        self.words = list(ids)
+        self._rows = {word: row for row, word in enumerate(ids)}
+        vectors = base.weights["embedding"][list(ids.values())]
+        if ids:  # The mean and the strongest directions tell frequency (Mu and Viswanath, 2018).
+            vectors -= vectors.mean(axis=0)
+            strongest = np.linalg.eigh(vectors.T @ vectors)[1][:, -3:]
+            vectors -= vectors @ strongest @ strongest.T
+        self._vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9)
+        self.near = functools.cache(self._near)
+
+    def _near(self, word: str) -> list[str]:
+        if word not in self._rows:
+            return []
+        likeness = self._vectors @ self._vectors[self._rows[word]]
+        return [self.words[row] for row in np.argsort(-likeness, kind="stable")[:_NEIGHBOURS]]
+
+
+class Rewording:
+    """Rewords a `share` of the prompts that it is given."""
+
+    def __init__(self, chats: Sequence[Chat], base: Pretrained, share: float):
+        self._chats, self._base, self._share = chats, base, share
+
+    @functools.cached_property
+    def _thesaurus(self) -> Thesaurus:
+        return Thesaurus(self._base)
+
+    @functools.cached_property
+    def _topics(self) -> set[str]:
+        """The words that few pairs have, and so tell them apart."""
+        pairs = [pair for chat in self._chats for pair in chat.exchanges]
+        counts = collections.Counter(w for pair in pairs for w in _lower(_words(" ".join(pair))))
+        return {word for word, count in counts.items() if count <= max(2, len(pairs) / 10)}
+
+    def __call__(self, chat: Chat, random: np.random.Generator) -> Chat:
+        exchanges = []
+        for prompt, reply in chat.exchanges:
+            is_chosen = random.random() < self._share
+            exchanges.append(
+                (self._reworded(prompt, reply, random) if is_chosen else prompt, reply)
+            )
+        return Chat(chat.system, exchanges)
+
+    def _reworded(self, prompt: str, reply: str, random: np.random.Generator) -> str:
+        foreign = self._topics - _lower(_words(f"{prompt} {reply}"))
+
+        def one_of(words: Sequence[str]) -> list[str]:
+            """None that would make it another pair's question."""
+            fit = [word for word in words if word.lower() not in foreign]
+            return [fit[random.integers(len(fit))]] if fit else []
+
+        def or_alike(word: str) -> str:
+            others = one_of(self._thesaurus.near(word.lower())) if random.random() < 0.35 else []
+            return others[0] if others else word
+
+        kept = [w for w in _words(prompt) if random.random() < (0.85 if self._is_topic(w) else 0.5)]
+        if not any(map(self._is_topic, kept)):
+            kept = _words(prompt)
+        if random.random() < 0.3:
+            random.shuffle(kept)
+        added = one_of([word for word in _words(reply.lower()) if word in self._topics])
+        words = [or_alike(word) for word in kept]
+        added = [or_alike(word) for word in added if random.random() < 0.7]
+        for _ in range(random.poisson(1.5)):
+            added += one_of(self._thesaurus.words[: int(_FILLERS ** random.uniform(0.4, 1))])
+        for word in added:
+            words.insert(random.integers(len(words) + 1), word)
+        if random.random() < 0.7:  # Opens as another question does.
+            other, _ = self._chats[int(random.integers(len(self._chats)))].exchanges[0]
+            words[:0] = itertools.takewhile(lambda w: not self._is_topic(w), _words(other)[:4])
+        text = " ".join(words) + str(random.choice(["?", "?", ".", ""]))
+        return text[:1].upper() + text[1:] if random.random() < 0.85 else text.lower()
+
+    def _is_topic(self, word: str) -> bool:
+        return word.lower() in self._topics
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip(string.punctuation) or word for word in text.split()]
+
+
+def _lower(words: Sequence[str]) -> set[str]:
+    return {word.lower() for word in words}
