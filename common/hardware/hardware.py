@@ -79,6 +79,8 @@ class Hardware(Replicas):
         """
         if compiled and self.xla and not self.on_gpu:
             graph = tf.function(with_control_flow(fn), jit_compile=True, autograph=False)
+            if self.remote:  # A worker runs a compiled function only from within another.
+                graph = graph_of(graph)
         else:
             graph = graph_of(fn)
 

@@ -1,5 +1,7 @@
 import math
+import re
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,7 +13,14 @@ import pytest
 from common import devices
 from common.data import UNSCORED, Chat, Message, Pretrained, scoring_rows
 from recipes import finetune
-from tests.support import assert_same_losses, assert_same_values, newest_values, results, tiny_llama
+from tests.support import (
+    assert_same_losses,
+    assert_same_values,
+    newest_values,
+    read_until,
+    results,
+    tiny_llama,
+)
 from tests.support.serving import served
 
 # The answer to "And?" depends on the turn before it.
@@ -176,3 +185,26 @@ def test_devices_parts_and_precision_change_only_the_rounding(train, tmp_path):
     assert loss == pytest.approx(results(plain)["train"]["loss"], rel=0.05)
     halved = results(run("--precision=float16"))  # It skips updates while it finds its loss scale.
     assert halved["validation"]["loss"] < 0.9 * halved["train"]["loss"]
+
+
+@pytest.mark.slow
+def test_it_trains_and_chats_on_a_remote_worker(hosts, recipe, folder, tmp_path):
+    laptop, desktop = hosts
+    (tmp_path / "laptop").mkdir()
+    flags = *tiny_llama.flags(tmp_path / "laptop/llama"), "--train_steps=8", "--precision=float32"
+    here, there = tmp_path / "here", tmp_path / "laptop/run"
+    recipe("finetune", *flags, f"--model_dir={here}")
+    worker = desktop.python(
+        "-m", "common.worker", f"--listen={desktop.address}", hiding=tmp_path / "laptop"
+    )
+    remote = re.search(r"--remote=\S+", read_until(worker.stdout, "--remote="))[0]
+
+    def output(*flags):
+        process = laptop.python("-m", "recipes.finetune", *flags, remote, stdin=subprocess.PIPE)
+        out, err = process.communicate("Jam?\nAnd?\n", timeout=180)
+        assert process.returncode == 0, err
+        return out
+
+    output(*flags, f"--model_dir={there}")
+    assert_same_losses(here, there)
+    assert output("--mode=chat", f"--model_dir={folder}").splitlines() == ["Red.", "Zoë"]

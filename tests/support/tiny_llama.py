@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.support import SAMPLES
+
 SPECIALS = ["<|start|>", "<|end|>"]
 START, END = 256, 257
 TEMPLATE = (
@@ -36,6 +38,12 @@ def write(folder, seed=0, template=TEMPLATE, **changes):
         (folder / name).write_text(json.dumps(content))
     save_file(weights(config, seed), folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def flags(folder):
+    """Those that fine-tune one, written to `folder`, in a moment."""
+    data = f"--data={SAMPLES}/faq.csv"
+    return [f"--pretrained={write(folder)}", data, "--max_length=128", "--rank=2", "--max_tokens=4"]
 
 
 def weights(config, seed):
