@@ -128,10 +128,11 @@ def _value(words: Sequence[str], *names: str) -> str:
 
 
 def _saved_data(folder: str, words: Sequence[str]) -> list[str]:
-    """The data that a run remembers, where this command will read it unnamed."""
+    """The data and the base model that a run remembers, where this command reads them unnamed."""
     modes = {"train": ["eval_data"], "eval": ["data", "eval_data"]}
-    names = modes.get(_value(words, "mode") or "train", [])
+    names = [*modes.get(_value(words, "mode") or "train", []), "pretrained"]
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(Path(folder, "run.json").expanduser().read_bytes())["settings"]
-        return [f"--{name}={saved[name]}" for name in names if not _value(words, name)]
+        unnamed = [name for name in names if name in saved and not _value(words, name)]
+        return [f"--{name}={saved[name]}" for name in unnamed]
     return []

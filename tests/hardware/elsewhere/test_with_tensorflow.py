@@ -8,7 +8,16 @@ import zipfile
 
 import pytest
 
-from tests.support import ROOT, SAMPLES, TINY, assert_same_losses, checkpoints, read_until, results
+from tests.support import (
+    ROOT,
+    SAMPLES,
+    TINY,
+    assert_same_losses,
+    checkpoints,
+    read_until,
+    results,
+    tiny_llama,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +66,19 @@ def test_a_lone_recipe_stops_resumes_and_leaves_a_run_that_opens_here(desk, reci
     out, _ = desk.finish(desk.python("shakespeare.py", "--mode=eval", *desk.flags))
     assert here["loss"] == pytest.approx(json.loads(out)["loss"], abs=1e-4)
     assert here["loss"] == pytest.approx(results(run)["test"]["loss"], abs=1e-4)
+
+
+def test_a_base_model_in_a_folder_goes_along_and_the_run_opens_here(desk, recipe):
+    data = shutil.copy(SAMPLES / "faq.csv", desk.local)
+    flags = *tiny_llama.flags(desk.local / "llama"), f"--data={data}", "--train_steps=4", "--noxla"
+    shutil.copy(ROOT / "recipes/finetune.py", desk.project)
+    desk.finish(desk.python("finetune.py", *flags, *desk.flags))
+    shutil.rmtree(desk.home / ".tf-recipes")
+    run = desk.project / "runs/finetune"
+    here = recipe("finetune", "--mode=eval", f"--model_dir={run}").json
+    assert here["loss"] == pytest.approx(results(run)["test"]["loss"], abs=1e-4)
+    out, _ = desk.finish(desk.python("finetune.py", "--mode=eval", *desk.flags))
+    assert here["loss"] == pytest.approx(json.loads(out)["loss"], abs=1e-4)
 
 
 def test_a_keras_script_runs_there_unedited_or_with_one_line(desk):
