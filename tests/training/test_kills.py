@@ -9,15 +9,18 @@ import time
 import pytest
 
 from common.data.tables.synthetic import synthetic_census
-from tests.support import assert_same_values, checkpoints, read_until
+from tests.support import assert_same_values, checkpoints, read_until, tiny_llama
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    "command", [["recipes.census"], ["examples.images", "--filters=2"]], ids=lambda words: words[0]
-)
-def test_no_kill_loses_a_run(command, tmp_path, monkeypatch):
+@pytest.mark.parametrize("module", ["recipes.census", "recipes.finetune", "examples.images"])
+def test_no_kill_loses_a_run(module, tmp_path, monkeypatch):
+    own_flags = {
+        "recipes.census": [],
+        "recipes.finetune": tiny_llama.flags(tmp_path / "llama"),
+        "examples.images": ["--filters=2"],
+    }
     kills, chance = int(os.environ.get("KILLS", "5")), random.Random(0)
     rows = [", ".join(map(str, row)) for row in zip(*synthetic_census(3000).values(), strict=True)]
     (tmp_path / "census").mkdir()
@@ -32,14 +35,14 @@ def test_no_kill_loses_a_run(command, tmp_path, monkeypatch):
             "--noxla",
             *flags,
         )
-        words = [sys.executable, "-m", *command, *flags]
+        words = [sys.executable, "-m", module, *own_flags[module], *flags]
         return subprocess.Popen(words, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     newest = []
     for kill in range(kills):
         with start("killed", "--checkpoint_secs=0") as process:
             # A fifth of the kills fall in the data's preparation, the rest in training.
-            early = "Preparing" if "recipes.census" in command else "Computing"
+            early = "Preparing" if module == "recipes.census" else "Computing"
             log = read_until(process.stderr, early if kill < kills / 5 else " loss ")
             time.sleep(chance.uniform(0, 0.4))
             process.kill()
