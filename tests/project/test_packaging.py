@@ -7,11 +7,19 @@ import pytest
 import requests
 
 from common.base.errors import UserError
-from tests.support import ROOT, TINY, python, results
+from tests.support import ROOT, TINY, python, results, tiny_llama
 from tests.support.serving import url_of
 from tools.new_recipe import create
 
 pytestmark = pytest.mark.slow
+
+KERAS_SCRIPT = """\
+import keras
+model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+model.fit(keras.ops.ones([4, 1]), keras.ops.ones([4, 1]), verbose=0)
+print(model.distribute_strategy.num_replicas_in_sync)
+"""
 
 
 @pytest.fixture
@@ -49,19 +57,25 @@ def test_an_installed_copy_and_lone_recipe_files_train_anywhere(checkout, tmp_pa
     (work / "data").mkdir(parents=True)
     (work / "data.py").write_text("raise SystemExit('this is not ours to import')")
     brief = ["--train_steps=2", "--noxla"]
-    succeed(fresh, "-m", "recipes.census", *TINY["census"], *brief, cwd=work)
-    assert results(work / "runs/census")["step"] == 2
-    for name, flags in TINY.items():
+    succeed(
+        fresh,
+        "-m",
+        "common.sweep",
+        "census",
+        *TINY["census"],
+        *brief,
+        "--seed=1",
+        "--seed=2",
+        cwd=work,
+    )
+    assert results(work / "runs/census-sweep/seed=2")["step"] == 2
+    (work / "train.py").write_text(KERAS_SCRIPT)
+    launched = succeed(fresh, "-m", "common.launch", "--cpu_replicas=2", "train.py", cwd=work)
+    assert launched == "2\n"
+    for name, flags in (TINY | {"finetune": tiny_llama.flags(tmp_path / "llama")}).items():
         shutil.copy(ROOT / f"recipes/{name}.py", work / f"my_{name}.py")
-        succeed(
-            fresh,
-            f"my_{name}.py",
-            *flags,
-            "--data=builtin",
-            *brief,
-            *(["--label=income_bracket"] if name == "census" else []),
-            cwd=work,
-        )
+        builtin = ["--data=builtin", *(["--label=income_bracket"] if name == "census" else [])]
+        succeed(fresh, f"my_{name}.py", *flags, *builtin, *brief, cwd=work)
         assert results(work / f"runs/my_{name}")["step"] == 2
     serve = [fresh, "my_chatbot.py", "--mode=serve", "--port=0"]
     options = {"cwd": work, "env": os.environ | {"PYTHONPATH": ""}, "text": True}

@@ -38,10 +38,12 @@ class Subwords:
         """At most `size` pieces, by byte-pair encoding. Case and punctuation are kept."""
         texts, stored = texts[:: len(texts) // _SAMPLE + 1], io.BytesIO()
         # SentencePiece fails if the characters alone overflow the vocabulary, as Chinese would.
-        ranked = collections.Counter("".join(texts)).most_common()
-        rare = {ord(character): " " for character, _ in ranked[size - _RESERVED :]}
+        if len(set(whole := "".join(texts))) > size - _RESERVED:
+            ranked = collections.Counter(whole).most_common()
+            rare = {ord(character): " " for character, _ in ranked[size - _RESERVED :]}
+            texts = [text.translate(rare) for text in texts]
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(text.translate(rare) for text in texts),
+            sentence_iterator=iter(texts),
             model_writer=stored,
             model_type="bpe",
             vocab_size=size,
