@@ -51,7 +51,7 @@ class Settings(RunSettings):
 
 
 PRESETS: dict[str, dict[str, float]] = {
-    "quick": {"rnn_units": 176, "dropout": 0.0, "train_steps": 1000},
+    "quick": {"rnn_units": 176, "dropout": 0.0, "train_steps": 800},
     "gpu": {
         "ngram": 1,
         "rnn_units": 1024,
