@@ -4,6 +4,7 @@ There are no gates, no loss and no optimizer, and no operand needs transposing. 
 at a time, where a real step can overlap small ones.
 """
 
+import os
 from collections.abc import Callable
 
 from benchmarks import workloads as w
@@ -82,5 +83,6 @@ def seq2seq(path: str) -> Round:
 
 
 if __name__ == "__main__":
-    with product_type.bfloat16(devices.connect(devices.DeviceSettings()).bfloat16):
+    settings = devices.DeviceSettings(precision=os.environ.get(w.PRECISION, "auto"))
+    with product_type.bfloat16(devices.connect(settings).bfloat16):
         compete({fn.__name__: fn for fn in (char_rnn, seq2seq)})

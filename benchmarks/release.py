@@ -49,17 +49,19 @@ def start_up(earlier: Path, scratch: Path) -> dict[str, float]:
     return report | {"import alone": whole_runs.timed(sys.executable, "-c", importing)["seconds"]}
 
 
-def steps(earlier: Path) -> dict[str, float]:
+def steps(earlier: Path, scratch: Path) -> dict[str, float]:
     """Throughput in float32, as a processor with no bfloat16 has it, over that of before."""
     report = {}
-    for cell in workloads.GATES:
-        command = [sys.executable, "-m", "benchmarks.ours", "char_rnn", cell]
+    whole_runs.timed(sys.executable, "-m", "benchmarks.inputs", scratch)
+    tasks = {cell: ("char_rnn", cell) for cell in workloads.GATES}
+    for name, task in (tasks | {"chatbot": ("seq2seq", str(scratch / "pairs.npz"))}).items():
+        command = [sys.executable, "-m", "benchmarks.ours", *task]
         commands = {
             "now": [*workloads.IN_FLOAT32, *command],
             "before": ["env", f"--chdir={earlier}", *command],
         }
         now, before = (each["rates"] for each in contest.hold(commands, 7).values())
-        report[f"{cell}, ratio"] = statistics.median(map(operator.truediv, now, before))
+        report[f"{name}, ratio"] = statistics.median(map(operator.truediv, now, before))
     return report
 
 
@@ -87,7 +89,7 @@ def main() -> None:
         whole_runs.timed(sys.executable, "-m", "compileall", "-q", earlier)
         parts = {
             "start": lambda: start_up(earlier, scratch),
-            "steps": lambda: steps(earlier),
+            "steps": lambda: steps(earlier, scratch),
             "quick": lambda: characters(earlier, scratch, settings.seeds, "--preset=quick"),
             "default": lambda: characters(earlier, scratch, settings.seeds),
         }

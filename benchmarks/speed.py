@@ -51,6 +51,12 @@ def char_rnn(settings: Settings, cell: str) -> dict[str, Any]:
     return results
 
 
+def seq2seq(settings: Settings) -> dict[str, Any]:
+    task = "seq2seq", str(OUTPUT / "pairs.npz")
+    products = [*workloads.IN_FLOAT32, sys.executable, "-m", "benchmarks.products", *task]
+    return race(settings, *task, float32_products=products)
+
+
 def pretrained(settings: Settings, task: str) -> dict[str, Any]:
     """Against transformers in both types, since the faster one depends on the processor."""
     theirs = [TORCH_PYTHON, "-m", "benchmarks.huggingface", task]
@@ -100,7 +106,7 @@ def show(task: str, results: dict[str, Any]) -> None:
             result["recipe_speedup"] = statistics.median(ratios)
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
             cells.append(f"recipe {result['recipe_speedup']:.2f}x ({spread})")
-        print(f"  {name:15}{'  '.join(cells)}", flush=True)
+        print(f"  {name:21}{'  '.join(cells)}", flush=True)
 
 
 def main() -> None:
@@ -108,7 +114,7 @@ def main() -> None:
     tasks = {
         "lstm": lambda: char_rnn(settings, "lstm"),
         "gru": lambda: char_rnn(settings, "gru"),
-        "seq2seq": lambda: race(settings, "seq2seq", str(OUTPUT / "pairs.npz")),
+        "seq2seq": lambda: seq2seq(settings),
         "sampling": lambda: race(settings, "sampling", among=2),
         "finetuning": lambda: pretrained(settings, "finetuning"),
         "replying": lambda: pretrained(settings, "replying"),
