@@ -17,16 +17,29 @@ def factor(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.bfloat16) if rounds else x
 
 
+def _is_compiled() -> bool:
+    """As a whole, by XLA, which a step is only on a CPU."""
+    return bool(tf.__internal__.get_enclosing_xla_context())
+
+
 def dot(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
     """The product of two factors, for code that writes its own gradient."""
     if a.dtype != tf.bfloat16 or not product_type.is_bfloat16():
         return tf.matmul(a, b, transpose_b=transpose_b)
-    if not tf.__internal__.get_enclosing_xla_context():  # cuBLAS and oneDNN round only the sum.
+    if not _is_compiled():  # cuBLAS and oneDNN round only the sum.
         return tf.cast(tf.matmul(a, b, transpose_b=transpose_b), tf.float32)
     axes = DotDimensionNumbers(
         lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[int(transpose_b)]
     )
     return xla.dot_general(a, b, axes, preferred_element_type=tf.float32, use_v2=True)
+
+
+def _over_rows(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """The transpose of `a`, times `b`."""
+    if not _is_compiled():
+        return dot(factor(tf.transpose(a)), b)
+    # XLA would fold the transpose into the product, which its fast kernels then decline.
+    return dot(tf.pad(tf.transpose(factor(a)), [[0, 1], [0, 0]]), b)[:-1]
 
 
 def matmul(x: tf.Tensor, kernel: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
@@ -40,8 +53,7 @@ def matmul(x: tf.Tensor, kernel: tf.Tensor, transpose_b: bool = False) -> tf.Ten
 
         def gradient(d_product: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             d_product = factor(tf.convert_to_tensor(d_product))
-            # The cast keeps XLA from folding the transpose in, which its fast kernels decline.
-            d_kernel = dot(factor(tf.transpose(rows)), d_product)
+            d_kernel = _over_rows(rows, d_product)
             d_rows = dot(d_product, kernel, not transpose_b)
             return d_rows, tf.transpose(d_kernel) if transpose_b else d_kernel
 
