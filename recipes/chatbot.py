@@ -10,7 +10,7 @@ docs/chatbot.md has the method and what to expect.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -127,7 +127,7 @@ class Seq2Seq(keras.Model):
         self.bias = self.add_weight((vocabulary_size,), "zeros", name="bias")
         self.encoder = nn.Stack(settings.cell, units, settings.num_layers, settings.dropout)
         self.decoder = nn.Stack(settings.cell, units, settings.num_layers, settings.dropout)
-        self.recall = nn.Dense(width)
+        self.recall = nn.Dense(width)  # From the encoder's outputs to the attention's memory.
         self.query = nn.Dense(width)
         self.combine = nn.Dense(width)
         self.norm = keras.layers.LayerNormalization(epsilon=1e-5)
@@ -180,15 +180,32 @@ def reply_loss(model: Seq2Seq, batch: Batch, training: bool = False) -> Loss:
     return Loss(losses, replies != PAD)
 
 
+class Style(NamedTuple):
+    """How to sample: the flags of the same names, as scalars."""
+
+    temperature: tf.Tensor
+    top_p: tf.Tensor
+
+
+def forbidden(said: tf.Tensor, scores: tf.Tensor, subwords: Subwords, ngram: int) -> tf.Tensor:
+    """The subwords that may not follow `said`, [beams, vocabulary]."""
+    repeated = nn.decoding.repeats(said, ngram, len(subwords))
+    # A reply may open with a lone space where the model is sure: a rare letter follows it.
+    silent = tf.reduce_all(tf.gather(subwords.blank, said), axis=1, keepdims=True)
+    sure = (scores > math.log(0.9)) & (tf.range(len(subwords)) != END)
+    empty = subwords.blank & silent & ~sure  # END is blank too.
+    return repeated | empty | subwords.unspeakable
+
+
 def respond(
     model: Seq2Seq,
     subwords: Subwords,
     settings: Settings,
     prompt: tf.Tensor,
     seed: tf.Tensor,
-    *style: tf.Tensor,
+    style: Style | None = None,
 ) -> tf.Tensor:
-    """The ids of the reply to the ids of a prompt. `style` is another temperature and top_p.
+    """The ids of the reply to the ids of a prompt. A `style` overrules that of `settings`.
 
     The likeliest reply to almost anything is "I don't know". So the decoder runs twice, with the
     prompt and without, and a subword scores log p(it | prompt) - relevance * log p(it).
@@ -203,15 +220,11 @@ def respond(
         memories, masks = tf.tile(memory, [beams, 1, 1]), tf.tile(mask, [beams, 1])
         ids = tf.repeat(said[:, -1:], 2, axis=0)  # [2 * beams, 1]
         flat = tf.reshape(states, [-1, state.shape[1]])
-        logits, _, flat = model.decode(tf.reshape(ids, [-1, 1]), memories, masks, flat)
+        ids = tf.ensure_shape(ids, [None, 1])  # So that the decoder takes one step, with no loop.
+        logits, _, flat = model.decode(ids, memories, masks, flat)
         prompted, unprompted = tf.nn.log_softmax(logits[::2, 0]), tf.nn.log_softmax(logits[1::2, 0])
-
-        repeated = nn.decoding.repeats(said, settings.no_repeat_ngram, len(subwords))
-        # A reply may open with a lone space where the model is sure: a rare letter follows it.
-        silent = tf.reduce_all(tf.gather(subwords.blank, said), axis=1, keepdims=True)
-        sure = (prompted > math.log(0.9)) & (tf.range(len(subwords)) != END)
-        empty = subwords.blank & silent & ~sure  # END is blank too.
-        prompted = tf.where(repeated | empty | subwords.unspeakable, nn.NEVER, prompted)
+        banned = forbidden(said, prompted, subwords, settings.no_repeat_ngram)
+        prompted = tf.where(banned, nn.NEVER, prompted)
 
         # No credit for what is implausible, for inventing words, or for parroting the prompt.
         plausible = prompted >= tf.reduce_max(prompted, 1, keepdims=True) + math.log(PLAUSIBLE)
@@ -220,11 +233,11 @@ def respond(
         scores = prompted + settings.relevance * credit
         return scores, tf.reshape(flat, [-1, *state.shape])
 
-    temperature, top_p = style or (settings.temperature, settings.top_p)
-    sampled = nn.decoding.sampling(advance, seed, temperature, top_p)
-    scorer, width = (
-        (sampled, 1) if style or settings.temperature else (advance, settings.beam_width)
-    )
+    scorer: nn.decoding.Advance = advance
+    width = settings.beam_width
+    if style or settings.temperature:
+        style = style or Style(settings.temperature, settings.top_p)
+        scorer, width = nn.decoding.sampling(advance, seed, *style), 1
     return nn.decoding.beam_search(
         scorer, state[None], START, END, settings.max_length, width, settings.length_penalty
     )
@@ -237,28 +250,28 @@ class Bot:
         self, model: Seq2Seq, subwords: Subwords, settings: Settings, hardware: devices.Hardware
     ):
         self.subwords, self.settings = subwords, settings
-        self._respond = hardware.function(partial(respond, model, subwords, settings))
-        self._sample = hardware.function(partial(respond, model, subwords, settings))  # In a style.
+        searching = replace(settings, temperature=0)  # Unless a call brings a style.
+        self._respond = hardware.function(partial(respond, model, subwords, searching))
         self._evaluate = partial(hardware.evaluate, partial(reply_loss, model))
         self._attention = hardware.function(lambda prompts, replies: model(prompts, replies)[1])
         self._turns = 0
 
+    def _reply_ids(self, ids: np.ndarray, settings: Settings, seed: int) -> np.ndarray:
+        style = Style(np.float32(settings.temperature), np.float32(settings.top_p))
+        return self._respond(ids, np.int32(seed), style if settings.temperature else None)
+
     def reply(self, prompt: str) -> str:
         ids = np.array(self.subwords.encode([prompt])[0], np.int32)
-        seed = np.int32((self.settings.seed + self._turns) % 2**31)
+        seed = (self.settings.seed + self._turns) % 2**31
         self._turns += 1
-        return self.subwords.decode(self._respond(ids, seed))
+        return self.subwords.decode(self._reply_ids(ids, self.settings, seed))
 
     def answer(self, question: serving.Question) -> serving.Reply:
         """For --mode=serve. The model reads the last message alone."""
         asked, longest = question.applied_to(self.settings), self.settings.max_length
         prompt = " ".join(question.messages[-1].content.split())
         ids = np.array(self.subwords.encode([prompt])[0][-longest:], np.int32)
-        if asked.temperature or self.settings.temperature:
-            style = np.float32(asked.temperature), np.float32(asked.top_p)
-            reply = self._sample(ids, np.int32(asked.seed), *style)
-        else:
-            reply = self._respond(ids, np.int32(asked.seed))
+        reply = self._reply_ids(ids, asked, asked.seed)
         pieces = serving.text_pieces(reply, lambda said: self.subwords.decode(np.array(said)))
         return serving.Reply(len(ids), pieces, longest)
 
@@ -334,28 +347,27 @@ def load(settings: Settings, run: Run) -> tuple[Seq2Seq, Subwords]:
     return model, subwords
 
 
+def load_bot(settings: Settings, hardware: devices.Hardware, run: Run) -> Bot:
+    with hardware.scope():
+        return Bot(*load(settings, run), settings, hardware)
+
+
 def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, float]:
     if settings.eval_data:
         pairs = read_pairs(settings.eval_data, settings.dialogue_format, settings.encoding)
     else:
         pairs = run.test_split(load_pairs)
-    with hardware.scope():
-        bot = Bot(*load(settings, run), settings, hardware)
-    scores = bot.assess(pairs)
+    scores = load_bot(settings, hardware, run).assess(pairs)
     print(to_json(scores))
     return scores
 
 
 def chat(settings: Settings, hardware: devices.Hardware, run: Run) -> list[Pair]:
-    with hardware.scope():
-        bot = Bot(*load(settings, run), settings, hardware)
-    return converse(bot.reply, settings.transcript)
+    return converse(load_bot(settings, hardware, run).reply, settings.transcript)
 
 
 def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
-    with hardware.scope():
-        bot = Bot(*load(settings, run), settings, hardware)
-    serving.serve(bot.answer, settings)
+    serving.serve(load_bot(settings, hardware, run).answer, settings)
 
 
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:

@@ -1,5 +1,6 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -110,7 +111,9 @@ def test_the_export_gives_the_same_replies_without_our_code(recipe, chat, folder
 def test_it_serves_the_replies_of_the_chat_to_many_at_once_in_flat_memory(chat, folder):
     prompts = [prompt for prompt, _ in PAIRS[:20]]
     subwords = Subwords((folder / "assets/tokenizer.model").read_bytes())
-    with served("chatbot", folder) as (server, ask), ThreadPoolExecutor(20) as pool:
+    sampling = "--temperature=1.5"  # A request's 0 overrules it, and brings back the whole beam.
+    with served("chatbot", folder, sampling) as (server, ask), ThreadPoolExecutor(20) as pool:
+        ask = partial(ask, temperature=0)
         answers = list(pool.map(ask, prompts))
         replies = [answer.choices[0].message.content for answer in answers]
         assert replies == chat(prompts)
