@@ -144,19 +144,22 @@ class Llama(keras.Model):
         return x * tf.math.rsqrt(mean_square + self.sizes.epsilon) * self.named[name]
 
     def attend(
-        self, x: tf.Tensor, turn: tf.Tensor, mask: tf.Tensor, past: Past | None, start: tf.Tensor
+        self,
+        x: tf.Tensor,
+        rotation: tf.Tensor,
+        mask: tf.Tensor,
+        past: Past | None,
+        start: tf.Tensor,
     ) -> tuple[tf.Tensor, Past]:
         """`x` is each token's queries, keys and values. Several query heads share a key head."""
         heads, groups, width = self.sizes.heads, self.sizes.key_heads, self.sizes.head_width
         batch, time = tf.shape(mask)[0], tf.shape(mask)[1]
         x = tf.transpose(tf.reshape(x, [batch, time, heads + 2 * groups, width]), [0, 2, 1, 3])
-        x, values = tf.split(x, [heads + groups, groups], axis=1)  # [batch, heads, time, width]
-        (real, imaginary), (cos, sin) = tf.split(x, 2, axis=3), tf.unstack(turn)
-        x = tf.concat([real * cos - imaginary * sin, imaginary * cos + real * sin], axis=3)
-        queries, keys = tf.split(x, [heads, groups], axis=1)
+        x, values = tf.split(x, [heads + groups, groups], axis=1)  # Each [batch, n, time, width].
+        queries, keys = tf.split(rotate(x, rotation), [heads, groups], axis=1)
 
         if past:
-            keys, values = written(past[0], keys, start), written(past[1], values, start)
+            keys, values = update_cache(past[0], keys, start), update_cache(past[1], values, start)
         queries = tf.reshape(queries * width**-0.5, [batch, groups, -1, width])
         scores = tf.matmul(queries, keys, transpose_b=True)  # [batch, groups, sharers * time, keys]
         weights = tf.nn.softmax(scores + tf.tile(mask, [1, heads // groups, 1])[:, None])
@@ -180,13 +183,13 @@ class Llama(keras.Model):
             return self.times(x, self.named[name]) + self.times(self.times(x, down), up)
 
         angles = tf.cast(positions, tf.float32)[:, None, :, None] * self.sizes.frequencies
-        turn = tf.stack([tf.cos(angles), tf.sin(angles)])  # Positions rotate queries and keys.
+        rotation = tf.stack([tf.cos(angles), tf.sin(angles)])
         mask = tf.where(visible, 0.0, NEVER)
         x, after = tf.gather(self.named["embedding"], tf.reshape(ids, [-1])), []
         for i in range(self.sizes.layers):
             past = cache[i] if cache else None
             inputs = project(self.norm(x, f"attention_norm.{i}"), f"attention_in.{i}")
-            mixed, present = self.attend(inputs, turn, mask, past, positions[0, 0])
+            mixed, present = self.attend(inputs, rotation, mask, past, positions[0, 0])
             x += project(mixed, f"attention_out.{i}")
             gate, value = tf.split(project(self.norm(x, f"mlp_norm.{i}"), f"mlp_in.{i}"), 2, axis=1)
             x += project(gate * tf.sigmoid(gate) * value, f"mlp_out.{i}")
@@ -197,28 +200,47 @@ class Llama(keras.Model):
         return self.times(vectors, self.named["embedding" if self.sizes.is_tied else "head"])
 
 
-def written(old: tf.Tensor, new: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+def rotate(x: tf.Tensor, rotation: tf.Tensor) -> tf.Tensor:
+    """The rotary position embedding. `rotation` stacks the cosines and sines of the angles."""
+    real, imaginary = tf.split(x, 2, axis=3)
+    cos, sin = tf.unstack(rotation)
+    return tf.concat([real * cos - imaginary * sin, imaginary * cos + real * sin], axis=3)
+
+
+def update_cache(old: tf.Tensor, new: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
     """`old`, with `new` in its places from `start` on. A cache of one size is compiled once."""
     offsets = tf.range(tf.shape(old)[2]) - start
     spread = tf.gather(new, tf.clip_by_value(offsets, 0, tf.shape(new)[2] - 1), axis=2)
     return tf.where(offsets[:, None] >= 0, spread, old)
 
 
-def reply_loss(model: Llama, rows: Rows, training: bool = False) -> Loss:
-    """Of the replies' tokens alone. Each reads what comes before it in its own chat."""
-    order, theirs = tf.range(tf.shape(rows.ids)[1]), rows.owners[:, None]
-    is_ours = (theirs == rows.owners[:, :, None]) | (theirs == 0)
-    vectors, _ = model(rows.ids, rows.positions, is_ours & (order <= order[:, None]))
-    targets, scored = tf.reshape(rows.targets, [-1]), rows.targets != UNSCORED
-    if not training:  # Scoring need not keep to one shape, so it spares the other logits.
-        vectors, targets = vectors[targets != UNSCORED], targets[targets != UNSCORED]
+# The loss.
+
+
+def token_losses(model: Llama, vectors: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
     logits = model.logits(vectors)  # [tokens, vocabulary]
     right = tf.gather(logits, tf.maximum(targets, 0), batch_dims=1)
-    losses, shape = tf.reduce_logsumexp(logits, axis=1) - right, tf.shape(scored, tf.int64)
-    by_row = (
-        tf.reshape(losses, shape) if training else tf.scatter_nd(tf.where(scored), losses, shape)
-    )
-    return Loss(by_row, scored)
+    return tf.reduce_logsumexp(logits, axis=1) - right
+
+
+def reply_loss(model: Llama, rows: Rows, training: bool = False) -> Loss:
+    """Of the replies' tokens alone. Each reads what comes before it in its own chat."""
+    order = tf.range(tf.shape(rows.ids)[1])
+    causal = order <= order[:, None]  # [time, time]
+    same_chat = rows.owners[:, None] == rows.owners[:, :, None]  # [batch, time, time]
+    shared = rows.owners[:, None] == 0  # The opening that all of a row's chats have.
+    vectors, _ = model(rows.ids, rows.positions, causal & (same_chat | shared))
+
+    scored, shape = rows.targets != UNSCORED, tf.shape(rows.targets, tf.int64)
+    if training:
+        losses = token_losses(model, vectors, tf.reshape(rows.targets, [-1]))
+        return Loss(tf.reshape(losses, shape), scored)
+    # Scoring need not keep to one shape, so it spares the other tokens' logits.
+    losses = token_losses(model, vectors[tf.reshape(scored, [-1])], rows.targets[scored])
+    return Loss(tf.scatter_nd(tf.where(scored), losses, shape), scored)
+
+
+# Replying.
 
 
 class Style(NamedTuple):
@@ -255,20 +277,20 @@ class Bot:
         """Drops the ids that were last read, and their cache."""
         self._latest: tuple[list[int], Cache] = [], []
 
-    def _after(
+    def _next_token(
         self, ids: list[int], style: Style, known: list[int], cache: Cache
     ) -> tuple[int, Cache]:
         """The next token and the new cache. What `ids` share with the `known` is not read again."""
         if not cache or cache[0][0].shape[2] < len(ids):
-            size = max(CACHED, 1 << (len(ids) - 1).bit_length())
+            size = max(CACHED, 1 << (len(ids) - 1).bit_length())  # The next power of two.
             blank = np.zeros((1, self.sizes.key_heads, size, self.sizes.head_width), np.float32)
             known, cache = [], [(blank, blank)] * self.sizes.layers
-        for start in range(min(shared_length(known, ids), len(ids) - 1), len(ids), CHUNK):
+        first_new = min(shared_length(known, ids), len(ids) - 1)
+        for start in range(first_new, len(ids), CHUNK):
             part = np.array(ids[start : start + CHUNK], np.int32)
             span = np.array([start, start + len(part)], np.int32)
-            token, cache = self._next(
-                np.resize(part, CHUNK) if part[1:].size else part, span, style, cache
-            )
+            padded = part if len(part) == 1 else np.resize(part, CHUNK)  # Two shapes to compile.
+            token, cache = self._next(padded, span, style, cache)
         return int(token), cache
 
     def stream(self, messages: Sequence[Message], settings: Settings) -> serving.Reply:
@@ -283,7 +305,7 @@ class Bot:
         def pieces() -> Iterator[str]:
             ids, latest, decode = prompt, self._latest, self.format.decoder()
             for _ in range(most):
-                token, cache = self._after(ids, style, *latest)
+                token, cache = self._next_token(ids, style, *latest)
                 latest = self._latest = ids, cache
                 if token in self.format.ends:
                     return
@@ -293,14 +315,15 @@ class Bot:
         return serving.Reply(len(prompt), pieces(), most)
 
     def answer(self, system: str, turns: list[Message], line: str) -> Iterator[str]:
-        """The reply to a line, after as many of `turns` as --history allows. Both join them."""
+        """Yields the reply to a line. `turns` gains both, and loses those beyond --history."""
         settings, limit = self.settings, self.sizes.positions
-        first, last = [Message("system", system)] if system else [], [Message("user", line)]
+        first = [Message("system", system)] if system else []
+        last = [Message("user", line)]
         room = len(self.format.prompt(first + last)) + settings.history
         room = min(room, limit - min(settings.max_tokens, limit // 2))
         recent = turns[:]
         while recent and len(self.format.prompt(first + recent + last)) > room:
-            # By halves, since all that stays must be read again after each cut.
+            # The older half, in whole exchanges: all that stays is read again after each cut.
             del recent[: 2 * math.ceil(len(recent) / 4)]
         reply = ""
         for piece in self.stream(first + recent + last, settings).pieces:
@@ -314,6 +337,9 @@ class Bot:
         bits = loss * sum((rows.targets != UNSCORED).sum() for rows in batches) / math.log(2)
         size = sum(len(reply.encode()) + 1 for pair in pairs for _, reply in pair.exchanges)
         return {"loss": loss, "perplexity": math.exp(min(loss, 100)), "bits_per_byte": bits / size}
+
+    def assess(self, pairs: Sequence[Chat]) -> dict[str, float]:
+        return self.score(pairs) | {"pairs": float(len(pairs))}
 
     def sample(self, pairs: Sequence[Chat]) -> str:
         lines = []
@@ -364,8 +390,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 
     validation = pair_by_pair(validation, settings.scored_pairs)
     test = pair_by_pair(test, 0 if settings.eval_data else settings.scored_pairs)
-    scores = [bot.score(pairs) | {"pairs": float(len(pairs))} for pairs in (validation, test)]
-    run.finish(scores[0], scores[1], bot.sample(some), then="--mode=chat")
+    run.finish(bot.assess(validation), bot.assess(test), bot.sample(some), then="--mode=chat")
 
 
 def load(settings: Settings, run: Run) -> tuple[Llama, Pretrained]:
@@ -388,7 +413,7 @@ def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[s
     else:
         chats = run.test_split(load_chats)
     pairs = pair_by_pair(instructed(chats, settings.system))
-    scores = load_bot(settings, hardware, run).score(pairs) | {"pairs": len(pairs)}
+    scores = load_bot(settings, hardware, run).assess(pairs)
     print(to_json(scores))
     return scores
 
