@@ -66,6 +66,7 @@ def of_template() -> dict[str, object]:
 @functools.cache
 def of_census() -> dict[str, object]:
     from common.data import Label, Numeric, Table
+    from common.training import scorecard
     from recipes import census
 
     def bucket(values: tf.Tensor, boundaries: list[float]) -> tf.Tensor:
@@ -90,7 +91,9 @@ def of_census() -> dict[str, object]:
     def assess(
         table: Table, labels: np.ndarray, scores: np.ndarray, settings: census.Settings
     ) -> dict[str, object]:
-        return census.scores_of(Label(settings.label, "", ""), table, labels, scores, settings)
+        label = Label(settings.label, "", "")
+        groups = scorecard.of_groups(label, table, labels, scores, settings.group_columns)
+        return {**scorecard.metrics(label, labels, scores), "groups": groups}
 
     class Wide(census.WideHalf):
         """It gives one logit a row."""

@@ -13,7 +13,6 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -57,7 +56,10 @@ class Settings(TaskSettings):
     )
     embedding_dim: int = flag(8, "Width of a column's vector.", low=1, high=1024, fixed=True)
     curves: bool = flag(
-        True, "Give numbers vectors too, and not a ramp a knot.", fixed=True, formerly=False
+        True,
+        "Embed each number on a learned curve. Off: piecewise-linear features.",
+        fixed=True,
+        formerly=False,
     )
     members: int = flag(10, "Models to average.", low=1, high=100, fixed=True, formerly=1)
     folds: int = flag(
@@ -94,24 +96,26 @@ class Settings(TaskSettings):
 
 
 def fitted(settings: Settings, label: Target, rows: int) -> Settings:
-    """Fills in the flags that are left to the task and the table's size."""
+    """Fits the length of training, the dropout and the rate to the task and the table's size."""
     if isinstance(label, Quantity) and settings.stop_threshold:
         raise UserError("--stop_threshold is an accuracy, and a regression has none. Leave it out.")
     # A yes or no says little, so it is the soonest overfitted. An amount says most.
-    dropout, steps = 0.0, min(max(rows // 2, 600), 3000)
     if isinstance(label, Label):
         dropout, steps = 0.3, min(max(rows // 10, 300), 1800)
-    elif isinstance(label, Classes):
-        dropout = 0.3 if rows < 3000 else 0.1
-        if rows >= 10_000:  # At the usual rate, it would still be learning when its steps end.
-            settings = replace(settings, learning_rate=3 * settings.learning_rate)
+    else:
+        steps = min(max(rows // 2, 600), 3000)
+        dropout = 0.0 if isinstance(label, Quantity) else 0.3 if rows < 3000 else 0.1
+    if isinstance(label, Classes) and rows >= 10_000:  # Or its steps would end too soon.
+        settings = replace(settings, learning_rate=3 * settings.learning_rate)
+        console.say(f"With so many rows, --learning_rate is tripled to {settings.learning_rate:g}.")
     per_epoch = math.ceil(rows / settings.batch_size)
     if settings.dropout < 0:
         settings = replace(settings, dropout=dropout)
     if not (settings.train_steps or settings.train_epochs):
         settings = replace(settings, train_steps=max(steps, 5 * per_epoch))
-    every = min(max(settings.total_steps(per_epoch) // 30, 10), 200) // per_epoch
-    return replace(settings, epochs_between_evals=settings.epochs_between_evals or max(every, 1))
+    steps_between = min(max(settings.total_steps(per_epoch) // 30, 10), 200)
+    epochs_between = settings.epochs_between_evals or max(steps_between // per_epoch, 1)
+    return replace(settings, epochs_between_evals=epochs_between)
 
 
 def crosses_of(schema: Schema, settings: Settings) -> list[list[str]]:
@@ -145,34 +149,35 @@ class WideHalf(keras.layers.Layer):
         members, outputs = settings.members, outputs_for(schema.label)
         self.lookup = Lookup(sizes + [CROSS_BUCKETS] * len(crosses), members * outputs, "zeros")
         self.shape = [-1, len(sizes) + len(crosses), members, outputs]
-        pace: float = COLUMN_PACE
+        scale: float = COLUMN_PACE  # To multiply a weight is to multiply its learning rate.
         if settings.curves and settings.model_type == "wide_deep":
             # Beside curves, it takes many rows to learn more from a bucket than its noise.
-            many = 0 if isinstance(schema.label, Quantity) else (schema.rows / 10_000) ** 2
-            pace = min(max(many, 0.3), COLUMN_PACE)
-        self.pace = np.array([pace] * len(sizes) + [CROSS_PACE] * len(crosses), np.float32)
+            scale = 0 if isinstance(schema.label, Quantity) else (schema.rows / 10_000) ** 2
+            scale = min(max(scale, 0.3), COLUMN_PACE)
+        self.scale = np.array([scale] * len(sizes) + [CROSS_PACE] * len(crosses), np.float32)
 
     def call(self, numbers: tf.Tensor, categories: tf.Tensor, training: bool = False) -> tf.Tensor:
         ids = [categories, self.fine(numbers)]
         if self.crosses:
             ids.append(self.crosses(tf.concat([categories, self.coarse(numbers)], axis=1)))
         weights = tf.reshape(self.lookup(tf.concat(ids, axis=1)), self.shape)
-        return tf.reduce_sum(weights * self.pace[:, None, None], axis=1)
+        return tf.reduce_sum(weights * self.scale[:, None, None], axis=1)
 
 
 class DeepHalf(keras.layers.Layer):
     def __init__(self, schema: Schema, settings: Settings):
         super().__init__(name="deep", autocast=False)
+        numeric = list(schema.numeric.values())
+        sizes = [len(values) + 1 for values in schema.categorical.values()]
         self.members, self.width = settings.members, settings.embedding_dim
-        self.curves = self.ramps = self.lookup = None
         if settings.curves:
-            columns = len(schema.numeric) + len(schema.categorical)
-            self.width = max(min(self.width, MOST_INPUTS // columns), 1)
-        if (numeric := list(schema.numeric.values())) and settings.curves:
+            self.width = max(min(self.width, MOST_INPUTS // (len(numeric) + len(sizes))), 1)
+        self.curves = self.ramps = self.lookup = None
+        if numeric and settings.curves:
             self.curves = Curves(numeric, self.members * self.width)
         elif numeric:
             self.ramps = Ramps(numeric)
-        if sizes := [len(values) + 1 for values in schema.categorical.values()]:
+        if sizes:
             normal = keras.initializers.RandomNormal(stddev=0.3)
             self.lookup = Lookup(sizes, self.members * self.width, normal)
         widths = map(int, settings.hidden_units.split(","))
@@ -181,18 +186,18 @@ class DeepHalf(keras.layers.Layer):
         self.head = MemberDense(outputs_for(schema.label), dtype="float32")
 
     def call(self, numbers: tf.Tensor, categories: tf.Tensor, training: bool = False) -> tf.Tensor:
-        def by_member(vectors: tf.Tensor, columns: int) -> tf.Tensor:
+        def regrouped(vectors: tf.Tensor, columns: int) -> tf.Tensor:
             vectors = tf.reshape(vectors, [-1, columns, self.members, self.width])
             vectors = tf.transpose(vectors, [0, 2, 1, 3])
             return tf.reshape(vectors, [-1, self.members, columns * self.width])
 
         parts = []
         if self.curves:
-            parts.append(by_member(self.curves(numbers), numbers.shape[1]))
+            parts.append(regrouped(self.curves(numbers), numbers.shape[1]))
         if self.ramps:
             parts.append(tf.stack([self.ramps.flat(numbers)] * self.members, axis=1))
         if self.lookup:
-            parts.append(by_member(self.lookup(categories), categories.shape[1]))
+            parts.append(regrouped(self.lookup(categories), categories.shape[1]))
         x = tf.concat(parts, axis=2)  # [batch, members, inputs]
         for layer in self.hidden:
             x = self.dropout(layer(x), training=training)
@@ -212,20 +217,22 @@ class WideDeep(keras.Model):
 
     def call(self, numbers: tf.Tensor, categories: tf.Tensor, training: bool = False) -> tf.Tensor:
         """The whole ensemble's logits: [batch], or of several classes, [batch, classes]."""
-        each = self.each(Features(numbers, categories), training)
-        return as_logits(self.label, self.calibrated(tf.reduce_mean(each, axis=1)))
+        outputs = self.by_member(Features(numbers, categories), training)
+        return as_logits(self.label, self.calibrated(tf.reduce_mean(outputs, axis=1)))
 
-    def each(self, features: Features, training: bool = False) -> tf.Tensor:
+    def by_member(self, features: Features, training: bool = False) -> tf.Tensor:
         return tf.add_n([half(*features, training=training) for half in self.halves])
 
-    def out_of_fold(self, each: tf.Tensor, held_out: tf.Tensor) -> tf.Tensor:
-        """For each row, the calibrated mean of the members that never learn from it."""
+    def out_of_fold(self, outputs: tf.Tensor, held_out: tf.Tensor) -> tf.Tensor:
+        """The calibrated mean of the members that `held_out`, [batch, members], marks."""
         shares = held_out / tf.maximum(tf.reduce_sum(held_out, axis=1, keepdims=True), 1.0)
-        return self.calibrated(tf.reduce_sum(each * shares[:, :, None], axis=1))
+        return self.calibrated(tf.reduce_sum(outputs * shares[:, :, None], axis=1))
 
     def calibrated(self, outputs: tf.Tensor) -> tf.Tensor:
         """A model is too sure of what it has memorised. This scales its logits by 0 to 2."""
-        return outputs if self.trust is None else outputs * 2 * tf.sigmoid(20 * self.trust)
+        if self.trust is None:
+            return outputs
+        return outputs * 2 * tf.sigmoid(20 * self.trust)  # The 20 lets it keep up with the model.
 
 
 # The three tasks. Outputs of zero are the trivial guess.
@@ -268,7 +275,7 @@ def as_answers(label: Target, logits: tf.Tensor) -> tf.Tensor:
 
 def answer_graph(model: WideDeep, batch: tuple[Features, tf.Tensor]) -> tf.Tensor:
     features, held_out = batch
-    outputs = model.out_of_fold(model.each(features), held_out)
+    outputs = model.out_of_fold(model.by_member(features), held_out)
     return as_answers(model.label, as_logits(model.label, outputs))
 
 
@@ -281,13 +288,6 @@ def answers(
     if held_out is None:
         held_out = np.ones((len(features.numbers), model.members), np.float32)
     return hardware.predict(partial(answer_graph, model), (features, held_out), rows=512)
-
-
-def scores_of(
-    label: Target, table: Table, labels: np.ndarray, found: np.ndarray, settings: Settings
-) -> dict[str, Any]:
-    groups = scorecard.of_groups(label, table, labels, found, settings.group_columns)
-    return {**scorecard.metrics(label, labels, found), "groups": groups}
 
 
 # The modes.
@@ -318,13 +318,13 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1)
 
     def loss_fn(batch: TableRows) -> tf.Tensor:
-        each = model.each(batch.features, training=True)  # [batch, members, outputs]
+        own = model.by_member(batch.features, training=True)  # [batch, members, outputs]
         # Where a member holds the row out, the loss trains the calibration alone.
-        judged = model.out_of_fold(tf.stop_gradient(each), batch.held_out)
-        outputs = tf.where(batch.held_out[:, :, None] > 0, judged[:, None], each)
+        out_of_fold = model.out_of_fold(tf.stop_gradient(own), batch.held_out)
+        outputs = tf.where(batch.held_out[:, :, None] > 0, out_of_fold[:, None], own)
         return losses(label, as_logits(label, outputs), batch.labels[:, None])
 
-    def validated(rows: TableRows) -> np.ndarray:
+    def answers_held_out(rows: TableRows) -> np.ndarray:
         return answers(model, hardware, rows.features, rows.held_out)
 
     step = hardware.train_step(loss_fn, model, optimizer)
@@ -337,18 +337,19 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     ):
         step(batch)
         if run.evaluation_due:
-            outcome = validation.labels, validated(validation)
+            outcome = validation.labels, answers_held_out(validation)
             curve = outcome if isinstance(label, Label) else None
             run.report(scorecard.metrics(label, *outcome), pr_curve=curve)
 
-    outcome = validation.labels, validated(validation)
-    importance = explanations.importance(schema, validation, validated)
+    outcome = validation.labels, answers_held_out(validation)
+    importance = explanations.importance(schema, validation, answers_held_out)
     run.report({}, images=scorecard.charts(label, *outcome, importance))
-    scores = scores_of(label, test_table, test_labels, answers(model, hardware, test), settings)
+    predicted = answers(model, hardware, test)
+    groups = scorecard.of_groups(label, test_table, test_labels, predicted, settings.group_columns)
     run.finish(
         scorecard.metrics(label, *outcome),
-        scores,
-        scorecard.in_words(label, scores["groups"], importance),
+        {**scorecard.metrics(label, test_labels, predicted), "groups": groups},
+        scorecard.in_words(label, groups, importance),
         then="--mode=predict --data=FILE",
         baseline=scorecard.of_trivial_guess(label, test_labels),
         more={"task": label.task, "importance": importance},
@@ -362,13 +363,18 @@ def load(settings: Settings, run: Run) -> tuple[WideDeep, Schema]:
     return model, schema
 
 
-def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, Any]:
+def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, object]:
     source = settings.eval_data
     table = read_file(source, settings) if source else run.test_split(load_tables)
     with hardware.scope():
         model, schema = load(settings, run)
     table, features, labels = labelled(table, schema)
-    scores = scores_of(schema.label, table, labels, answers(model, hardware, features), settings)
+    predicted = answers(model, hardware, features)
+    groups = scorecard.of_groups(schema.label, table, labels, predicted, settings.group_columns)
+    scores: dict[str, object] = {
+        **scorecard.metrics(schema.label, labels, predicted),
+        "groups": groups,
+    }
     if trivial := scorecard.of_trivial_guess(schema.label, labels):
         console.say(f"The trivial guess scores {to_json(trivial)}")
     print(to_json(scores))

@@ -107,11 +107,11 @@ class Curves(keras.layers.Layer):
         self.ramps = Ramps(columns)
         # Adam moves each gap's weight alike, so a curve with more gaps takes smaller steps.
         gaps = self.ramps.is_gap.sum(axis=1, keepdims=True)
-        self.pace = 1.7 / np.sqrt(np.maximum(gaps, 8))
+        self.scale = 1.7 / np.sqrt(np.maximum(gaps, 8))
         rises = _padded([column.rises for column in columns], self.ramps.is_gap.shape[1], 0)
         slopes = keras.initializers.RandomNormal(stddev=0.3)((len(columns), 1, width))
-        first = (rises / self.pace)[:, :, None] * slopes.numpy()
+        first = (rises / self.scale)[:, :, None] * slopes.numpy()
         self.kernel = self.add_weight(first.shape, lambda shape, dtype: first, name="kernel")
 
     def call(self, numbers: tf.Tensor) -> tf.Tensor:
-        return tf.einsum("bck,ckw->bcw", self.ramps(numbers) * self.pace, self.kernel)
+        return tf.einsum("bck,ckw->bcw", self.ramps(numbers) * self.scale, self.kernel)

@@ -8,7 +8,9 @@ import pytest
 from sklearn import metrics
 
 from common import tf
+from common.data import Classes
 from common.data.tables import folds
+from recipes import census
 from tests.support import TINY, newest_values, results
 
 
@@ -69,3 +71,11 @@ def test_a_member_learns_nothing_from_the_fold_that_it_holds_out(recipe, tmp_pat
     plain, flipped = head_after("plain", 0), head_after("flipped", 1)
     np.testing.assert_array_equal(plain[0], flipped[0])
     assert np.abs(plain[1] - flipped[1]).max() > 1e-3
+
+
+@pytest.mark.parametrize(("rows", "rate"), [(9_999, 0.01), (10_000, 0.03)])
+def test_a_large_table_of_classes_triples_the_rate_and_says_so(rows, rate, capsys):
+    label = Classes("size", ["s", "m", "l"], [0.2, 0.3, 0.5])
+    settings = census.fitted(census.Settings(learning_rate=0.01), label, rows)
+    assert settings.learning_rate == pytest.approx(rate)
+    assert ("tripled to 0.03" in capsys.readouterr().err) == (rate > 0.01)
