@@ -65,10 +65,12 @@ PRESETS: dict[str, dict[str, float]] = {
 }
 
 VOCABULARY = "characters.txt"
+RESET_CHANCE = 1 / 32  # For a row, at each step.
 
 # The batches.
 
 Batch = tuple[np.ndarray, np.ndarray]  # Ids [batch, time + 1]; whether to reset each row's state.
+ScoringBatch = tuple[np.ndarray, np.ndarray]  # Such ids; which predictions count, [batch, time].
 
 
 def training_batches(ids: np.ndarray, settings: Settings) -> tuple[Callable[[int], Batch], int]:
@@ -86,7 +88,7 @@ def training_batches(ids: np.ndarray, settings: Settings) -> tuple[Callable[[int
         offset = np.random.default_rng([settings.seed, epoch]).integers(len(ids))
         starts = offset + np.arange(rows) * (len(ids) // rows) + position * time
         windows = ids.take(starts[:, None] + np.arange(time + 1), mode="wrap")
-        by_chance = np.random.default_rng([settings.seed, step, 2]).random(rows) < 1 / 32
+        by_chance = np.random.default_rng([settings.seed, step, 2]).random(rows) < RESET_CHANCE
         # Not int32, which TensorFlow takes for sizes, and copies back to the host in mid-step.
         return windows.astype(np.int64), by_chance | (position == 0)
 
@@ -132,11 +134,11 @@ class CharModel(keras.Model):
         recurrent, recent = state
         table = tf.cast(self.embedding, self.compute_dtype)
         if self.ngrams:
-            history = tf.concat([recent, tf.cast(ids, tf.int64)], axis=1)
+            history = tf.concat([recent, tf.cast(ids, tf.int64)], axis=1)  # [batch, recent + time]
             vectors = tf.gather(table, ids)  # [batch, time, embedding]
             vectors += self.ngrams(history[:, self.lookback :])
             if self.lookback:
-                length, guess = repeats.find(history, self.recent)
+                length, guess = repeats.find(history, self.recent)  # Each [batch, time].
                 hints = tf.gather(self.lengths, length) + tf.gather(self.guesses, guess)
                 vectors += tf.cast(hints, vectors.dtype)
             outputs, recurrent = self.rnn(vectors, recurrent, training=training)
@@ -146,7 +148,7 @@ class CharModel(keras.Model):
         # A cell's outputs are small. Scaled up, they spare the head from growing to match.
         outputs = self.dropout(4 * outputs, training=training)
         logits = self.head(outputs)
-        if self.lookback:
+        if self.lookback:  # A copy gate, for the character that followed the repeat.
             logits += self.trust(outputs) * tf.one_hot(guess, logits.shape[2], dtype=logits.dtype)
         return logits, State(recurrent, recent)
 
@@ -167,7 +169,7 @@ def training_loss(model: CharModel, batch: Batch, state: State) -> Loss:
     return window_loss(model, windows, state, training=True)
 
 
-def scoring_loss(model: CharModel, batch: Batch, state: State) -> Loss:
+def scoring_loss(model: CharModel, batch: ScoringBatch, state: State) -> Loss:
     windows, counted = batch
     return window_loss(model, windows, state, training=False)._replace(mask=counted)
 

@@ -38,7 +38,8 @@ def encode(examples: list[Example], labels: list[str], settings: Settings) -> Ba
     """A label that training never saw gets the last id."""
     texts = np.array([text.encode() for text, _ in examples], f"S{settings.max_bytes}")
     ids = [labels.index(label) if label in labels else len(labels) for _, label in examples]
-    return texts[:, None].view(np.uint8).astype(np.int32), np.array(ids, np.int32)
+    padded = texts[:, None].view(np.uint8)  # [rows, max_bytes], with zeros after a short text.
+    return padded.astype(np.int32), np.array(ids, np.int32)
 
 
 def build_model(labels: list[str], settings: Settings) -> keras.Model:
@@ -56,7 +57,7 @@ def build_model(labels: list[str], settings: Settings) -> keras.Model:
 def scores(model: keras.Model, batch: Batch, training: bool = False) -> dict[str, tf.Tensor]:
     """For each row: its loss, and whether it was right."""
     texts, labels = batch
-    logits = model(texts, training=training)  # [rows, labels]
+    logits = model(texts, training=training)  # [rows, labels + 1]
     return {
         "loss": tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits),
         "accuracy": tf.argmax(logits, 1, tf.int32) == labels,
@@ -86,10 +87,17 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         model = build_model(labels, settings)
         optimizer = keras.optimizers.AdamW(Trapezoid(settings.learning_rate, total_steps))
 
-    step = hardware.train_step(lambda batch: scores(model, batch, True)["loss"], model, optimizer)
+    def batch_at(step: int) -> Batch:
+        rows = rows_at(step)
+        return texts[rows], ids[rows]
+
+    def loss(batch: Batch) -> tf.Tensor:
+        return scores(model, batch, training=True)["loss"]
+
+    step = hardware.train_step(loss, model, optimizer)
     score = partial(hardware.evaluate, partial(scores, model))
 
-    for batch in run.batches(lambda i: (texts[rows_at(i)], ids[rows_at(i)]), step, total_steps):
+    for batch in run.batches(batch_at, step, total_steps):
         step(batch)
         if run.evaluation_due:
             run.report(score(validation))
