@@ -80,6 +80,8 @@ def build_estimator(
 
 # The input.
 
+BLOCK = 100  # Batches for each call into Python.
+
 
 def features_of(table: Table) -> dict[str, np.ndarray]:
     require_columns(table, [*SCALES, *CATEGORIES], "For tables unlike Adult, use recipes.census.")
@@ -102,16 +104,16 @@ def training_input(table: Table, settings: Settings, replicas: int) -> tuple[Cal
     """Returns the input from any step on, and the number of steps in an epoch."""
     if settings.batch_size % replicas:
         raise UserError(f"Make --batch_size a multiple of the {replicas} devices that share it.")
-    data = features_of(table), labels_of(table)
+    data = features, labels = features_of(table), labels_of(table)
     rows_at, per_epoch = shuffled_rows(len(table), settings.batch_size, settings.seed)
     shape = [None, settings.batch_size // replicas]  # Each replica draws a batch of its own.
     specs = tf.nest.map_structure(lambda a: tf.TensorSpec(shape, tf.as_dtype(a.dtype)), data)
 
     def blocks(first: int) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
-        for start in itertools.count(first, 100):  # Many batches for each call into Python.
-            rows = np.stack([rows_at(step) for step in range(start, start + 100)])
-            rows = rows.reshape(100 * replicas, -1)
-            yield {name: column[rows] for name, column in data[0].items()}, data[1][rows]
+        for start in itertools.count(first, BLOCK):
+            rows = np.stack([rows_at(step) for step in range(start, start + BLOCK)])
+            rows = rows.reshape(BLOCK * replicas, -1)
+            yield {name: column[rows] for name, column in features.items()}, labels[rows]
 
     def input_from(step: int) -> tf.data.Dataset:
         dataset = tf.data.Dataset.from_generator(lambda: blocks(step), output_signature=specs)
@@ -143,11 +145,17 @@ def train(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> 
     estimator = build_estimator(settings, hardware, run)
 
     loop = estimator_loop.begin(run, estimator, [hardware.saver_on_cpu()])
-    for step in loop.stretches(input_from, total_steps, every):
+
+    def is_good_enough() -> bool:
         scores = estimator.evaluate(lambda: tf.data.Dataset.from_tensors(validation))
-        console.say(f"step {step}  validation  accuracy {scores['accuracy']:.4f}")
-        if 0 < settings.stop_threshold <= scores["accuracy"]:
-            break
+        console.say(f"step {loop.step}  validation  accuracy {scores['accuracy']:.4f}")
+        return bool(0 < settings.stop_threshold <= scores["accuracy"])
+
+    was_due = settings.stop_threshold and loop.step and loop.step % every == 0
+    if not (was_due and is_good_enough()):  # A run that stopped at the threshold stays there.
+        for _ in loop.stretches(input_from, total_steps, every):
+            if is_good_enough():
+                break
 
     scores = {split: score(estimator, getattr(tables, split)) for split in ("validation", "test")}
     loop.finish(run, scores, hardware.names, then="--mode=predict --data=FILE")

@@ -117,3 +117,10 @@ def test_the_advice_after_divergence_gives_a_sound_run(tmp_path):
     log = process.communicate(timeout=180)[1]
     subprocess.run(shlex.split(log.partition("at a lower rate: ")[2]), check=True, timeout=180)
     assert results(tmp_path / "run-again")["test"]["auc"] > 0.8
+
+
+def test_a_run_that_reached_the_threshold_trains_no_further(tmp_path):
+    run(tmp_path, "-st", "0.5", "-ebe", "1")
+    stopped_at = results(tmp_path)["step"]
+    run(tmp_path)
+    assert results(tmp_path)["step"] == stopped_at
