@@ -5,7 +5,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from common.base import command, console
 
@@ -42,18 +42,24 @@ def survive_suspension_warnings() -> None:
 
 
 @contextlib.contextmanager
-def deferred(max_minutes: float) -> Iterator[Requests]:
-    requests = Requests(max_minutes)
+def handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = {SUSPENSION, *STOPS} if on_main_thread else set()
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
         numbers.discard(signal.SIGHUP)
-    before = {number: signal.signal(number, requests.note) for number in numbers}
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
-        yield requests
+        yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+@contextlib.contextmanager
+def deferred(max_minutes: float) -> Iterator[Requests]:
+    requests = Requests(max_minutes)
+    with handled_by(requests.note):
+        yield requests
 
 
 def must_stop(requests: set[int], step: int, finished: bool) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -18,13 +17,12 @@ from common.base.settings.devices import GpuSettings
 from common.hardware.gpus import claims
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.grants import CVD, INHERITED
+from common.training import signals
 from common.training.sweeps import cards
 from common.training.sweeps.grid import Trial
 from common.training.sweeps.record import SweepFolder
 
 LOOK_SECONDS = 2  # Between two looks for a free card.
-_SUSPENSION = signal.SIGUSR1  # On this a run saves and carries on.
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 
 @dataclass
@@ -62,22 +60,17 @@ class Runner:
     @contextlib.contextmanager
     def _taking_signals(self) -> Iterator[None]:
         def pass_on(number: int, frame: object) -> None:
-            if number != _SUSPENSION:
+            if number != signals.SUSPENSION:
                 self.stopped_by = self.stopped_by or number
             for running in self._running:
                 running.process.send_signal(number)
 
-        numbers = {_SUSPENSION, *_STOPS}
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
-            numbers.remove(signal.SIGHUP)
-        before = {number: signal.signal(number, pass_on) for number in numbers}
-        try:
-            yield
-        finally:
-            for running in self._running:  # Only if the sweep itself has failed.
-                running.process.terminate()
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        with signals.handled_by(pass_on):
+            try:
+                yield
+            finally:
+                for running in self._running:  # Only if the sweep itself has failed.
+                    running.process.terminate()
 
     def _place(self, trial: Trial) -> Choice | None:
         """Where to run it, or None for not yet. A run with no card has the machine to itself."""
