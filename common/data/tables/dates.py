@@ -135,7 +135,7 @@ def are_dates(cells: pa.ChunkedArray) -> bool:
     sample = cells.take(np.linspace(0, len(cells) - 1, min(len(cells), 200), dtype=int))
     if not pc.any(pc.match_substring_regex(sample, r"\d\D.*\d|\d{4}|\D\d\d|\d ?[apAP]")).as_py():
         return False
-    if any(np.isfinite(numbers.parse(sample, mark)).mean() >= 0.9 for mark in ".,"):
+    if numbers.are_most(sample):
         compact = pc.all(pc.match_substring_regex(sample, r"^\d{8}$")).as_py()
         return compact and _count(sample, "ymd") == len(sample)
     return any(_count(sample, order) >= 0.9 * len(sample) for order in ORDERS)
@@ -183,10 +183,9 @@ class Dates:
                     f"{ORDERS[order]}.\nIf this file has them all {ORDERS[other]}, pass "
                     f"--date_order={other}. If not, write them all one way."
                 )
-        if len(wrong) > max(10, 9 * np.isfinite(values[:, 0]).sum()):
+        if numbers.are_too_many(wrong, values[:, 0]):
             raise UserError(
                 f"{table.cell_in_words(name, wrong[0])}, not a date. Write it as in 2024-12-31."
             )
-        others = f", as do {len(wrong) - 1:,} more" if len(wrong) > 1 else ""
-        warn(f"{table.cell_in_words(name, wrong[0])}, not a date. It counts as missing{others}.")
+        warn(table.strays_in_words(name, wrong, "a date"))
         return values

@@ -152,7 +152,7 @@ def _looks_numeric(cells: pa.ChunkedArray) -> bool:
     sample = cells.slice(0, CHUNK_ROWS)
     if numbers.are_codes(sample):
         return False
-    if any(np.isfinite(numbers.parse(sample, mark)).mean() >= 0.9 for mark in ".,"):
+    if numbers.are_most(sample):
         return True
     if not _mostly_distinct(cells):
         return False

@@ -40,10 +40,9 @@ def numbers_as_trained(
             )
         values = np.where(switched, other, values)
     if len(wrong := numbers.strays(cells, values)):
-        if len(wrong) > max(10, 9 * np.isfinite(values).sum()):
+        if numbers.are_too_many(wrong, values):
             raise table.not_a_number(name, wrong[0])
-        others = f", as do {len(wrong) - 1:,} more" if len(wrong) > 1 else ""
-        warn(f"{table.cell_in_words(name, wrong[0])}, not a number. It counts as missing{others}.")
+        warn(table.strays_in_words(name, wrong, "a number"))
     return values
 
 

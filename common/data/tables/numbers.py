@@ -81,6 +81,16 @@ def strays(cells: pa.ChunkedArray, values: np.ndarray) -> np.ndarray:
     return rows[~is_missing(cells.take(rows))] if len(rows) else rows
 
 
+def are_too_many(strays: np.ndarray, values: np.ndarray) -> bool:
+    """To be slips: the column then holds something else."""
+    return bool(len(strays) > max(10, 9 * np.isfinite(values).sum()))
+
+
+def are_most(cells: pa.ChunkedArray) -> bool:
+    """Nine cells in ten are numbers, with one decimal mark or the other."""
+    return any(np.isfinite(parse(cells, mark)).mean() >= 0.9 for mark in ".,")
+
+
 def with_marks(cells: pa.ChunkedArray) -> np.ndarray:
     """The rows whose reading may depend on the decimal mark."""
     return np.flatnonzero(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))

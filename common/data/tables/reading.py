@@ -68,6 +68,10 @@ class Table:
             f"Mend or empty that cell, or train with --categorical_columns={name}."
         )
 
+    def strays_in_words(self, name: str, rows: np.ndarray, wanted: str) -> str:
+        others = f", as do {len(rows) - 1:,} more" if len(rows) > 1 else ""
+        return f"{self.cell_in_words(name, rows[0])}, not {wanted}. It counts as missing{others}."
+
     def mark_of(self, name: str) -> str:
         """A column's decimal mark. Empty if the column has none, and the others show none."""
         cells = self.cells[name]
