@@ -38,12 +38,17 @@ def python() -> str:
     return min(sys.executable, os.path.relpath(sys.executable), key=len)
 
 
+def program() -> list[str]:
+    """The words that tell Python to run what it is running."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return ["-m", spec.name] if spec else [sys.argv[0]]
+
+
 def with_flags(*flags: str) -> str:
     """The running program with other flags."""
     if _calls:
         return _call(dict(flag.lstrip("-").partition("=")[::2] for flag in flags))
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    return shlex.join([python(), *(["-m", spec.name] if spec else [sys.argv[0]]), *flags])
+    return shlex.join([python(), *program(), *flags])
 
 
 def to_resume(**changes: object) -> str:

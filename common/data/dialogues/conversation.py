@@ -44,14 +44,14 @@ def from_roles(turns: Sequence[Turn], system: str = "") -> Conversation:
     return _conversation(spoken, "\n".join(filter(None, [system, *instructions])))
 
 
-def from_speakers(turns: Sequence[Turn], system: str = "") -> Conversation:
+def from_speakers(turns: Sequence[Turn]) -> Conversation:
     """People's lines. What one of them says in a row is one turn."""
     speakers = [speaker.lower() for speaker, _ in turns]
-    others = set(speakers) - SYSTEM_ROLES
+    others, system = set(speakers) - SYSTEM_ROLES, ""
     # In task-oriented corpora, "system" is the name of the one who answers the user.
     if len(others) != 1 or not SYSTEM_ROLES.intersection(speakers[1:]):
         instructions = [said for name, said in turns if name.lower() in SYSTEM_ROLES]
-        system = "\n".join(filter(None, [system, *instructions]))
+        system = "\n".join(filter(None, instructions))
         turns = [turn for turn in turns if turn[0].lower() in others]
     merged: list[Turn] = []
     spoken = (turn for turn in turns if turn[1].strip())

@@ -73,8 +73,7 @@ def _run(
             f'not.\nPass remote="ssh://{settings.run_on}" to compute there from here, or save the '
             "code as a script and run that."
         )
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    program = ["-m", spec.name] if spec else [sys.argv[0]]
+    program = command.program()
     python = settings.remote_python if "remote_python" in given else ""
     console.tolerate_any_text()
     words, identity = [*program, *words], [*program, *identity]
