@@ -21,13 +21,15 @@ from benchmarks.whole_runs import OUTPUT, timed, train
 from common.base import errors, flags
 from common.data.tables.synthetic import synthetic_census
 
+BOTS = ("chatbot", "finetune")
+
 
 @dataclass(frozen=True)
 class Settings(flags.Flags):
     """The benchmark."""
 
     only: str = flags.flag("shakespeare,chatbot,census,scale", "Which parts to run.")
-    pairs: str = flags.flag("", "Pairs to test the chatbot on, in place of its test split.")
+    pairs: str = flags.flag("", "Pairs to test the chatbots on, in place of their test split.")
 
 
 def default_run(name: str, *more: str) -> dict[str, Any]:
@@ -82,10 +84,11 @@ def scale() -> dict[str, Any]:
 
 def main() -> None:
     settings = Settings(**flags.parse(Settings, sys.argv, __doc__))
+    names = whole_runs.chosen(settings.only, ("shakespeare", *BOTS, "census", "template", "scale"))
     whole_runs.fetch_data()
     report: dict[str, Any] = {}
-    for name in settings.only.split(","):
-        more = [f"--eval_data={settings.pairs}"] if name == "chatbot" and settings.pairs else []
+    for name in names:
+        more = [f"--eval_data={settings.pairs}"] if name in BOTS and settings.pairs else []
         report[name] = scale() if name == "scale" else default_run(name, *more)
         if name == "chatbot":
             report[name]["seconds_a_reply"] = seconds_a_reply(OUTPUT / name)

@@ -93,9 +93,7 @@ def main() -> None:
             "quick": lambda: characters(earlier, scratch, settings.seeds, "--preset=quick"),
             "default": lambda: characters(earlier, scratch, settings.seeds),
         }
-        if not set(settings.only.split(",")) <= parts.keys():
-            raise errors.UserError(f"--only takes some of {','.join(parts)}.")
-        for part in settings.only.split(","):
+        for part in whole_runs.chosen(settings.only, parts):
             report[part] = parts[part]()
             for name, value in report[part].items():
                 print(f"{part:9}{name:24}{value:9.4g}", flush=True)

@@ -121,9 +121,7 @@ def main() -> None:
         "quality": lambda: time_to_quality(settings),
         "census": lambda: census(settings),
     }
-    chosen = settings.only.split(",") if settings.only else list(tasks)
-    if not set(chosen) <= tasks.keys():
-        raise errors.UserError(f"--only takes some of {','.join(tasks)}.")
+    chosen = whole_runs.chosen(settings.only, tasks)
     devices.claim_gpus(settings)  # One card, for all the contenders.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("PYTHONWARNINGS", "ignore")

@@ -65,9 +65,7 @@ def main() -> None:
         )
     entries = csv.DictReader(index.read_text().splitlines(), delimiter="\t")
     listed = {entry["file"]: entry for entry in entries}
-    names = settings.only.split(",") if settings.only else list(listed)
-    if strangers := [name for name in names if name not in listed]:
-        raise UserError(f"--only names {strangers[0]}. Choose from {', '.join(listed)}.")
+    names = whole_runs.chosen(settings.only, listed)
     report = {}
     titles = "our error", "CatBoost's", "ratio", "our seconds", "CatBoost's", "our MB"
     print(" " * 26 + "".join(title.rjust(13) for title in titles))

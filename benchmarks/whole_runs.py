@@ -8,10 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from common.base import console
+from common.base.errors import UserError
 from common.hardware.gpus.cores import usable_cores
 from common.hardware.gpus.inventory import read_inventory
 
@@ -43,6 +45,14 @@ def train(name: str, folder: Path, *flags: str, python: str = sys.executable) ->
     measures = timed(python, "-m", f"recipes.{name}", f"--model_dir={folder}", "--clean", *flags)
     del measures["out"]
     return json.loads((folder / "results.json").read_text()) | measures
+
+
+def chosen(only: str, parts: Collection[str]) -> list[str]:
+    """The parts that --only names. Unset, all of them."""
+    names = only.split(",") if only else list(parts)
+    if strangers := [name for name in names if name not in parts]:
+        raise UserError(f"--only names {strangers[0]}. Choose from {', '.join(parts)}.")
+    return names
 
 
 def fetch_data() -> None:
