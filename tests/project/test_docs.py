@@ -5,12 +5,18 @@ import shlex
 
 import pytest
 
-from tests.support import ROOT, TINY, python, results
+from tests.support import ROOT, TINY, python, results, tiny_llama
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
-# Of schedulers, pip, Docker, TensorBoard and a user's script.
+# Of schedulers, pip, Docker, TensorBoard, the hub and a user's script.
 FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty", "no-deps", "epochs"}
+FOREIGN_FLAGS |= {"local-dir"}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_every_link_target_and_flag_exists():
@@ -21,8 +27,10 @@ def test_every_link_target_and_flag_exists():
     targets |= {"train-mine", "train-template", "train-"}
     for page in PAGES:
         text = page.read_text()
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page.name}: {link}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {link}#{anchor}"
         for name in set(re.findall(r"(?<![\w-])--([a-z_][a-z_-]*)", text)) - FOREIGN_FLAGS:
             assert name in flags or name.removeprefix("no") in flags, f"{page.name}: --{name}"
         for name in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
@@ -50,7 +58,8 @@ def recipe_commands(page):
             command = (*TARGETS.get(words[1], [words[1].removeprefix("train-")]), *flags)
         else:
             continue
-        if command[0] in TINY and not re.search("--remote|--run_on|--mode=serve", line):
+        is_local = not re.search("--remote|--run_on|--mode=serve", line)
+        if command[0] in (*TINY, "finetune") and is_local:
             yield command
 
 
@@ -61,9 +70,10 @@ def recipe_commands(page):
 def test_the_commands_run_in_order_at_a_small_size(recipe, page, tmp_path, monkeypatch):
     (tmp_path / "data").symlink_to(ROOT / "data")
     monkeypatch.chdir(tmp_path)
+    tiny = TINY | {"finetune": tiny_llama.flags(tmp_path / "llama")}
     for name, *flags in recipe_commands(page):
         if not any(flag.startswith("--mode=") for flag in flags):
-            sizes = [flag for flag in TINY[name] if not flag.startswith(("--data", "--label"))]
+            sizes = [flag for flag in tiny[name] if not flag.startswith(("--data", "--label"))]
             flags += [*sizes, "--train_steps=2", "--nodownload_if_missing"]
         outcome = recipe(name, *flags, stdin="Hello\n")
         assert outcome.out or "Exported" in outcome.err
