@@ -18,10 +18,11 @@ import numpy as np
 
 from common import Recipe, Run, UserError, console, devices, export, flag, keras, tf, to_json
 from common import explanations, scorecard
-from common.data import Classes, Label, Quantity, Target, TaskSettings
-from common.data import Features, RawColumns, Schema, Table, TableRows, infer_schema, names_in
-from common.data import in_folds, labelled, shuffled_rows, to_learn_from
-from common.data import load_tables, print_predictions, read_file
+from common.data import (
+    Classes, Label, Quantity, Target, TaskSettings,
+    Features, RawColumns, Schema, Table, TableRows, infer_schema, names_in,
+    in_folds, labelled, load_tables, print_predictions, read_file, shuffled_rows, to_learn_from,
+)  # fmt: skip
 from common.nn import Buckets, Crosses, Curves, Dropout, Lookup, MemberDense, Ramps, Trapezoid
 
 # The features. Every column is an input unless --exclude_columns names it, and gives these:

@@ -21,9 +21,11 @@ import numpy as np
 
 from common import Loss, Recipe, Run, UserError, flag, keras, tf
 from common import converse, devices, export, serving, to_json
-from common.data import Chat, Message, Pair, load_chats, pair_by_pair, read_chats
-from common.data import ChatFormat, Pretrained, Rewording, shared_length
-from common.data import UNSCORED, Rows, scoring_rows, training_rows
+from common.data import (
+    Chat, Message, Pair, load_chats, pair_by_pair, read_chats,
+    ChatFormat, Pretrained, Rewording, shared_length,
+    UNSCORED, Rows, scoring_rows, training_rows,
+)  # fmt: skip
 from common.nn import NEVER, Trapezoid, decoding, matmul
 
 
