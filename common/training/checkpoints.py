@@ -62,6 +62,8 @@ class Checkpoints:
         paths = self.paths()
         for path in set(paths[KEEP_LAST:]) - set(_best(paths)[:KEEP_BEST]):
             path.unlink()
+        for path in self.folder.glob(f"step-*{atomic.PARTIAL}"):  # Of a save that was killed.
+            path.unlink()
         return self.folder / name
 
     def set_aside_after(self, step: int) -> int:

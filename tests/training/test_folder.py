@@ -116,3 +116,9 @@ def test_a_released_run_still_scores_the_same_and_resumes(recipe, tmp_path, name
     scores = recipe(*flags, "--mode=eval").json
     assert scores["loss"] == pytest.approx(results(folder)["test"]["loss"], abs=1e-4)
     assert "from step 20" in recipe(*flags, "--train_steps=21").err
+
+
+def test_a_save_removes_what_a_killed_one_left(tmp_path):
+    (tmp_path / "step-00000001.npz.partial").write_bytes(b"half")
+    saved = Checkpoints(tmp_path).save(Checkpoint({}, {"step": 2}), best=False)
+    assert list(tmp_path.iterdir()) == [saved]
