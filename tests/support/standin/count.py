@@ -13,12 +13,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from common.base.backend import tf
-from common.training import meter
+from common.training import divergence, meter
 from common.training.run import Run
 
 KINDS = ("launches", "copies_to_host", "copies_to_gpu", "cudnn_rnn", "nccl")
 MOST_CARDS = 8
 WARM_UP, COUNTED = 16, 32  # Steps.
+NEVER = 10**6
 
 
 def counts_so_far():
@@ -30,7 +31,7 @@ def counts_so_far():
 def counting(batches, folder):
     def counted(*arguments, **options):
         shapes = set()
-        for step, batch in enumerate(batches(*arguments, **options)):
+        for step, batch in enumerate(batches(*arguments, **options | {"evaluate_every": NEVER})):
             arrays = tf.nest.flatten(batch.shards, expand_composites=True)
             shapes.add(tuple(tuple(array.shape) for array in arrays))
             if step == WARM_UP:
@@ -53,6 +54,9 @@ if __name__ == "__main__":
     recipe, *flags = sys.argv[1:]
     # The loss is read by the clock, which would make the counts vary with the machine.
     meter.time = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() / 1000})
+    # No kernel runs, so a value is whatever its memory held. None may be scored, saved or judged.
+    divergence.Watch.has_diverged = lambda *_: False
+    flags = ["--train_steps=100000", f"--checkpoint_secs={NEVER}", *flags]
 
-    sys.argv = [recipe, f"--model_dir={folder}/run", "--train_steps=100000", *flags]
+    sys.argv = [recipe, f"--model_dir={folder}/run", *flags]
     runpy.run_module(f"recipes.{recipe}", run_name="__main__", alter_sys=True)
