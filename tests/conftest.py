@@ -5,6 +5,7 @@ import io
 import json
 import os
 import runpy
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ os.environ["RECIPES_CACHE_DIR"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["PYTHONFAULTHANDLER"] = "1"  # A child that crashes says where.
+# A shell's background job ignores Ctrl-C, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from common.base.backend import tf  # noqa: E402
 from common.devices import DeviceSettings  # noqa: E402
