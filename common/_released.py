@@ -92,8 +92,7 @@ def of_census() -> dict[str, object]:
         table: Table, labels: np.ndarray, scores: np.ndarray, settings: census.Settings
     ) -> dict[str, object]:
         label = Label(settings.label, "", "")
-        groups = scorecard.of_groups(label, table, labels, scores, settings.group_columns)
-        return {**scorecard.metrics(label, labels, scores), "groups": groups}
+        return scorecard.with_groups(label, table, labels, scores, settings.group_columns)[0]
 
     class Wide(census.WideHalf):
         """It gives one logit a row."""

@@ -346,10 +346,12 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     importance = explanations.importance(schema, validation, answers_held_out)
     run.report({}, images=scorecard.charts(label, *outcome, importance))
     predicted = answers(model, hardware, test)
-    groups = scorecard.of_groups(label, test_table, test_labels, predicted, settings.group_columns)
+    scores, groups = scorecard.with_groups(
+        label, test_table, test_labels, predicted, settings.group_columns
+    )
     run.finish(
         scorecard.metrics(label, *outcome),
-        {**scorecard.metrics(label, test_labels, predicted), "groups": groups},
+        scores,
         scorecard.in_words(label, groups, importance),
         then="--mode=predict --data=FILE",
         baseline=scorecard.of_trivial_guess(label, test_labels),
@@ -371,11 +373,9 @@ def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[s
         model, schema = load(settings, run)
     table, features, labels = labelled(table, schema)
     predicted = answers(model, hardware, features)
-    groups = scorecard.of_groups(schema.label, table, labels, predicted, settings.group_columns)
-    scores: dict[str, object] = {
-        **scorecard.metrics(schema.label, labels, predicted),
-        "groups": groups,
-    }
+    scores, _ = scorecard.with_groups(
+        schema.label, table, labels, predicted, settings.group_columns
+    )
     if trivial := scorecard.of_trivial_guess(schema.label, labels):
         console.say(f"The trivial guess scores {to_json(trivial)}")
     print(to_json(scores))

@@ -57,6 +57,14 @@ def of_groups(
     }
 
 
+def with_groups(
+    label: Target, table: Table, labels: np.ndarray, answers: np.ndarray, columns: str
+) -> tuple[dict[str, object], Groups]:
+    """The `metrics` with `of_groups` under "groups", as they are reported; and those groups."""
+    groups = of_groups(label, table, labels, answers, columns)
+    return {**metrics(label, labels, answers), "groups": groups}, groups
+
+
 def in_words(label: Target, groups: Groups, importance: Mapping[str, float]) -> str:
     top = list(importance.items())[:MOST_LISTED]
     lines = [f"Columns that matter most (rise in validation {error_of(label)} when shuffled):"]
