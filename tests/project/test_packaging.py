@@ -57,17 +57,10 @@ def test_an_installed_copy_and_lone_recipe_files_train_anywhere(checkout, tmp_pa
     (work / "data").mkdir(parents=True)
     (work / "data.py").write_text("raise SystemExit('this is not ours to import')")
     brief = ["--train_steps=2", "--noxla"]
-    succeed(
-        fresh,
-        "-m",
-        "common.sweep",
-        "census",
-        *TINY["census"],
-        *brief,
-        "--seed=1",
-        "--seed=2",
-        cwd=work,
-    )
+    census = [*TINY["census"], *brief]
+    succeed(fresh, "-m", "recipes.census", *census, cwd=work)
+    assert results(work / "runs/census")["step"] == 2
+    succeed(fresh, "-m", "common.sweep", "census", *census, "--seed=1", "--seed=2", cwd=work)
     assert results(work / "runs/census-sweep/seed=2")["step"] == 2
     (work / "train.py").write_text(KERAS_SCRIPT)
     launched = succeed(fresh, "-m", "common.launch", "--cpu_replicas=2", "train.py", cwd=work)
