@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from common.base import garbage
+from common.base import deferred, garbage
 
 __all__ = ["Nest", "keras", "local_cpu", "quiet", "tf"]
 
@@ -49,7 +49,10 @@ def quiet() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
 
 
-with quiet(), garbage.uncollected():
+# Keras imports these for audio, plots and scikit-learn, which costs over a second.
+_SELDOM_USED = ("scipy.signal", "matplotlib.pyplot", "keras.wrappers")
+
+with quiet(), garbage.uncollected(), deferred.imports(*_SELDOM_USED):
     import keras
     import tensorflow as tf
 

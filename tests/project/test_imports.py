@@ -3,6 +3,9 @@
 import ast
 import importlib
 import re
+import subprocess
+import sys
+import textwrap
 
 import pytest
 
@@ -56,6 +59,27 @@ def test_nothing_shipped_imports_the_checkouts_tools():
 def test_these_load_no_tensorflow(pattern):
     for name in modules(pattern):
         assert not loaded_with(name) & {"tensorflow", "keras", "tensorflow_datasets"}, name
+
+
+def test_what_keras_seldom_uses_loads_only_when_it_is_used(tmp_path):
+    script = f"""
+        import sys
+        import numpy as np
+        from common import keras
+        loaded = {{"scipy.signal", "matplotlib.pyplot", "sklearn"}} & set(sys.modules)
+        assert not loaded, loaded
+
+        assert "SKLearnClassifier" in dir(keras.wrappers)
+        import sklearn.base
+        assert issubclass(keras.wrappers.SKLearnClassifier, sklearn.base.ClassifierMixin)
+        keras.visualization.plot_image_gallery(np.zeros((1, 4, 4, 3)), path="{tmp_path}/plot.png")
+        from keras.src.utils.audio_dataset_utils import signal
+        assert len(signal.resample(np.ones(8), 4)) == 4
+        import matplotlib.pyplot
+        assert matplotlib.pyplot.__file__.endswith("pyplot.py")
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=ROOT, check=True)
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("name", modules("recipes/[!_]*.py") + modules("examples/[!_]*.py"))
