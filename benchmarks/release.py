@@ -14,6 +14,7 @@ from benchmarks import contest, whole_runs, workloads
 from common.base import errors, flags
 
 HERE = Path.cwd()
+TRIALS = 5  # Of each start-up.
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,21 @@ def seconds_to_first_step(name: str, scratch: Path) -> float:
 
 
 def start_up(earlier: Path, scratch: Path) -> dict[str, float]:
-    """On a second run. The import alone is the floor."""
-    report = {}
+    """Medians of runs after the first, taken in turns. The import alone is the floor."""
+    importing = "import os, common.base.backend; os._exit(0)"
+    report: dict[str, float] = {}
     for name in ("shakespeare", "census", "chatbot"):
         seconds_to_first_step(name, scratch)
-        report[f"{name}, now"] = seconds_to_first_step(name, scratch)
-        with contextlib.chdir(earlier):
-            report[f"{name}, before"] = seconds_to_first_step(name, earlier / "runs")
-    importing = "import os, common.base.backend; os._exit(0)"
-    return report | {"import alone": whole_runs.timed(sys.executable, "-c", importing)["seconds"]}
+        now, before, floor = [], [], []
+        for _ in range(TRIALS):
+            now.append(seconds_to_first_step(name, scratch))
+            with contextlib.chdir(earlier):
+                before.append(seconds_to_first_step(name, earlier / "runs"))
+            floor.append(whole_runs.timed(sys.executable, "-c", importing)["seconds"])
+        ratios = list(map(operator.truediv, now, before))
+        trials = {"now": now, "before": before, "ratio": ratios, "import alone": floor}
+        report |= {f"{name}, {label}": statistics.median(each) for label, each in trials.items()}
+    return report
 
 
 def steps(earlier: Path, scratch: Path) -> dict[str, float]:
@@ -96,7 +103,7 @@ def main() -> None:
         for part in whole_runs.chosen(settings.only, parts):
             report[part] = parts[part]()
             for name, value in report[part].items():
-                print(f"{part:9}{name:24}{value:9.4g}", flush=True)
+                print(f"{part:9}{name:28}{value:9.4g}", flush=True)
     whole_runs.save("release", report)
 
 
