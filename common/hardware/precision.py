@@ -43,7 +43,8 @@ def resumed(replicas: R, before: str, was_emulated: bool) -> R:
 
 def announce(replicas: Replicas) -> None:
     if replicas.bfloat16 and replicas.native_bfloat16:
-        layers, device = ("dense layers", "card") if replicas.on_gpu else ("layers", "processor")
+        layers = "Dense layers" if replicas.on_gpu else "Dense and recurrent layers"
+        device = "card" if replicas.on_gpu else "processor"
         console.say(
             f"common.nn's {layers} multiply in bfloat16, which this {device} does natively. "
             "Weights, sums and scores are float32."
