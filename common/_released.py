@@ -92,7 +92,8 @@ def of_census() -> dict[str, object]:
         table: Table, labels: np.ndarray, scores: np.ndarray, settings: census.Settings
     ) -> dict[str, object]:
         label = Label(settings.label, "", "")
-        return scorecard.with_groups(label, table, labels, scores, settings.group_columns)[0]
+        groups = scorecard.of_groups(label, table, labels, scores, settings.group_columns)
+        return scorecard.with_groups(label, labels, scores, groups)
 
     class Wide(census.WideHalf):
         """It gives one logit a row."""

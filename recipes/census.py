@@ -346,12 +346,10 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     importance = explanations.importance(schema, validation, answers_held_out)
     run.report({}, images=scorecard.charts(label, *outcome, importance))
     predicted = answers(model, hardware, test)
-    scores, groups = scorecard.with_groups(
-        label, test_table, test_labels, predicted, settings.group_columns
-    )
+    groups = scorecard.of_groups(label, test_table, test_labels, predicted, settings.group_columns)
     run.finish(
         scorecard.metrics(label, *outcome),
-        scores,
+        scorecard.with_groups(label, test_labels, predicted, groups),
         scorecard.in_words(label, groups, importance),
         then="--mode=predict --data=FILE",
         baseline=scorecard.of_trivial_guess(label, test_labels),
@@ -373,9 +371,8 @@ def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[s
         model, schema = load(settings, run)
     table, features, labels = labelled(table, schema)
     predicted = answers(model, hardware, features)
-    scores, _ = scorecard.with_groups(
-        schema.label, table, labels, predicted, settings.group_columns
-    )
+    groups = scorecard.of_groups(schema.label, table, labels, predicted, settings.group_columns)
+    scores = scorecard.with_groups(schema.label, labels, predicted, groups)
     if trivial := scorecard.of_trivial_guess(schema.label, labels):
         console.say(f"The trivial guess scores {to_json(trivial)}")
     print(to_json(scores))

@@ -58,11 +58,10 @@ def of_groups(
 
 
 def with_groups(
-    label: Target, table: Table, labels: np.ndarray, answers: np.ndarray, columns: str
-) -> tuple[dict[str, object], Groups]:
-    """The `metrics` with `of_groups` under "groups", as they are reported; and those groups."""
-    groups = of_groups(label, table, labels, answers, columns)
-    return {**metrics(label, labels, answers), "groups": groups}, groups
+    label: Target, labels: np.ndarray, answers: np.ndarray, groups: Groups
+) -> dict[str, object]:
+    """The `metrics`, with what `of_groups` gave under "groups", as they are reported."""
+    return {**metrics(label, labels, answers), "groups": groups}
 
 
 def in_words(label: Target, groups: Groups, importance: Mapping[str, float]) -> str:
