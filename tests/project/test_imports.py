@@ -3,13 +3,11 @@
 import ast
 import importlib
 import re
-import subprocess
-import sys
 import textwrap
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 
 def module_path(name):
@@ -78,7 +76,8 @@ def test_what_keras_seldom_uses_loads_only_when_it_is_used(tmp_path):
         import matplotlib.pyplot
         assert matplotlib.pyplot.__file__.endswith("pyplot.py")
     """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=ROOT, check=True)
+    done = python("-c", textwrap.dedent(script), cwd=ROOT)
+    assert done.returncode == 0, done.stderr
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
