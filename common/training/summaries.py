@@ -30,7 +30,7 @@ class Summaries:
     def scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
         with self._writing(split, step):
             for name, value in values.items():
-                tf.summary.scalar(name, value)
+                tf.summary.scalar(name, np.float64(value))  # A bare 1e39 would be refused.
 
     def text(self, split: str, step: int, name: str, text: str) -> None:
         """Shown as a code block, so that nothing in it is taken for Markdown."""

@@ -1,8 +1,10 @@
+import math
 import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.util.tensor_util import make_ndarray
 
 from common.base import console
 from common.hardware.step import TrainStep
@@ -28,6 +30,16 @@ def test_tensorboard_gets_scalars_samples_and_settings(reference, name, expected
     assert tags("train") >= {"loss", "learning_rate", "settings"}
     assert tags("validation") >= {"loss", *expected}
     assert results(reference(name))["step"] == 20
+
+
+def test_a_score_too_large_for_float32_is_shown_as_infinite(tmp_path):
+    summaries = Summaries(tmp_path)
+    for step, value in enumerate([1.5, math.exp(100), -1e300, 10**40]):
+        summaries.scalars("validation", step, {"score": value})
+    summaries.flush()
+    events = EventAccumulator(str(tmp_path / "validation")).Reload().Tensors("score")
+    shown = [make_ndarray(event.tensor_proto) for event in events]
+    assert shown == [1.5, math.inf, -math.inf, math.inf]
 
 
 def test_users_text_stays_text(tmp_path):
