@@ -15,6 +15,7 @@ from common.base.settings.run import RunSettings
 from common.training import results, signals
 from common.training.divergence import BLOWN_UP, lower_rate
 from common.training.folder import RunFolder
+from common.training.ordered_sums import OrderedSums
 from common.training.progress import Progress
 from common.training.run import Run
 
@@ -155,7 +156,7 @@ class EstimatorLoop:
                     context.request_stop()
 
         try:
-            hooks, first = [*self._hooks, Watch()], self.step
+            hooks, first = [*self._hooks, OrderedSums(), Watch()], self.step
             self._estimator.train(lambda: input_from(first), hooks, max_steps=goal)
         except tf.estimator.NanLossDuringTrainingError:
             self._diverged()

@@ -34,6 +34,11 @@ def weights(folder):
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
+def saved_graph(folder, step):
+    saved = (folder / f"estimator/model.ckpt-{step}.meta").read_bytes()
+    return tf.compat.v1.MetaGraphDef.FromString(saved).graph_def.node
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("estimator")
@@ -71,6 +76,13 @@ def test_stopped_and_resumed_it_ends_the_same(trained, tmp_path):
     np.testing.assert_equal(weights(tmp_path), weights(trained))
 
 
+def test_the_wide_columns_are_added_in_a_fixed_order(trained):
+    nodes = {node.name: node for node in saved_graph(trained, 1200)}
+    sums = [node for node in nodes.values() if node.op == "AddN" and len(node.input) > 2]
+    rounded = [node for node in sums if tf.as_dtype(node.attr["T"].type).is_floating]
+    assert {nodes[node.input[0]].op for node in rounded} == {"DeepCopy"}
+
+
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
     next(folder.glob("estimator/model.ckpt-1200.data*")).write_bytes(b"oops")
@@ -82,10 +94,7 @@ def test_on_two_devices_the_saver_stays_on_the_cpu(tmp_path):
     run(tmp_path, "--cpu_replicas=2", "--train_steps=300")
     assert results(tmp_path)["devices"] == ["CPU:0", "CPU:1"]
     assert results(tmp_path)["test"]["auc"] > 0.8
-    meta = tf.compat.v1.MetaGraphDef.FromString(
-        (tmp_path / "estimator/model.ckpt-300.meta").read_bytes()
-    )
-    nodes = meta.graph_def.node
+    nodes = saved_graph(tmp_path, 300)
     assert any(node.device.endswith("CPU:1") for node in nodes)
     saving = [n for n in nodes if n.name == "save/Const" or n.op in ("SaveV2", "RestoreV2")]
     assert {node.device.rpartition("device:")[2] for node in saving} == {"CPU:0"}
