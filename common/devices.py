@@ -14,13 +14,15 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
-from common.base import errors, faces, flags
+import lazy_loader
+
+from common.base import errors, flags
 from common.base.flags import flag
 from common.base.settings.devices import DeviceSettings, GpuSettings
-from common.hardware.elsewhere import entry
 from common.hardware.gpus import acquire, claims, doctor
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.grants import CVD, INHERITED
+from common.jobs import entry
 
 if TYPE_CHECKING:
     from common.hardware.estimator import EstimatorHardware
@@ -38,7 +40,10 @@ __all__ = [
     "connect_estimator",
     "setup",
 ]
-__getattr__ = faces.lazily(__name__)
+__getattr__, _, _ = lazy_loader.attach(
+    "common.hardware",
+    submod_attrs={"estimator": ["EstimatorHardware"], "hardware": ["Hardware"], "saver": ["Saver"]},
+)
 
 
 def setup(**keywords: object) -> "Hardware":
@@ -48,7 +53,7 @@ def setup(**keywords: object) -> "Hardware":
     """
     given = flags.from_keywords(DeviceSettings, keywords)
     entry.for_script(given)
-    from common.hardware.scripts import defaults
+    from common.launch import defaults
 
     return defaults.setup(given)
 

@@ -1,10 +1,12 @@
 """Most tests run a recipe inside this process, on three logical CPUs, to spare its start-up."""
 
 import functools
+import importlib.util
 import io
 import json
 import os
 import runpy
+import shutil
 import signal
 import sys
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import ROOT, TINY
+from tests.support import ROOT, TINY, standin
 from tools.network import NoNamespaces, two_hosts
 
 # No test may depend on the machine's scheduler, cards or data, or reach the network.
@@ -123,3 +125,20 @@ def reference(recipe, tmp_path_factory):
         return folder
 
     return train
+
+
+@pytest.fixture(scope="session")
+def standin_variables(tmp_path_factory):
+    if not (tf.test.is_built_with_cuda() and shutil.which("cc")):
+        pytest.skip("the stand-in for CUDA needs a CUDA build of TensorFlow and a C compiler")
+    if importlib.util.find_spec("nvidia.cudnn"):
+        pytest.skip("TensorFlow would load the real CUDA libraries; run `make verify-gpu`")
+    return standin.build(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def on_standin(standin_variables, private_folders):
+    """The environment of a process that finds two idle stand-in cards."""
+    environ = os.environ | standin_variables
+    del environ["CUDA_VISIBLE_DEVICES"]
+    return environ

@@ -41,7 +41,7 @@ def python() -> str:
 def program() -> list[str]:
     """The words that tell Python to run what it is running."""
     spec = getattr(sys.modules["__main__"], "__spec__", None)
-    return ["-m", spec.name] if spec else [sys.argv[0]]
+    return ["-m", spec.name.removesuffix(".__main__")] if spec else [sys.argv[0]]
 
 
 def with_flags(*flags: str) -> str:

@@ -13,10 +13,9 @@ from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import Value, Values
 from common.base.settings.run import RunSettings
-from common.hardware import connect as connecting
-from common.hardware import precision
-from common.hardware.elsewhere import entry
+from common.hardware import connect as connecting, precision
 from common.hardware.hardware import Hardware
+from common.jobs import entry
 from common.training import flag_sources, results, signals, source
 from common.training.flag_sources import overlay
 from common.training.folder import RunFolder

@@ -4,8 +4,7 @@ import json
 import shutil
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from common.base.errors import UserError
 from common.data.dialogues.loading import read_pairs

@@ -3,8 +3,7 @@ import datetime
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from common import UserError, tf
 from common.data import Schema, TaskSettings, infer_schema

@@ -1,8 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from common.hardware.gpus.choice import Request, choose
 from common.hardware.gpus.grants import read_grant

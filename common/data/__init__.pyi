@@ -1,0 +1,66 @@
+from .dialogues.buckets import bucketed as bucketed, each_once as each_once
+from .dialogues.chats import (
+    Chat as Chat,
+    load_chats as load_chats,
+    pair_by_pair as pair_by_pair,
+    read_chats as read_chats,
+)
+from .dialogues.lengths import within_length as within_length
+from .dialogues.loading import load_pairs as load_pairs, read_pairs as read_pairs
+from .dialogues.splitting import Pair as Pair
+from .dialogues.subwords import (
+    END as END,
+    PAD as PAD,
+    SMALLEST as SMALLEST,
+    START as START,
+    Subwords as Subwords,
+)
+from .files.text import read_text as read_text
+from .messages import Message as Message
+from .pretrained.base_model import Pretrained as Pretrained
+from .pretrained.chat_format import ChatFormat as ChatFormat, shared_length as shared_length
+from .pretrained.packing import (
+    UNSCORED as UNSCORED,
+    Rows as Rows,
+    scoring_rows as scoring_rows,
+    training_rows as training_rows,
+)
+from .pretrained.rewording import Rewording as Rewording
+from .rows import shuffled_rows as shuffled_rows
+from .splits import Splits as Splits, fingerprint as fingerprint
+from .tables.folds import (
+    TableRows as TableRows,
+    in_folds as in_folds,
+    labelled as labelled,
+    to_learn_from as to_learn_from,
+)
+from .tables.inference import (
+    ColumnSettings as ColumnSettings,
+    TaskSettings as TaskSettings,
+    infer_schema as infer_schema,
+    names_in as names_in,
+)
+from .tables.labelled import (
+    Example as Example,
+    load_labelled as load_labelled,
+    read_labelled as read_labelled,
+)
+from .tables.loading import (
+    TableSettings as TableSettings,
+    load_tables as load_tables,
+    read_file as read_file,
+)
+from .tables.marks import numbers_as_trained as numbers_as_trained
+from .tables.predictions import print_predictions as print_predictions
+from .tables.reading import Table as Table, require_columns as require_columns
+from .tables.schema import Features as Features, Numeric as Numeric, Schema as Schema
+from .tables.serving import RawColumns as RawColumns
+from .tables.targets import (
+    Classes as Classes,
+    Label as Label,
+    Quantity as Quantity,
+    Target as Target,
+)
+from .text.characters import UNKNOWN as UNKNOWN, Characters as Characters
+from .text.loading import load_text as load_text
+from .text.windows import scoring_windows as scoring_windows

@@ -1,0 +1,90 @@
+"""Which columns a model of a table goes by: on the whole, and for each row.
+
+Both change a column and ask the model again, so they tell what it uses, not what causes what.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from common.base.errors import UserError
+from common.data.tables import scorecard
+from common.data.tables.folds import TableRows
+from common.data.tables.reading import Table
+from common.data.tables.schema import Features, Schema
+from common.data.tables.screening import MOST_EXPLAINED, TYPICAL
+
+SHUFFLED_ROWS = 2000  # Fewer are repeated, to steady the measure.
+
+
+def _columns(schema: Schema) -> dict[str, list[str]]:
+    columns = schema.columns.items()
+    weighed = [(name, inputs) for name, inputs in columns if inputs[0] in schema.typical]
+    return dict(weighed or list(columns)[:MOST_EXPLAINED])
+
+
+def _views(features: Features, schema: Schema, inputs: list[str]) -> Iterator[np.ndarray]:
+    """Where each of these inputs lies in `features`."""
+    for name in inputs:
+        if name in schema.numeric:
+            yield features.numbers[:, list(schema.numeric).index(name)]
+        else:
+            yield features.categories[:, list(schema.categorical).index(name)]
+
+
+def importance(
+    schema: Schema, validation: TableRows, answer: Callable[[TableRows], np.ndarray]
+) -> dict[str, float]:
+    """How much the error rises when a column is shuffled, the greatest first."""
+    count = min(SHUFFLED_ROWS, 10 * len(validation.labels))
+    random, metric = np.random.default_rng(0), scorecard.error_of(schema.label)
+    chosen = np.resize(random.permutation(len(validation.labels)), count)
+
+    def error_with(inputs: list[str]) -> float:
+        rows, order = validation.take(chosen), random.permutation(count)
+        for values in _views(rows.features, schema, inputs):
+            values[:] = values[order]
+        return scorecard.metrics(schema.label, rows.labels, answer(rows))[metric] or 0.0
+
+    before = error_with([])
+    rises = {name: error_with(inputs) - before for name, inputs in _columns(schema).items()}
+    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+
+
+def reasons(
+    schema: Schema,
+    table: Table,
+    features: Features,
+    answer: Callable[[Features], np.ndarray],
+    count: int,
+) -> dict[str, np.ndarray]:
+    """The columns `reason_1` and so on, with cells such as `tenure=2 (+0.21)`.
+
+    That number is the row's answer, less its mean answer over typical values of the column. Of
+    several classes, it is the probability of the predicted one.
+    """
+    if not schema.typical:
+        raise UserError("This run is older than --explain. Train one in another --model_dir.")
+    rows, answers = np.arange(len(table)), answer(features)
+    picked = (rows, answers.argmax(axis=1)) if answers.ndim == 2 else (rows,)
+
+    def with_typical(inputs: list[str], which: int) -> np.ndarray:
+        changed = features.take(rows)
+        for name, values in zip(inputs, _views(changed, schema, inputs), strict=True):
+            values[:] = schema.typical[name][which]
+        return answer(changed)[picked]
+
+    columns = _columns(schema)
+    usual = [[with_typical(inputs, i) for i in range(len(TYPICAL))] for inputs in columns.values()]
+    effects = answers[picked] - np.mean(usual, axis=1)  # [columns, rows]
+    names, cells = list(columns), [table.cells[name].to_pylist() for name in columns]
+
+    def in_words(column: int, row: int) -> str:
+        effect = float(f"{effects[column, row]:.3g}")
+        return f"{names[column]}={cells[column][row]} ({effect:+g})"
+
+    ranked = np.argsort(-np.abs(effects), axis=0, kind="stable")[:count]
+    return {
+        f"reason_{place}": np.array([in_words(c, r) for r, c in enumerate(chosen)], object)
+        for place, chosen in enumerate(ranked, 1)
+    }

@@ -1,0 +1,84 @@
+"""Takes over how Keras runs a step on a batch, in `fit`, `evaluate`, `predict` and their kin."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from keras.src.backend.tensorflow import trainer
+
+from common.base.backend import Nest, keras, tf
+from common.launch.patching import around
+
+Step = Callable[[Nest], Nest]
+
+
+def take_over(
+    is_ours: Callable[[tf.distribute.Strategy], bool], run: Callable[[keras.Model, Step, str], Step]
+) -> None:
+    """For models whose strategy `is_ours`, `run(model, step, kind)` gives what runs each batch.
+
+    `kind` is "train", "test" or "predict". Batches come whole, as they would with no strategy.
+    """
+
+    def runner(model: keras.Model, step: Step, kind: str) -> Step:
+        return model._autoconvert_optionals(run(model, step, kind))
+
+    @around(trainer.Trainer, "_make_function")
+    def make_function(original: Callable, model: keras.Model, step: Step) -> Callable:
+        if not is_ours(model.distribute_strategy):
+            return original(model, step)
+        on_batch = runner(model, step, "train" if step == model.train_step else "test")
+
+        def on_iterator(batches: Iterator[Nest]) -> Nest:
+            logs = on_batch(next(batches))
+            for batch in itertools.islice(batches, model.steps_per_execution - 1):
+                logs = on_batch(batch)
+            return logs
+
+        return on_iterator
+
+    @around(trainer.Trainer, "make_predict_function")
+    def make_predict_function(original: Callable, model: keras.Model, force: bool = False) -> None:
+        if not is_ours(model.distribute_strategy) or (model.predict_function and not force):
+            return original(model, force)
+        on_batch = runner(model, model.predict_step, "predict")
+        model.predict_function = lambda batches: joined([on_batch(batch) for batch in batches])
+
+    @around(trainer.Trainer, "_maybe_symbolic_build")
+    def build_ahead(original: Callable, model: keras.Model, **sample: object) -> None:
+        # It would use up a generator's first batches, and fails on a model that has no `call`.
+        if not is_ours(model.distribute_strategy):
+            original(model, **sample)
+
+    @around(trainer.TFEpochIterator, "__init__")
+    def read(
+        original: Callable,
+        iterator: trainer.TFEpochIterator,
+        distribute_strategy: tf.distribute.Strategy,
+        **data: object,
+    ) -> None:
+        original(iterator, _Whole if is_ours(distribute_strategy) else distribute_strategy, **data)
+
+    @around(keras.Variable, "_initialize_with_initializer")
+    def make_variable(original: Callable, variable: keras.Variable, initializer: Callable) -> None:
+        """Weights that are built inside a trace get their devices as any others do."""
+        with tf.init_scope():
+            original(variable, initializer)
+
+
+class _Whole:
+    @staticmethod
+    def experimental_distribute_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        return dataset
+
+
+def graph_of(step: Step, xla: bool = False) -> tf.types.experimental.PolymorphicFunction:
+    """Compiles a step as Keras does."""
+    plain = tf.autograph.experimental.do_not_convert(lambda batch: step(batch))
+    return tf.function(plain, reduce_retracing=True, jit_compile=xla)
+
+
+def joined(outputs: list[Nest]) -> Nest:
+    """The rows of several batches' predictions, as one batch."""
+    if len(outputs) == 1:
+        return outputs[0]
+    return keras.tree.map_structure(lambda *parts: trainer.concat(list(parts)), *outputs)

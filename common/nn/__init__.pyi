@@ -1,0 +1,23 @@
+from . import decoding as decoding, repeats as repeats
+from .columns import (
+    Buckets as Buckets,
+    Crosses as Crosses,
+    Curves as Curves,
+    Lookup as Lookup,
+    Ramps as Ramps,
+)
+from .decoding import NEVER as NEVER
+from .dropout import Dropout as Dropout
+from .members import MemberDense as MemberDense
+from .metrics.binary import (
+    binary_metrics as binary_metrics,
+    by_group as by_group,
+    groups_in_words as groups_in_words,
+)
+from .metrics.pictures import heat_map as heat_map
+from .metrics.replies import reply_metrics as reply_metrics
+from .ngrams import NGrams as NGrams
+from .noise import normal_noise as normal_noise
+from .products import Dense as Dense, matmul as matmul
+from .recurrent import GRU as GRU, LSTM as LSTM, Stack as Stack
+from .schedules import Trapezoid as Trapezoid

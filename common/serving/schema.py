@@ -1,0 +1,139 @@
+"""OpenAI's chat completions: the request that is read, and the objects that are sent back."""
+
+import secrets
+import time
+import uuid
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from common.data.messages import Message
+from common.serving.refusals import Refusal
+from common.serving.replies import MOST_TOKENS, End, Question
+
+Json = dict[str, object]
+_Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
+_Stop = Annotated[str, Field(min_length=1, max_length=200)]
+
+# To ignore one of these would give another reply than was asked for. Each may have its default.
+_UNSUPPORTED: Json = {
+    "n": 1,
+    "tools": [],
+    "functions": [],
+    "logprobs": False,
+    "logit_bias": {},
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+}
+
+
+class _Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[_Text]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: object) -> object:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    def plain(self) -> Message:
+        text = "\n".join(part.text for part in self.content)
+        return Message("system" if self.role == "developer" else self.role, text)
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class ChatRequest(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    messages: list[_Message] = Field(min_length=1)
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_tokens: _Tokens | None = None
+    max_completion_tokens: _Tokens | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = None
+    stop: list[_Stop] | None = Field(None, max_length=4)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    def question(self) -> Question:
+        return Question(
+            [message.plain() for message in self.messages],
+            secrets.randbits(31) if self.seed is None else self.seed % 2**31,
+            self.temperature,
+            self.top_p,
+            self.max_completion_tokens or self.max_tokens,
+            self.stop or (),
+        )
+
+
+def read(body: bytes) -> ChatRequest:
+    try:
+        request = ChatRequest.model_validate_json(body)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])[1:]
+        code = "missing_required_parameter" if error["type"] == "missing" else "invalid_value"
+        raise Refusal(400, code, f"{path or 'The body'}: {error['msg']}.", path or None) from None
+    for name, default in _UNSUPPORTED.items():
+        if getattr(request, name, None) not in (None, default):
+            message = f"This server does not support {name}. Leave it out."
+            raise Refusal(400, "unsupported_parameter", message, name)
+    if request.messages[-1].role != "user":
+        raise Refusal(400, "invalid_value", "The last message must be the user's.", "messages")
+    return request
+
+
+class Completion:
+    """One reply, whole or in chunks."""
+
+    def __init__(self, model: str, request: ChatRequest):
+        self._head = {
+            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
+
+    def whole(self, text: str, end: End) -> Json:
+        message = {"role": "assistant", "content": text, "refusal": None}
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": end.reason}
+        return {
+            **self._head,
+            "object": "chat.completion",
+            "choices": [choice],
+            "usage": _usage(end),
+        }
+
+    def chunk(self, delta: dict[str, str], reason: str | None = None) -> Json:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}
+        usage = {"usage": None} if self._streams_usage else {}
+        return {**self._head, "object": "chat.completion.chunk", "choices": [choice], **usage}
+
+    def last_chunks(self, end: End) -> list[Json]:
+        last = self.chunk({}, end.reason)
+        usage = last | {"choices": [], "usage": _usage(end)}
+        return [last, usage] if self._streams_usage else [last]
+
+
+def _usage(end: End) -> dict[str, int]:
+    return {
+        "prompt_tokens": end.prompt_tokens,
+        "completion_tokens": end.completion_tokens,
+        "total_tokens": end.prompt_tokens + end.completion_tokens,
+    }
