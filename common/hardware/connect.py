@@ -9,16 +9,16 @@ from common.base.settings.devices import DeviceSettings, GpuSettings
 from common.hardware import cluster, local, precision, started
 from common.hardware.hardware import Hardware
 from common.hardware.hosts import Hosts
-from common.hardware.membership import read_membership
+from common.hardware.membership import Membership, read_membership, remote_address
 from common.hardware.remote import client
 from common.hardware.strategy import mirrored
 
 
 def connect(settings: DeviceSettings, *, for_script: bool = False) -> Hardware:
-    """A script joins other hosts itself, if at all, and may yet configure TensorFlow itself."""
+    """With `for_script`, it joins no cluster and lets the script configure TensorFlow further."""
     if tf.distribute.has_strategy():
         raise UserError(
-            "A tf.distribute strategy is in force already, as after devices.setup on several "
+            "A tf.distribute strategy is already active, as after devices.setup on several "
             "devices.\nRestart the kernel (or Python), and choose the devices in one place."
         )
     training = getattr(settings, "mode", "train") == "train"  # Other modes need no peers.
@@ -27,22 +27,25 @@ def connect(settings: DeviceSettings, *, for_script: bool = False) -> Hardware:
         raise UserError("--remote cannot be part of a cluster. Unset TF_CONFIG, or leave it out.")
     if membership and started.has_started():
         raise started.too_late("join other hosts")
+    worker = settings.remote or remote_address(os.environ)
+    if worker and settings.cpu_replicas:
+        raise UserError(f"TF_CONFIG names the worker {worker}. Unset it to use --cpu_replicas.")
     local.configure(settings)
-    hardware = _remote(settings, for_script) if settings.remote else _local(settings, membership)
+    hardware = _remote(worker, settings, for_script) if worker else _local(settings, membership)
     if not for_script:
         with quiet():
-            tf.config.list_logical_devices()  # Starts the context, which has much to say.
+            tf.config.list_logical_devices()  # Starts the context, which logs a lot.
     if hardware.remote:
         native = hardware.remote.offer.bfloat16
     else:
         native = all(hardware.hosts.gather(precision.is_bfloat16_native(hardware.devices)))
     hardware = dataclasses.replace(hardware, accumulate=settings.accumulate, native_bfloat16=native)
-    if for_script and settings.asked_precision == "auto":  # A script's numbers stay its own.
+    if for_script and settings.asked_precision == "auto":  # A script chooses its own precision.
         return hardware
     return precision.chosen(hardware, settings.asked_precision)
 
 
-def _local(settings: DeviceSettings, membership: cluster.Membership | None) -> Hardware:
+def _local(settings: DeviceSettings, membership: Membership | None) -> Hardware:
     replicas = local.take_devices(settings)
     names, hosts = tuple(replicas.values()), Hosts()
     devices = tuple(f"/job:localhost/replica:0/task:0/device:{name}" for name in replicas)
@@ -57,9 +60,9 @@ def _local(settings: DeviceSettings, membership: cluster.Membership | None) -> H
     return Hardware(strategy, devices, names, settings.xla, settings.mixed_precision, hosts)
 
 
-def _remote(settings: DeviceSettings, calls_back: bool) -> Hardware:
-    local.take_gpus(GpuSettings(gpus="0"))  # Or Keras would choose kernels for a local card.
-    remote = client.connect(settings, calls_back)
+def _remote(address: str, settings: DeviceSettings, calls_back: bool) -> Hardware:
+    local.take_gpus(GpuSettings(gpus="0"))  # Otherwise Keras picks kernels for a local GPU.
+    remote = client.connect(address, settings, calls_back)
     strategy = tf.distribute.get_strategy()
     return Hardware(
         strategy,

@@ -1,4 +1,4 @@
-"""Whether this process is one of several hosts, as TF_CONFIG or a Slurm step tells."""
+"""What TF_CONFIG or a Slurm step asks for: a cluster of several hosts, or one remote worker."""
 
 import json
 import re
@@ -14,12 +14,26 @@ _EXAMPLE = '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "work
 @dataclass(frozen=True)
 class Membership:
     addresses: tuple[str, ...]  # HOST:PORT of every host. The first is the chief.
-    index: int  # Ours.
+    index: int  # The position of this process in `addresses`.
+
+
+def remote_address(environ: Mapping[str, str]) -> str | None:
+    """The HOST:PORT to compute on, if TF_CONFIG names one worker and no other task."""
+    try:
+        jobs = json.loads(environ["TF_CONFIG"])["cluster"]
+        jobs = {job: addresses for job, addresses in jobs.items() if addresses}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None  # `read_membership` explains what is wrong with it.
+    match jobs:
+        case {"worker": [str(address)] | {"0": str(address)}} if len(jobs["worker"]) == 1:
+            return address.removeprefix("grpc://") if len(jobs) == 1 else None
+    return None
 
 
 def read_membership(environ: Mapping[str, str]) -> Membership | None:
+    """The cluster that this process belongs to, or None if it trains alone."""
     if environ.get("TF_CONFIG", "").strip() not in ("", "{}"):
-        return _from_tf_config(environ["TF_CONFIG"])
+        return None if remote_address(environ) else _from_tf_config(environ["TF_CONFIG"])
     if int(environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         return _from_slurm(environ)
     return None
@@ -29,7 +43,7 @@ def _malformed(fault: str) -> NoReturn:
     raise UserError(f"TF_CONFIG is malformed: {fault}.\nUnset it, or write it like {_EXAMPLE}")
 
 
-def _from_tf_config(text: str) -> Membership:
+def _from_tf_config(text: str) -> Membership | None:
     try:
         config = json.loads(text)
     except json.JSONDecodeError as error:
@@ -44,19 +58,17 @@ def _from_tf_config(text: str) -> Membership:
     addresses = tuple(tasks.values())
     for address in addresses or [""]:
         match = re.fullmatch(r"\S+:(\d+)", address) if isinstance(address, str) else None
-        if not match or not 0 < int(match[1]) < 65536 or addresses.count(address) > 1:
-            _malformed(f"{address!r} is not a HOST:PORT of its own")
+        if not match or not 0 < int(match[1]) < 65536:
+            _malformed(f"{address!r} is not a HOST:PORT")
+        if addresses.count(address) > 1:
+            _malformed(f"{address!r} is listed twice")
     task = config.get("task")
-    if not task or len(addresses) == 1:
-        raise UserError(
-            "TF_CONFIG names no peer for this process to train with, and by itself connects "
-            "nothing.\nTo compute on another machine, start `python -m common.worker` there, "
-            f"unset TF_CONFIG and pass --remote={addresses[-1]}."
-        )
+    if not task:
+        _malformed('it has no "task", which says which of the hosts this process is')
     ours = (task.get("type"), task.get("index", 0)) if isinstance(task, dict) else None
     if ours not in list(tasks):
         _malformed(f'"task" is {json.dumps(task)}, which is not in "cluster"')
-    return Membership(addresses, [*tasks].index(ours))
+    return Membership(addresses, [*tasks].index(ours)) if len(addresses) > 1 else None
 
 
 def _from_slurm(environ: Mapping[str, str]) -> Membership:

@@ -15,8 +15,8 @@ SSH_HOST = re.compile(
 @dataclass(frozen=True)
 class Request:
     gpus: str = "auto"  # "auto", "all" or a number.
-    ids: tuple[str, ...] = ()  # Indices as in nvidia-smi, or the beginnings of UUIDs.
-    share: bool = False  # Take cards even if they are busy or claimed.
+    ids: tuple[str, ...] = ()  # Indices as in nvidia-smi, or UUID prefixes.
+    share: bool = False  # Use GPUs even if they are busy or claimed.
 
     @property
     def is_explicit(self) -> bool:
@@ -25,22 +25,25 @@ class Request:
 
 @dataclass(frozen=True)
 class GpuSettings(Flags):
-    """Choosing GPUs."""
+    """GPU selection."""
 
     gpus: str = flag(
         "auto",
-        "auto, a number, or all. auto is the scheduler's grant, else one free GPU, else the CPU.",
+        "Number of GPUs to use, or all. auto uses the GPUs that the scheduler granted. Without a "
+        "scheduler it uses one free GPU, or the CPU if there is none.",
     )
-    gpu_ids: str = flag("", "These cards, by nvidia-smi's index or by UUID, as in 0,2.")
-    require_gpus: bool = flag(False, "Fail if the request cannot be met, in place of a warning.")
-    gpu_wait: float = flag(0.0, "Seconds to wait for cards to come free.", low=0)
-    share_gpus: bool = flag(False, "Take cards even if they are busy or claimed, and claim none.")
+    gpu_ids: str = flag("", "GPUs to use, by nvidia-smi index or by UUID. Example: 0,2.")
+    require_gpus: bool = flag(False, "Stop with an error if the requested GPUs are not available.")
+    gpu_wait: float = flag(0.0, "Seconds to wait for busy GPUs to become free.", low=0)
+    share_gpus: bool = flag(
+        False, "Use GPUs even if other jobs are using them, and do not reserve them."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not re.fullmatch(r"auto|all|0|[1-9][0-9]*", self.gpus):
             raise UserError(
-                f"--gpus={self.gpus} must be auto, all or a number. --gpu_ids names cards."
+                f"--gpus={self.gpus} must be auto, all or a number. To name GPUs, use --gpu_ids."
             )
         ids = self.request.ids
         if len(set(ids)) < len(ids) or not all(re.match(r"\d+$|GPU-|MIG-", id_) for id_ in ids):
@@ -55,36 +58,61 @@ class GpuSettings(Flags):
 
 @dataclass(frozen=True)
 class DeviceSettings(GpuSettings):
-    """Where and how TensorFlow computes."""
+    """Devices and performance."""
 
     cpu_replicas: int = flag(
-        0, "Train on this many logical CPU devices, by the same code as on GPUs.", low=0, high=64
+        0, "Train on this many logical CPU devices, to test multi-GPU code without GPUs.",
+        low=0, high=64,
+    )  # fmt: skip
+    remote: str = flag(
+        "",
+        "Compute on another machine, and keep the files on this one. Give "
+        "ssh://[USER@]HOST[:PORT] to start a worker there, or the HOST:PORT or Unix socket path "
+        "of a running worker.",
     )
-    remote: str = flag("", "Compute on another machine: HOST:PORT or ssh://[USER@]HOST[:PORT].")
-    run_on: str = flag("", "Run the whole command on [USER@]HOST over ssh, and fetch its files.")
-    max_send_gb: float = flag(1.0, "With --run_on, ask before sending more than this.", low=0)
+    run_on: str = flag(
+        "", "Run the whole command on [USER@]HOST over ssh, and fetch the files that it writes."
+    )
+    max_send_gb: float = flag(
+        1.0, "With --run_on, ask before sending more than this many gigabytes.", low=0
+    )
     remote_python: str = flag(
         "python3",
-        "With ssh:// or --run_on, a Python there that has this project. --run_on can build one.",
+        "Python interpreter on the remote host. --remote=ssh:// needs one that has this project "
+        "installed. --run_on can build an environment itself.",
     )
-    peer_wait: float = flag(120.0, "With several hosts, seconds to wait for all to start.", low=1)
-    soft_placement: bool = flag(True, "Run on the CPU any op that the GPU has no kernel for.")
-    log_device_placement: bool = flag(False, "Log the device of every op.")
+    peer_wait: float = flag(
+        120.0, "When training on several hosts, seconds to wait for all of them to start.", low=1
+    )
+    trust_network: bool = flag(
+        False,
+        "Allow a port that other hosts can reach without authentication. Anyone who reaches that "
+        "port can run code as you.",
+    )
+    soft_placement: bool = flag(True, "Run an op on the CPU if it has no GPU kernel.")
+    log_device_placement: bool = flag(False, "Log the device that each op runs on.")
     precision: str = flag(
-        "auto", "What training multiplies in. auto takes bfloat16 where the hardware has it.",
+        "auto",
+        "Data type of the matrix multiplications in training. auto uses bfloat16 if the hardware "
+        "supports it, and float32 otherwise.",
         choices=("auto", "float32", "bfloat16", "float16"),
-    )  # fmt: skip
-    mixed_precision: bool = flag(False, "Compute in float16, with loss scaling.")
-    accumulate: int = flag(
-        1, "Compute each batch in this many parts, to need less memory.", low=1, high=4096
     )
-    xla: bool = flag(True, "Compile the training step. On a GPU, recurrent layers stay with cuDNN.")
+    mixed_precision: bool = flag(
+        False, "Compute in float16 with loss scaling. This is the same as --precision=float16."
+    )
+    accumulate: int = flag(
+        1, "Gradient accumulation: split each batch into this many parts, to use less memory.",
+        low=1, high=4096,
+    )  # fmt: skip
+    xla: bool = flag(
+        True, "Compile the training step with XLA. On a GPU, recurrent layers still use cuDNN."
+    )
     inter_op_parallelism_threads: int = flag(
-        0, "How many ops run at once. Unset: from this job's cores.",
+        0, "Number of ops that run in parallel. 0 uses the number of cores that this job has.",
         short="inter", low=0, high=1024,
     )  # fmt: skip
     intra_op_parallelism_threads: int = flag(
-        0, "Threads inside one CPU op. Unset: from this job's cores.",
+        0, "Number of threads in one CPU op. 0 uses the number of cores that this job has.",
         short="intra", low=0, high=1024,
     )  # fmt: skip
 
@@ -92,13 +120,16 @@ class DeviceSettings(GpuSettings):
         super().__post_init__()
         wants_gpus = self.require_gpus or (self.request.is_explicit and self.gpus != "0")
         if self.cpu_replicas and (wants_gpus or self.remote):
-            raise UserError("--cpu_replicas runs on this CPU. Leave out --remote and GPU flags.")
+            raise UserError("--cpu_replicas uses the local CPU. Leave out --remote and GPU flags.")
         if self.mixed_precision and self.precision not in ("auto", "float16"):
             raise UserError("--mixed_precision means --precision=float16. Give one of the two.")
         if self.run_on and not SSH_HOST.fullmatch(self.run_on):
             raise UserError(f"--run_on={self.run_on} must look like [USER@]HOST[:PORT].")
         if self.run_on and self.remote:
-            raise UserError("--run_on moves the whole command, --remote only its step. Give one.")
+            raise UserError(
+                "--run_on and --remote cannot be combined. Use --run_on to run the whole command "
+                "on the remote host, or --remote to run only the computation there."
+            )
 
     @property
     def asked_precision(self) -> str:

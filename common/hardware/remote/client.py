@@ -121,15 +121,15 @@ class Connection:
             self._tunnel.close()
 
 
-def connect(settings: DeviceSettings, calls_back: bool = False) -> Connection:
+def connect(address: str, settings: DeviceSettings, calls_back: bool = False) -> Connection:
     """With `calls_back`, the worker may ask this process for tensors, and to run ops."""
     Link.require_free()
     if settings.gpus not in ("auto", "0", "1") or len(settings.request.ids) > 1:
         raise UserError("--remote computes on one device. For more, train across hosts.")
     tunnel = Tunnel(settings) if settings.remote.startswith("ssh://") else None
-    remote = Connection(tunnel.address if tunnel else settings.remote, settings.remote, tunnel)
+    remote = Connection(tunnel.address if tunnel else address, address, tunnel)
     try:
-        _accept(remote.offer, settings)
+        _accept(remote.offer, address, settings)
         remote.join(calls_back)
     except BaseException:
         remote.close()
@@ -139,19 +139,20 @@ def connect(settings: DeviceSettings, calls_back: bool = False) -> Connection:
     return remote
 
 
-def _accept(offer: protocol.Offer, settings: DeviceSettings) -> None:
+def _accept(offer: protocol.Offer, address: str, settings: DeviceSettings) -> None:
     if offer.tensorflow.split(".")[:2] != tf.__version__.split(".")[:2]:
         raise UserError(
-            f"{settings.remote} has TensorFlow {offer.tensorflow} and this machine has "
+            f"{address} has TensorFlow {offer.tensorflow} and this machine has "
             f"{tf.__version__}.\nRun `make install` at the same commit on both."
         )
     if settings.require_gpus and "GPU" not in offer.device:
-        raise UserError(f"--require_gpus: {settings.remote} has no GPU: {offer.why_not_gpu}")
-    console.say(f"Computing on the {offer.label} of {settings.remote}: --remote asks for it.")
+        raise UserError(f"--require_gpus: {address} has no GPU: {offer.why_not_gpu}")
+    source = "--remote" if settings.remote else "TF_CONFIG"
+    console.say(f"Computing on the {offer.label} of {address}: {source} asks for it.")
     if "GPU" not in offer.device:
         console.warn(f"the worker offers no GPU, because {offer.why_not_gpu}")
     for caution in offer.cautions:
-        console.warn(f"on {settings.remote}, {caution}")
+        console.warn(f"on {address}, {caution}")
 
 
 def _order_gates_for_cudnn() -> None:
