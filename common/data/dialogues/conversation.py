@@ -32,6 +32,12 @@ class Unrecognised(UserError):
         )
 
 
+def quoted(exchange: Exchange) -> str:
+    """Formats the start of a pair for a message, so that the user can search for it."""
+    sides = (side or "" for side in exchange)
+    return " -> ".join(f'"{side if len(side) <= 80 else side[:77] + "..."}"' for side in sides)
+
+
 def from_turns(turns: Sequence[str | None], split: str = "") -> Conversation:
     return Conversation(list(itertools.pairwise(turns)), split)
 

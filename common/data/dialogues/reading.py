@@ -1,16 +1,15 @@
-"""The conversations in a file, a folder or an archive, in whichever formats it holds."""
+"""Reads the conversations in a file, folder or archive. Every skipped file is reported by name."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from common.base import console
 from common.base.errors import UserError
-from common.base.settings.data import FIRST_RELEASE
 from common.data.catalogue import cornell
-from common.data.dialogues.conversation import Conversation, Exchange, Unrecognised, from_turns
+from common.data.dialogues.conversation import Conversation, Unrecognised, from_turns
 from common.data.dialogues.formats import (
-    first_release,
     parallel,
     records,
     spreadsheets,
@@ -18,82 +17,106 @@ from common.data.dialogues.formats import (
     transcripts,
     whatsapp,
 )
-from common.data.dialogues.recognising import AMBIGUOUS, PLAIN, format_of
+from common.data.dialogues.recognising import AMBIGUOUS, PLAIN, format_of, require_text
 from common.data.files import delimited, text
-from common.data.files.archives import File, files_in
+from common.data.files.archives import File, files_in, report_skipped
 
-__all__ = ["Conversation", "Exchange", "Reading", "from_turns", "read", "read_conversations"]
+# README.txt and LICENSE-MIT, but not license.csv or licensing.txt.
+_DOCUMENTATION = re.compile(r"(readme|licen[cs]e)(\.txt|([-_][a-z\d]+)?(\.md|\.rst)?)")
+_CONVOKIT_METADATA = ("conversations", "corpus", "index", "speakers", "users")
 
 
 class Reading(NamedTuple):
-    format: str  # In words.
+    format: str  # A description for the user.
     conversations: list[Conversation]
 
 
 def read_conversations(
     source: str | Path, format: str = "auto", encoding: str = ""
 ) -> list[Conversation]:
-    """Whole and as they were written, each with its system prompt."""
+    """Returns the conversations as they were written, before any cleaning."""
     return read(source, format, encoding).conversations
 
 
 def read(source: str | Path, format: str = "auto", encoding: str = "") -> Reading:
-    """`format` is a value of --dialogue_format."""
+    """`format` and `encoding` are the values of --dialogue_format and --encoding."""
     files = files_in(source, encoding)
     if pair := cornell.find(files):
+        for file in files:
+            if file not in pair:
+                report_skipped(file.path, "is not one of the Cornell corpus's two dialogue files")
         films = cornell.conversations(*pair)
         return Reading("the Cornell corpus", [from_turns(t, cornell.split_of(f)) for f, t in films])
-    by_path = {parallel.key(file.path): file for file in files}
+
+    partners = {parallel.key(file.path): file for file in files}
     path = Path(source).expanduser()
     if path.is_file() and (beside := parallel.partner_on_disk(path)):
-        by_path[parallel.key(beside)] = files_in(beside, encoding)[0]
-    # ConvoKit's other files are metadata, and so are a corpus's README and licence.
-    files = [file for file in files if file.name == "utterances.jsonl"] or files
-    if len(files) > 1:
-        files = [file for file in files if not file.name.startswith(("readme", "licen"))]
-
-    readings: list[Reading] = []
-    plain: list[tuple[File, str]] = []
-    for file in files:
-        other = by_path.get(parallel.partner(file.path))
-        try:
-            found = _format(file, other, format)
-            if found in (PLAIN, AMBIGUOUS):
-                plain.append((file, found))
-            elif (
-                found != "parallel" or len(files) == 1 or parallel.holds_prompts(file) or not other
-            ):
-                readings.append(_read(file, other, found))
-        except Unrecognised as error:
-            if len(files) == 1:
-                raise
-            console.warn(f"skipping {str(error).splitlines()[0]}")
-    # Any text passes for a turn on each line, so beside real dialogues it is taken for notes.
-    has_dialogues = bool(readings)
-    for file, found in plain:
-        if found == AMBIGUOUS:
-            raise _ambiguous(file)
-        if has_dialogues:
-            console.warn(f"skipping {file.path}, which is plain text among files of dialogues.")
-        else:
-            readings.append(_read(file, None, "lines"))
+        partners[parallel.key(beside)] = files_in(beside, encoding)[0]
+    readings = _read_files(_without_metadata(files), partners, format)
 
     conversations = [each for reading in readings for each in reading.conversations]
     formats = "; ".join(list(dict.fromkeys(reading.format for reading in readings))[:5])
-    if not any(conversation.exchanges for conversation in conversations):
+    if not _has_pairs(conversations):
         raise UserError(
             f"{source} holds no prompt with a reply{f', read as {formats}' if formats else ''}.\n"
-            "docs/data.md shows the formats, and --dialogue_format names one."
+            "docs/dialogues.md shows the formats, and --dialogue_format selects one."
         )
     return Reading(formats, conversations)
 
 
+def _without_metadata(files: list[File]) -> list[File]:
+    is_convokit = any(file.name == "utterances.jsonl" for file in files)
+    kept = []
+    for file in files:
+        if len(files) > 1 and _DOCUMENTATION.fullmatch(file.name):
+            report_skipped(file.path, "is named like documentation. Rename it to have it read")
+        elif is_convokit and file.name.removesuffix(".json") in _CONVOKIT_METADATA:
+            report_skipped(file.path, "holds the metadata of a ConvoKit corpus")
+        else:
+            kept.append(file)
+    return kept
+
+
+def _read_files(files: list[File], partners: dict[str, File], format: str) -> list[Reading]:
+    """`partners` holds the files among which the other half of two parallel files may be."""
+    readings: list[tuple[File, Reading]] = []
+    plain: list[File] = []
+    for file in files:
+        other = partners.get(parallel.partner(file.path))
+        try:
+            found = _format(file, other, format)
+            if found == AMBIGUOUS:
+                raise _ambiguous(file)
+            if found == PLAIN:
+                plain.append(file)
+            elif found != "parallel" or parallel.holds_prompts(file) or other not in files:
+                readings.append((file, _read(file, other, found)))
+        except (Unrecognised, text.NotText) as error:
+            if len(files) == 1:
+                raise
+            console.warn(f"skipping a file: {str(error).splitlines()[0]}")
+
+    # Any text can be read as one turn per line, so beside real dialogues it is taken for notes.
+    if readings:
+        for file in plain:
+            report_skipped(file.path, "is plain text among files of dialogues")
+    else:
+        readings = [(file, _read(file, None, "lines")) for file in plain]
+    for file, reading in readings:
+        if len(files) > 1 and not _has_pairs(reading.conversations):
+            report_skipped(file.path, f"holds no prompt with a reply, read as {reading.format}")
+    return [reading for _, reading in readings]
+
+
+def _has_pairs(conversations: list[Conversation]) -> bool:
+    return any(conversation.exchanges for conversation in conversations)
+
+
 def _format(file: File, other: File | None, given: str) -> str:
-    if file.name.endswith(parallel.SUFFIXES) and given in ("auto", "pairs", FIRST_RELEASE):
+    if file.name.endswith(parallel.SUFFIXES) and given in ("auto", "pairs"):
         return "parallel"
     if given != "auto":
-        if not text.first_line(file):
-            raise Unrecognised(file, "is empty, or is not text")
+        require_text(file)
         return given
     found = format_of(file)
     if other and {found, format_of(other)} <= {PLAIN, AMBIGUOUS}:
@@ -121,9 +144,9 @@ def _opened(file: File, other: File | None, format: str) -> tuple[str, Iterable[
         case "subtitles":
             return "subtitles", subtitles.read(text.lines(file))
         case "dailydialog":
-            return "a conversation on each line", transcripts.conversation_a_line(text.lines(file))
+            return "one conversation per line", transcripts.conversation_a_line(text.lines(file))
         case "lines":
-            return "a turn on each line", transcripts.turn_a_line(_lines(file))
+            return "one turn per line", transcripts.turn_a_line(_lines(file))
         case "table":
             return spreadsheets.read(spreadsheets.opened(file))
         case "pairs":
@@ -133,8 +156,6 @@ def _opened(file: File, other: File | None, format: str) -> tuple[str, Iterable[
             if sheet.named or not transcripts.has_prefixes(text.lines(file)):
                 return spreadsheets.read(sheet, format)
             return "a script with speakers' names", transcripts.script(text.lines(file))
-        case _ if format == FIRST_RELEASE:
-            return "when this run began", first_release.read(file)
     raise UserError(f"--dialogue_format={format} is unknown. --help lists the formats.")
 
 
@@ -152,5 +173,5 @@ def _ambiguous(file: File) -> UserError:
     return UserError(
         f"{file.path} could hold one turn on each line, or a prompt and its reply on each. "
         f"It begins: {text.first_line(file)[:80]}\n"
-        "Say which, with --dialogue_format=lines or --dialogue_format=pairs."
+        "Say which with --dialogue_format=lines or --dialogue_format=pairs."
     )

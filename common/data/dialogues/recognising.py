@@ -15,12 +15,18 @@ PLAIN, AMBIGUOUS = "plain", "ambiguous"
 _DOCUMENT = re.compile(r"<\?xml|<!doctype|<html|<aiml|%PDF|\{\\rtf|\[Script Info\]", re.IGNORECASE)
 
 
+def require_text(file: File) -> None:
+    """Raises an error that says why, if the file is empty or binary."""
+    if not text.first_line(file) and not any(map(str.strip, text.pieces(file))):
+        raise Unrecognised(file, "is empty")
+
+
 def format_of(file: File) -> str:
     """A value of --dialogue_format; or "table", "parquet", PLAIN or AMBIGUOUS."""
     if file.head(4) == b"PAR1":
         return "parquet"
-    if not (first := text.first_line(file)):
-        raise Unrecognised(file, "is empty, or is not text")
+    require_text(file)
+    first = text.first_line(file)
     if records.is_json(first):
         return "json"
     if _DOCUMENT.match(first):
@@ -31,7 +37,7 @@ def format_of(file: File) -> str:
         return "dailydialog"
     sample = list(itertools.islice(filter(None, map(str.strip, text.lines(file))), 1000))
     if not sample:
-        raise Unrecognised(file, "is empty, or is not text")
+        raise Unrecognised(file, "is empty")
     if first.startswith(("```", "//", "#")) and any(map(records.is_json, sample[:5])):
         return "json"
     if file.name.endswith((".json", ".jsonl")) and any(map(records.is_json, sample)):

@@ -1,8 +1,7 @@
-"""The files inside whatever the user names: a file, a folder or an archive.
+"""Lists the files in a folder or an archive. The suffix says whether a file is an archive.
 
-No member is written out under its name, so an archive can put nothing anywhere. This uses zipfile
-and tarfile, since fsspec goes by a file's suffix, takes `[` and `*` in a name for a pattern, and
-searches a tar for each member.
+No member is ever written out under its own name, so an archive cannot place files on the disk.
+Every entry that is left out is reported by name.
 """
 
 import contextlib
@@ -15,16 +14,19 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
+from common.base import console
 from common.base.errors import UserError
 
 MAX_UNPACKED_BYTES = 4 << 30
 
-_DAMAGE = (
+_TAR_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_MACOS_METADATA = ("__MACOSX", ".DS_Store", "._")
+_ARCHIVE_ERRORS = (
     *(gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError),
     *(zlib.error, lzma.LZMAError, EOFError),
 )
@@ -32,29 +34,26 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class File:
-    path: str  # For messages. Inside an archive, `archive.zip/member.txt`.
+    """A file on disk, or a member of an archive."""
+
+    path: str  # For messages. A member's path looks like `archive.zip/member.txt`.
     _open: Callable[[], IO[bytes]]
-    encoding: str = ""  # Of its text, if the user has named it.
+    encoding: str = ""  # The value of --encoding.
 
     @property
     def name(self) -> str:
-        """In lower case, and without `.gz`."""
+        """The file name in lower case, without `.gz`."""
         return PurePosixPath(self.path).name.lower().removesuffix(".gz")
+
+    @property
+    def is_gzipped(self) -> bool:
+        return self.path.lower().endswith(".gz")
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The contents, with any gzip compression undone."""
-        with _intact(self.path), self._open() as raw:
-            zipped = raw.read(2) == b"\x1f\x8b"
-            raw.seek(0)
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
-
-    def chunks(self, size: int = 1 << 20) -> Iterator[bytes]:
-        with self.open() as stream:
-            while chunk := stream.read(size):
-                if isinstance(stream, gzip.GzipFile):  # Only reading shows its size.
-                    _check_size(self.path, stream.tell())
-                yield chunk
+        """Opens the contents, decompressed if the name ends in `.gz`."""
+        with _reporting_damage(self.path), self._open() as raw:
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if self.is_gzipped else raw
 
     def head(self, size: int) -> bytes:
         with self.open() as stream:
@@ -62,40 +61,55 @@ class File:
 
 
 def files_in(source: str | Path, encoding: str = "") -> list[File]:
-    """In order of name, leaving out hidden files and what macOS adds to archives."""
+    """Returns the files of a file, folder, archive or pipe, sorted by name."""
     path = Path(source).expanduser()
     if not path.exists():
         raise UserError(f"{path} does not exist. Check the path.")
     if path.is_dir():
-        inside = (p for p in sorted(path.rglob("*")) if _is_visible(str(p.relative_to(path))))
-        found = [file for p in inside if p.is_file() for file in _file_or_members(p, False)]
+        found = list(_folder_files(path))
     elif path.is_file():
-        found = _file_or_members(path, True)
+        found = _file_or_members(path)
     else:  # A pipe can be read only once.
         found = [File(str(path), functools.partial(io.BytesIO, path.read_bytes()))]
     if not found:
         raise UserError(f"{path} holds no files. Check the path.")
+    for file in found:
+        if file.is_gzipped:
+            with file.open() as stream:  # Only decompressing shows the size. Seeking keeps nothing.
+                _check_size(file.path, stream.seek(MAX_UNPACKED_BYTES + 1))
     return [replace(file, encoding=encoding) for file in found]
 
 
-def _file_or_members(path: Path, named: bool) -> list[File]:
-    file = File(str(path), lambda: path.open("rb"))
-    if path.suffix.lower() in (".xlsx", ".docx", ".ods", ".odt", ".epub") and not named:
-        return [file]  # Zip files too, but no use as archives.
-    head = file.head(262)
-    with _intact(file.path):
-        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+def report_skipped(path: str | Path, reason: str) -> None:
+    console.warn(f"skipping {path}, which {reason}.")
+
+
+def _folder_files(folder: Path) -> Iterator[File]:
+    for name in sorted(_visible(folder, (entry.name for entry in folder.iterdir()))):
+        path = folder / name
+        if path.is_file():
+            yield from _file_or_members(path)
+        elif not path.is_dir():
+            report_skipped(path, "is a broken link or a special file")
+        elif path.is_symlink():
+            report_skipped(path, "is a link to a folder. Link or copy its files instead")
+        else:
+            yield from _folder_files(path)
+
+
+def _file_or_members(path: Path) -> list[File]:
+    with _reporting_damage(str(path)):
+        if path.name.lower().endswith(".zip"):
             return _zip_members(path)
-        if head[257:] == b"ustar" or path.name.lower().endswith((".tar.bz2", ".tar.xz")):
+        if path.name.lower().endswith(_TAR_SUFFIXES):
             return _tar_members(path)
-    return [file]
+    return [File(str(path), lambda: path.open("rb"))]
 
 
 def _zip_members(path: Path) -> list[File]:
     archive = zipfile.ZipFile(path)
-    if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
-        raise UserError(f"{path} is an office document. Save it as CSV or plain text.")
-    members = [m for m in archive.infolist() if not m.is_dir() and _is_visible(m.filename)]
+    visible = _visible(path, archive.namelist())
+    members = [m for m in archive.infolist() if m.filename in visible and not m.is_dir()]
     if any(member.flag_bits & 1 for member in members):
         raise UserError(f"{path} has a password. Unpack it first.")
     _check_size(str(path), sum(member.file_size for member in members))
@@ -104,26 +118,41 @@ def _zip_members(path: Path) -> list[File]:
 
 
 def _tar_members(path: Path) -> list[File]:
-    """To go back in a compressed tar is to start again, so one pass makes a plain copy."""
+    """Copies the archive uncompressed, because each backward seek would decompress it again."""
     copy = tempfile.SpooledTemporaryFile(64 << 20)  # noqa: SIM115 (The files outlive this call.)
     with tarfile.open(path) as packed, tarfile.open(fileobj=copy, mode="w") as plain:
         for member in packed:
             _check_size(str(path), max(member.offset_data, copy.tell()) + member.size)
-            if member.isfile() and _is_visible(member.name):
+            if member.isfile():
                 entry = tarfile.TarInfo(member.name)
                 entry.size = member.size
                 plain.addfile(entry, packed.extractfile(member))
+            elif not member.isdir():
+                report_skipped(f"{path}/{member.name}", "is a link or a special file")
     copy.seek(0)
     archive = tarfile.open(fileobj=copy)  # noqa: SIM115
     weakref.finalize(archive, copy.close)
     extract = cast(Callable[[tarfile.TarInfo], IO[bytes]], archive.extractfile)
-    members = sorted(archive, key=lambda member: member.name)
+    visible = _visible(path, archive.getnames())
+    members = sorted((m for m in archive if m.name in visible), key=lambda member: member.name)
     return [File(f"{path}/{m.name}", functools.partial(extract, m)) for m in members]
 
 
-def _is_visible(name: str) -> bool:
-    parts = PurePosixPath(name).parts
-    return not any(part.startswith((".", "__MACOSX")) and part != ".." for part in parts)
+def _visible(parent: Path, names: Iterable[str]) -> set[str]:
+    """Returns the names that are not hidden. A hidden folder is reported once, as a whole."""
+    visible, hidden = set(), set()
+    for name in names:
+        parts = PurePosixPath(name).parts
+        dotted = [i for i, part in enumerate(parts) if part.startswith(".") and part != ".."]
+        if any(part.startswith(_MACOS_METADATA) for part in parts):
+            continue
+        if dotted:
+            hidden.add("/".join(parts[: dotted[0] + 1]))
+        else:
+            visible.add(name)
+    for name in sorted(hidden):
+        report_skipped(f"{parent}/{name}", "is hidden")
+    return visible
 
 
 def _check_size(path: str, size: int) -> None:
@@ -133,8 +162,11 @@ def _check_size(path: str, size: int) -> None:
 
 
 @contextlib.contextmanager
-def _intact(path: str) -> Iterator[None]:
+def _reporting_damage(path: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
-        raise UserError(f"{path} is a damaged archive ({error}). Get another copy.") from None
+    except _ARCHIVE_ERRORS as error:
+        raise UserError(
+            f"{path} is damaged, or is not the kind of archive that its suffix says ({error}).\n"
+            "Get another copy, or correct the suffix."
+        ) from None

@@ -77,8 +77,9 @@ def write(folder, files, encoding="utf-8"):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_conversations(tmp_path, name, encoding):
     source = write(tmp_path, FORMATS[name], encoding)
-    assert read_pairs(source) == PAIRS
-    assert [len(c.exchanges) for c in read_conversations(source)] == [2, 1]
+    named = encoding if encoding == "cp1252" and name != "cornell" else ""
+    assert read_pairs(source, encoding=named) == PAIRS
+    assert [len(c.exchanges) for c in read_conversations(source, encoding=named)] == [2, 1]
 
 
 @pytest.mark.parametrize("name", ["cornell", "enc and dec", "convokit"])
@@ -86,6 +87,37 @@ def test_a_zip_reads_as_its_folder(tmp_path, name):
     (tmp_path / "in").mkdir()
     archive = shutil.make_archive(tmp_path / "all", "zip", write(tmp_path / "in", FORMATS[name]))
     assert read_pairs(archive) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "name", ["licensing.csv", "license.csv", "License-faq.tsv", "readme_first.csv", "licences.txt"]
+)
+def test_dialogues_are_read_even_if_named_like_documentation(tmp_path, name):
+    files = {"Billing.csv": table(PAIRS[:1]), name: table([("question", "answer"), *PAIRS[1:]])}
+    assert read_pairs(write(tmp_path, files)) == PAIRS
+
+
+@pytest.mark.parametrize("corpus", ["csv", "cornell", "convokit"])
+def test_every_file_that_is_not_read_is_named(tmp_path, capsys, corpus):
+    others = {"README.md": "Hello, all.", "LICENSE": "Free.", "notes": "Call Ann\nBuy milk"}
+    others |= {"empty.csv": "", "header.csv": "question,answer", "x.png": "\0\1", ".old": "a\tb"}
+    write(tmp_path, FORMATS[corpus] | others)
+    assert read_pairs(tmp_path) == PAIRS
+    said = capsys.readouterr().err
+    assert [name for name in others if f"/{name}" not in said] == []
+
+
+def test_dropped_rows_are_named(tmp_path, capsys):
+    rows = [("Our FAQ",), ("question", "answer"), *PAIRS, ("Unanswered?", "")]
+    assert read_pairs(write(tmp_path, {"f": table(rows)})) == PAIRS
+    said = capsys.readouterr().err
+    assert "line 1, which is above the header" in said and "Unanswered?" in said
+
+
+@pytest.mark.parametrize("size", [2, 1500])
+def test_a_list_of_answers_keeps_its_long_ones(tmp_path, size):
+    pairs = [(f"Question {i}?", f"Answer {i}.") for i in range(size)] + [("Terms?", "x" * 2600)]
+    assert read_pairs(write(tmp_path, {"f": table([("question", "answer"), *pairs])})) == pairs
 
 
 def test_either_parallel_file_finds_the_other(tmp_path):

@@ -80,8 +80,7 @@ def read_parquet(file: File) -> tuple[str, list[Conversation]]:
     with file.open() as stream:
         try:
             for batch in pq.ParquetFile(stream).iter_batches():
-                for record in batch.to_pylist():
-                    reader.add(record)
+                reader.unrecognised += sum(not reader.add(row) for row in batch.to_pylist())
         except pa.ArrowException as error:
             raise UserError(f"{file.path} is damaged ({error}). Get another copy.") from None
     return reader.result(file, "Parquet")
@@ -109,13 +108,13 @@ class _Reader:
         self._pairs: list[Conversation] = []
         self._lines: list[tuple[str, str, str]] = []  # A speaker, a line and its scene.
         self._posts: dict[str, threads.Post] = {}
-        self._strays = 0
+        self.unrecognised = 0  # How many records were of no known kind.
 
     def result(self, file: File, container: str) -> tuple[str, list[Conversation]]:
         if not self.kinds:
             raise Unrecognised(file, f"is {container}, but with no keys for a prompt and a reply")
         script = fields.scenes(self._lines, ScriptFields(0, 1, (2,)))
-        unread = [Conversation([("", "")])] * self._strays  # So that they are counted.
+        unread = [Conversation([("", "")])] * self.unrecognised  # So that they are counted.
         found = [*self._whole, *self._pairs, *threads.of(self._posts), *script, *unread]
         return f"{container}, {' and '.join(list(self.kinds)[:3])}", found
 
@@ -146,7 +145,7 @@ class _Reader:
             self.kinds[self._add_turns(items, "")] = None
             return True
         known = sum(map(self.add, items))
-        self._strays += len(items) - known if known else 0
+        self.unrecognised += len(items) - known if known else 0
         return known > 0
 
     def _add_record(self, record: Record) -> str:

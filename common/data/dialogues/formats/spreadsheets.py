@@ -10,7 +10,7 @@ from common.data.dialogues.conversation import Conversation, Exchange, Unrecogni
 from common.data.dialogues.formats import fields
 from common.data.dialogues.formats.fields import PairFields, ScriptFields
 from common.data.files import delimited
-from common.data.files.archives import File
+from common.data.files.archives import File, report_skipped
 
 SAMPLE_ROWS = 1000
 
@@ -75,7 +75,11 @@ def _exchange(cells: Sequence[str], pair: PairFields) -> Exchange:
 
 def _rows(sheet: Sheet, width: int) -> Iterator[list[str]]:
     rows = delimited.rows(sheet.file, sheet.layout)
-    for number, cells in itertools.islice(rows, sheet.header + 1, None):
+    for index, (number, cells) in enumerate(rows):
+        if index < sheet.header:
+            report_skipped(f"{sheet.file.path}, line {number}", "is above the header row")
+        if index <= sheet.header:
+            continue
         if len(cells) != width:
             if any(cells[width:]):
                 raise UserError(
