@@ -1,7 +1,7 @@
 """The one face of hardware.
 
     python -m common.devices                          what is there, and what would be chosen
-    python -m common.devices --gpus=2 -- COMMAND...   claim cards and run any command on them
+    python -m common.devices --gpus=2 -- COMMAND...   claim GPUs and run any command on them
 
 `connect` applies the flags below and returns a `Hardware`. TensorFlow is imported only there, so
 that the two commands start at once and serve any framework.
@@ -73,7 +73,7 @@ def connect_estimator(settings: DeviceSettings) -> "EstimatorHardware":
 
 
 def claim_gpus(settings: GpuSettings) -> Choice:
-    """Claims cards for any framework, in this process and those that it starts."""
+    """Claims GPUs for any framework, in this process and those that it starts."""
     choice = acquire.acquire(settings.request, settings.gpu_wait)
     acquire.announce(choice, settings.request, settings.require_gpus)
     os.environ[INHERITED] = os.environ[CVD]

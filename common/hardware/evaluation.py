@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from common.base.backend import Nest, local_cpu, tf
+from common.base.backend import Nest, tf
+from common.base.internals import local_cpu
 from common.hardware.gradients import Loss
 from common.hardware.shards import rows_in, take
 from common.hardware.strategy import Replicas

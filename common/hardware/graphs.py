@@ -1,10 +1,9 @@
 """Tracing the author's functions."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from common.base import row_keys
+from common.base import internals, row_keys
 from common.base.backend import Nest, tf
 
 
@@ -15,40 +14,9 @@ def with_control_flow(fn: Callable[..., Nest]) -> Callable[..., Nest]:
         try:
             return fn(*arguments)
         except tf.errors.OperatorNotAllowedInGraphError:
-            autograph = tf.__internal__.autograph
-            context = autograph.control_status_ctx()
-            enabled = type(context)(type(context.status).ENABLED)
-            return autograph.tf_convert(fn, enabled)(*arguments)
+            return internals.with_autograph(fn)(*arguments)
 
     return traced
-
-
-@contextlib.contextmanager
-def fusing() -> Iterator[None]:
-    """Graphs that this thread calls in here run with XLA's auto-clustering.
-
-    It compiles each stretch of ops that XLA knows, and leaves the others, such as cuDNN's and the
-    all-reduce, between them. `tf.config.optimizer.set_jit` would do so for the whole process, and
-    compile scoring and sampling again for every length.
-    """
-    from tensorflow.python.eager import context
-
-    usual = context.context().function_call_options
-    context.context().function_call_options = _with_clustering(usual.config_proto_serialized)
-    try:
-        yield
-    finally:
-        context.context().function_call_options = usual
-
-
-@functools.cache
-def _with_clustering(serialized_config: bytes) -> object:
-    from tensorflow.python.eager import context
-
-    config = tf.compat.v1.ConfigProto.FromString(serialized_config)
-    options = config.graph_options.optimizer_options
-    options.global_jit_level = options.ON_1
-    return context.FunctionCallOptions(config_proto=config)
 
 
 class Graphs:

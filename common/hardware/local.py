@@ -2,7 +2,7 @@
 
 import os
 
-from common.base import console, mirrored
+from common.base import console, internals, mirrored
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings, GpuSettings
@@ -16,28 +16,28 @@ _taken: started.Taken | None = None
 
 
 def take_gpus(settings: GpuSettings) -> Choice:
-    """Claims the cards, and keeps those that TensorFlow can really use."""
+    """Claims the GPUs, and keeps those that TensorFlow can really use."""
     global _taken
-    if started.gpus_are_fixed():
+    if internals.has_listed_devices():
         return started.among_those_seen(settings.request, _taken)
     environ = dict(os.environ)
     offered = acquire.acquire(settings.request, settings.gpu_wait)
     with quiet():  # The first listing fixes what CUDA sees, so the claim had to come before it.
-        gpus = tf.config.list_physical_devices("GPU")
-        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        listed = tf.config.list_physical_devices("GPU")
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in listed]
     capabilities = [each.get("compute_capability") for each in details]
-    choice = as_tensorflow_sees_it(offered, len(gpus), capabilities)
-    claims.release(card.uuid for card in offered.cards if card not in choice.cards)
-    tf.config.set_visible_devices(gpus[: len(choice.cards)], "GPU")
-    for gpu in gpus:
+    choice = as_tensorflow_sees_it(offered, len(listed), capabilities)
+    claims.release(gpu.uuid for gpu in offered.gpus if gpu not in choice.gpus)
+    tf.config.set_visible_devices(listed[: len(choice.gpus)], "GPU")
+    for gpu in listed:
         tf.config.experimental.set_memory_growth(gpu, True)
     _taken = started.Taken(settings.request, choice, environ)
     return choice
 
 
-def card_labels() -> list[str]:
-    """Of the cards that were taken, by nvidia-smi's index. TensorFlow counts them from 0."""
-    return [f"GPU {card.index} ({card.name})" for card in _taken.choice.cards] if _taken else []
+def gpu_labels() -> list[str]:
+    """Of the GPUs that were taken, by nvidia-smi's index. TensorFlow counts them from 0."""
+    return [f"GPU {gpu.index} ({gpu.name})" for gpu in _taken.choice.gpus] if _taken else []
 
 
 def thread_counts(settings: DeviceSettings) -> tuple[int, int]:
@@ -48,6 +48,7 @@ def thread_counts(settings: DeviceSettings) -> tuple[int, int]:
 
 
 def configure(settings: DeviceSettings) -> None:
+    internals.check()
     if settings.run_on and not mirrored.is_active():
         raise UserError(
             "run_on moves a whole command, so give it on the command line, as "
@@ -56,7 +57,7 @@ def configure(settings: DeviceSettings) -> None:
         )
     inter, intra = thread_counts(settings)
     threading = tf.config.threading
-    if not started.has_started():
+    if not internals.has_started():
         compiled.keep_on_disk(intra)
         threading.set_inter_op_parallelism_threads(inter)
         threading.set_intra_op_parallelism_threads(intra)
@@ -78,7 +79,7 @@ def take_devices(settings: DeviceSettings) -> dict[str, str]:
     """Says where the work will run. Returns each replica's device, as `GPU:0`, with a label."""
     if settings.cpu_replicas:
         take_gpus(GpuSettings(gpus="0"))
-        if not started.has_started():
+        if not internals.has_started():
             cpu = tf.config.list_physical_devices("CPU")[0]
             parts = [tf.config.LogicalDeviceConfiguration()] * settings.cpu_replicas
             tf.config.set_logical_device_configuration(cpu, parts)
@@ -90,5 +91,8 @@ def take_devices(settings: DeviceSettings) -> dict[str, str]:
     choice = take_gpus(settings)
     cpu = f"the CPU ({console.count(thread_counts(settings)[1], 'thread')})"
     acquire.announce(choice, settings.request, settings.require_gpus, cpu)
-    gpus = {f"GPU:{i}": f"GPU:{i} ({card.name})" for i, card in enumerate(choice.cards)}
+    gpus = {f"GPU:{i}": f"GPU:{i} ({gpu.name})" for i, gpu in enumerate(choice.gpus)}
     return gpus or {"CPU:0": "CPU:0"}
+
+
+card_labels = gpu_labels  # Temporary.

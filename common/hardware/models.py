@@ -7,14 +7,14 @@ import functools
 from collections.abc import Iterator
 from unittest import mock
 
-from common.base import console
+from common.base import console, internals
 from common.base.backend import Nest, keras, tf
 from common.base.errors import UserError
 from common.hardware.strategy import Replicas
 
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:
-    return model._flatten_layers()
+    return internals.all_layers(model)
 
 
 def answer_in_float32(model: keras.Layer) -> None:
@@ -23,7 +23,7 @@ def answer_in_float32(model: keras.Layer) -> None:
         return
     last = model.layers[-1] if isinstance(model, keras.Sequential) else None
     outputs = getattr(model, "outputs", None) or ()
-    for layer in [last] if last else [output._keras_history.operation for output in outputs]:
+    for layer in [last] if last else map(internals.producer_of, outputs):
         # A model of one layer would have no half precision left.
         if isinstance(layer, keras.Layer) and len(layer.weights) < len(model.weights):
             layer.dtype_policy = "float32"
@@ -62,7 +62,9 @@ def noting_reads_of_losses() -> Iterator[list[keras.Layer]]:
 def running_statistics(model: keras.Layer) -> list[keras.Variable]:
     """State that a call updates, as BatchNormalization's does. Each replica has its own copy."""
     live = [layer for layer in layers_of(model) if layer.trainable]
-    found = (variable for layer in live for variable in layer._non_trainable_variables)
+    found = (
+        variable for layer in live for variable in internals.own_non_trainable_variables(layer)
+    )
     return [variable for variable in found if variable.dtype == "float32"]
 
 
@@ -102,4 +104,5 @@ def check(model: keras.Layer, optimizer: keras.Optimizer, replicas: Replicas) ->
 def _sees_parts(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.layers.BatchNormalization):
         return layer.trainable and not layer.synchronized
-    return bool(layer._seed_generators) and getattr(layer, "rate", getattr(layer, "dropout", 1)) > 0
+    rate = getattr(layer, "rate", getattr(layer, "dropout", 1))
+    return internals.has_seed_generator(layer) and rate > 0

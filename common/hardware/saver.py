@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from common.base.backend import keras, local_cpu, tf
+from common.base.backend import keras, tf
 from common.base.errors import UserError
+from common.base.internals import local_cpu
 
 
 class Saver:

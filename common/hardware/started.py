@@ -7,26 +7,20 @@ from typing import NamedTuple
 from common.base import console
 from common.base.backend import tf
 from common.base.errors import UserError
+from common.base.internals import has_started as has_started
 from common.base.settings.devices import Request
 from common.hardware.gpus.choice import Choice, choose
 from common.hardware.gpus.grants import read_grant
 from common.hardware.gpus.installation import as_tensorflow_sees_it, installation_problem
-from common.hardware.gpus.inventory import Card, read_inventory
+from common.hardware.gpus.inventory import Gpu, read_inventory
 
 
 class Taken(NamedTuple):
-    """How this process came by its cards."""
+    """How this process came by its GPUs."""
 
     request: Request
     choice: Choice
     environ: Mapping[str, str]  # Before the choice narrowed it.
-
-
-def has_started() -> bool:
-    """After its first op, TensorFlow's devices and threads are fixed for the process's life."""
-    from tensorflow.python.eager import context
-
-    return context.context()._context_handle is not None
 
 
 def too_late(request: str) -> UserError:
@@ -36,36 +30,29 @@ def too_late(request: str) -> UserError:
     )
 
 
-def gpus_are_fixed() -> bool:
-    """CUDA reads CUDA_VISIBLE_DEVICES once, when TensorFlow first lists its devices."""
-    from tensorflow.python.eager import context
-
-    return context.context()._physical_devices is not None
-
-
 def among_those_seen(request: Request, taken: Taken | None) -> Choice:
-    """Meets a request from the cards that TensorFlow has already, or says to restart."""
+    """Meets a request from the GPUs that TensorFlow has already, or says to restart."""
     if request.gpus == "0":
         return Choice(reason="--gpus=0 asks for it")
     if taken and taken.request == request:
         return taken.choice
     seen = tf.config.get_visible_devices("GPU")
-    if not seen:  # A restart helps only if there is a card to be had.
+    if not seen:  # A restart helps only if there is a GPU to be had.
         fresh = choose(
             request, read_inventory(), read_grant(taken.environ if taken else os.environ), {}
         )
-        if fresh.cards and not installation_problem() and request.is_explicit:
+        if fresh.gpus and not installation_problem() and request.is_explicit:
             raise too_late("use a GPU")
-        if fresh.cards and not installation_problem():
+        if fresh.gpus and not installation_problem():
             return Choice(reason="TensorFlow started without a GPU; restart the kernel to use one")
         return as_tensorflow_sees_it(fresh, 0)
     names = (tf.config.experimental.get_device_details(gpu).get("device_name") for gpu in seen)
-    unclaimed = tuple(Card(i, "", name or "GPU") for i, name in enumerate(names))
-    cards = taken.choice.cards if taken else unclaimed
-    usual = len(cards) if taken or request.gpus == "all" else 1
+    unclaimed = tuple(Gpu(i, "", name or "GPU") for i, name in enumerate(names))
+    gpus = taken.choice.gpus if taken else unclaimed
+    usual = len(gpus) if taken or request.gpus == "all" else 1
     wanted = int(request.gpus) if request.gpus.isdecimal() else usual
-    if request.ids or wanted > len(cards):
-        raise too_late("choose other cards")
+    if request.ids or wanted > len(gpus):
+        raise too_late("choose other GPUs")
     if not taken:
-        console.warn("TensorFlow had started before this call, so no card was chosen or claimed.")
-    return Choice(cards[:wanted], wanted, "this process has it already")
+        console.warn("TensorFlow had started before this call, so no GPU was chosen or claimed.")
+    return Choice(gpus[:wanted], wanted, "this process has it already")

@@ -8,12 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from common.base import console
+from common.base import console, internals
 from common.base.backend import Nest, keras, tf
 from common.hardware import compiled, models
 from common.hardware.carried import Carried
 from common.hardware.gradients import Gradients, Loss, Sums, in_turn, over_replicas
-from common.hardware.graphs import fusing
 from common.hardware.loss_scale import LossScale
 from common.hardware.shards import Placed, Shard, rows_in, split
 from common.hardware.strategy import Replicas
@@ -44,8 +43,7 @@ class TrainStep:
         models.answer_in_float32(model)
         self.hardware, self.model, self.optimizer = hardware, model, optimizer
         self._clip_norm, self._others = clip_norm, [] if others is None else others
-        # Keras 3 has no switch for gradients that have been through the all-reduce already.
-        optimizer._all_reduce_sum_gradients = list
+        internals.skip_all_reduce(optimizer)
         with hardware.scope():
             if not optimizer.built:
                 optimizer.build(model.trainable_variables)
@@ -133,10 +131,11 @@ class TrainStep:
             )
             self._each_shape = False
             self._compile(xla=False)
+        clustered = self._xla and self.hardware.on_gpu
         try:
             with (
                 tf.device(self.hardware.devices[0] if self.hardware.alone else None),
-                fusing() if self._xla and self.hardware.on_gpu else contextlib.nullcontext(),
+                internals.auto_clustering() if clustered else contextlib.nullcontext(),
             ):
                 return self._graph(*arguments)
         except tf.errors.OpError as error:

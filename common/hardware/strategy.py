@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from common.base import internals
 from common.base.backend import keras, tf
 from common.hardware.gpus.grants import CVD
 from common.hardware.hosts import Hosts
@@ -50,8 +51,7 @@ class Replicas:
 @functools.cache
 def mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
     """One strategy for each set of devices, however many runs a process makes."""
-    # Strategies all number their collective groups from this base, and would meet each other's.
-    tf.distribute.MirroredStrategy._collective_key_base += 1000
+    internals.use_new_collective_keys()
     if "GPU" in devices[0] and has_mig_slices():  # On GPUs, the default is NCCL.
         return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
     return tf.distribute.MirroredStrategy(devices)

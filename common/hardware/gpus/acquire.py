@@ -1,4 +1,4 @@
-"""Turns a request into claimed cards that are the only ones CUDA shows this process."""
+"""Turns a request into claimed GPUs that are the only ones CUDA shows this process."""
 
 import os
 import time
@@ -18,7 +18,7 @@ def acquire(request: Request, wait: float = 0) -> Choice:
     announced = False
     while True:
         inventory = Inventory() if request.gpus == "0" else read_inventory()
-        if request.share or grant.shared or not inventory.cards:
+        if request.share or grant.shared or not inventory.gpus:
             choice = choose(request, inventory, grant, {})
             break
         with claims.turn():
@@ -30,27 +30,27 @@ def acquire(request: Request, wait: float = 0) -> Choice:
             console.say(f"Waiting up to {wait:g} s: {choice.obstacle.cause}.")
             announced = True
         time.sleep(min(1.0, max(0.05, deadline - time.monotonic())))
-    os.environ[CVD] = ",".join(card.uuid for card in choice.cards)
+    os.environ[CVD] = ",".join(gpu.uuid for gpu in choice.gpus)
     return choice
 
 
 def _uuids(inventory: Inventory) -> set[str]:
-    return {card.uuid for card in inventory.cards}
+    return {gpu.uuid for gpu in inventory.gpus}
 
 
 def _claim(choice: Choice, inventory: Inventory, grant: Grant) -> bool:
-    ours = {card.uuid for card in choice.cards} & _uuids(inventory)
+    ours = {gpu.uuid for gpu in choice.gpus} & _uuids(inventory)
     return claims.claim(ours - set(grant.inherited))
 
 
 def announce(choice: Choice, request: Request, required: bool, cpu: str = "the CPU") -> None:
     """Says where the work will run and why, and warns or fails if that is less than was asked."""
     obstacle = choice.obstacle
-    shortfall = f"wanted {console.count(choice.wanted, 'GPU')} but got {len(choice.cards)}"
+    shortfall = f"wanted {console.count(choice.wanted, 'GPU')} but got {len(choice.gpus)}"
     if obstacle and required:
         raise UserError(f"--require_gpus: {shortfall}, because {obstacle}")
-    if choice.cards:
-        where = " + ".join(f"GPU {card.index} ({card.name})" for card in choice.cards)
+    if choice.gpus:
+        where = " + ".join(f"GPU {gpu.index} ({gpu.name})" for gpu in choice.gpus)
         console.say(f"Computing on {where}: {choice.reason}.")
     elif obstacle and obstacle.kind == "no_driver" and not request.is_explicit:
         console.say(f"Computing on {cpu}: {obstacle.cause}.")  # As most laptops do: no warning.

@@ -1,4 +1,4 @@
-"""Which cards to take: a pure function of the request, the inventory, the grant and the claims."""
+"""Which GPUs to take: a pure function of the request, the inventory, the grant and the claims."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from common.base.console import count
 from common.base.settings.devices import Request
 from common.hardware.gpus.grants import CVD, HOW_TO_ASK, Grant
-from common.hardware.gpus.inventory import EXCLUSIVE, PROHIBITED, Card, Inventory
+from common.hardware.gpus.inventory import EXCLUSIVE, PROHIBITED, Gpu, Inventory
 
 
 @dataclass(frozen=True)
@@ -23,25 +23,25 @@ class Obstacle:
 
 @dataclass(frozen=True)
 class Choice:
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
     wanted: int = 0
     reason: str = ""  # Why these.
     obstacle: Obstacle | None = None
-    lost: tuple[Card, ...] = ()  # Cards that it could have had, were they working.
+    lost: tuple[Gpu, ...] = ()  # GPUs that it could have had, were they working.
     cautions: tuple[str, ...] = ()  # What will be slow, or fail, on these.
 
 
 NO_DRIVER = Obstacle(
     "no_driver",
     "no NVIDIA driver is loaded",
-    "If this machine has a card, install its driver; in Docker, pass --gpus=all.",
+    "If this machine has a GPU, install its driver; in Docker, pass --gpus=all.",
 )
 
 
 def choose(
     request: Request, inventory: Inventory, grant: Grant, claimed: Mapping[str, str]
 ) -> Choice:
-    """`claimed` maps the UUID of each card that another process has claimed to its holder."""
+    """`claimed` maps the UUID of each GPU that another process has claimed to its holder."""
     if request.gpus == "0":
         return Choice(reason="--gpus=0 asks for it")
     allowed = _allowed(inventory, grant)
@@ -52,76 +52,76 @@ def choose(
     if request.ids:
         if stranger := next((id_ for id_ in request.ids if not _named([id_], allowed)), None):
             names = ", ".join(f"{c.index} ({c.uuid[:12]})" for c in allowed if not c.fault)
-            cause = f"--gpu_ids names {stranger}, which is not one card that this process may use"
+            cause = f"--gpu_ids names {stranger}, which is not one GPU that this process may use"
             return Choice(wanted=wanted, obstacle=Obstacle("bad_id", cause, f"It may use {names}."))
         allowed = _named(request.ids, allowed)
     else:
-        allowed.sort(key=lambda card: (round(card.load, 1), -(card.memory_total or 0), card.index))
+        allowed.sort(key=lambda gpu: (round(gpu.load, 1), -(gpu.memory_total or 0), gpu.index))
 
-    lost = tuple(card for card in allowed if card.fault)
-    allowed = [card for card in allowed if not card.fault]
-    refusals = {card: _refusal(card, request, grant, claimed) for card in allowed}
+    lost = tuple(gpu for gpu in allowed if gpu.fault)
+    allowed = [gpu for gpu in allowed if not gpu.fault]
+    refusals = {gpu: _refusal(gpu, request, grant, claimed) for gpu in allowed}
     most = len(allowed) if grant.count is None else min(grant.count, len(allowed))
-    cards = tuple(card for card in allowed if not refusals[card])[: min(wanted, most)]
+    gpus = tuple(gpu for gpu in allowed if not refusals[gpu])[: min(wanted, most)]
     obstacle = None
-    if len(cards) < min(wanted, most):
-        cause = "; ".join(f"GPU {card.index} {why}" for card, why in refusals.items() if why)
-        fix = "Wait with --gpu_wait=SECONDS, or use a card all the same with --share_gpus."
+    if len(gpus) < min(wanted, most):
+        cause = "; ".join(f"GPU {gpu.index} {why}" for gpu, why in refusals.items() if why)
+        fix = "Wait with --gpu_wait=SECONDS, or use a GPU all the same with --share_gpus."
         obstacle = Obstacle("busy", cause, fix)
-    elif len(cards) < wanted and lost:
-        fix = "See what nvidia-smi says; a lost card needs a reset or a reboot."
+    elif len(gpus) < wanted and lost:
+        fix = "See what nvidia-smi says; a lost GPU needs a reset or a reboot."
         obstacle = Obstacle("lost", faults_of(lost), fix)
-    elif len(cards) < wanted:
+    elif len(gpus) < wanted:
         cause = f"this process may use only {count(most, 'GPU')}"
         obstacle = Obstacle("too_few", cause, f"Pass --gpus={most}, or get a larger grant.")
     reason = _reason(request, grant, len(allowed), bool(lost))
-    return Choice(cards, wanted, reason, obstacle, lost)
+    return Choice(gpus, wanted, reason, obstacle, lost)
 
 
-def faults_of(cards: Sequence[Card]) -> str:
-    return "; ".join(f"GPU {card.index} {card.fault}" for card in cards)
+def faults_of(gpus: Sequence[Gpu]) -> str:
+    return "; ".join(f"GPU {gpu.index} {gpu.fault}" for gpu in gpus)
 
 
-def _named(ids: Sequence[str], cards: Sequence[Card]) -> list[Card]:
-    """The cards that `ids` name, in order. As in CUDA, an id that names none ends the list."""
-    found: list[Card] = []
+def _named(ids: Sequence[str], gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The GPUs that `ids` name, in order. As in CUDA, an id that names none ends the list."""
+    found: list[Gpu] = []
     for id_ in ids:
-        matches = [card for card in cards if id_ == str(card.index) or card.uuid.startswith(id_)]
-        if not matches and not id_.isdecimal():  # It may be the UUID that a lost card withholds.
-            matches = [card for card in cards if not card.uuid and card not in found][:1]
+        matches = [gpu for gpu in gpus if id_ == str(gpu.index) or gpu.uuid.startswith(id_)]
+        if not matches and not id_.isdecimal():  # It may be the UUID that a lost GPU withholds.
+            matches = [gpu for gpu in gpus if not gpu.uuid and gpu not in found][:1]
         if not matches or (len(matches) > 1 and not id_.isdecimal()):
             break
-        found += [card for card in matches if card not in found]
+        found += [gpu for gpu in matches if gpu not in found]
     return found
 
 
-def _allowed(inventory: Inventory, grant: Grant) -> list[Card]:
-    """Lost cards are among them, so that their ids neither end a list nor shift the others."""
-    cards = every = sorted([*inventory.cards, *inventory.lost], key=lambda card: card.index)
+def _allowed(inventory: Inventory, grant: Grant) -> list[Gpu]:
+    """Lost GPUs are among them, so that their ids neither end a list nor shift the others."""
+    gpus = every = sorted([*inventory.gpus, *inventory.lost], key=lambda gpu: gpu.index)
     if inventory.error:  # CUDA may work where NVML does not: pass the ids on as they are.
         limits = [ids for ids in (grant.visible, grant.assigned) if ids is not None]
         return _unidentified(limits[0] if limits else ["0"]) if all(limits) else []
     if grant.assigned is not None:
-        renumbered = len(grant.assigned) == len(cards)  # A device cgroup shows only ours.
-        cards = cards if renumbered else _named(grant.assigned, cards)
+        renumbered = len(grant.assigned) == len(gpus)  # A device cgroup shows only ours.
+        gpus = gpus if renumbered else _named(grant.assigned, gpus)
     if grant.visible is None:
-        return cards
+        return gpus
     by_index = any(entry.isdecimal() for entry in grant.visible)
     visible = _named(grant.visible, every)
-    # CUDA counts the fastest card first and NVML goes by bus, so among unlike cards no index is
+    # CUDA counts the fastest GPU first and NVML goes by bus, so among unlike GPUs no index is
     # sure. That matters unless all are visible.
     unsure = by_index and inventory.is_mixed and not grant.pci_order
-    if cards and unsure and len(visible) < len(every):
+    if gpus and unsure and len(visible) < len(every):
         return _unidentified(grant.visible[: len(visible)])
-    return [card for card in visible if card in cards]
+    return [gpu for gpu in visible if gpu in gpus]
 
 
-def _unidentified(ids: Sequence[str]) -> list[Card]:
-    """Cards known only by their entry in CUDA_VISIBLE_DEVICES, which stands in for a UUID."""
-    return [Card(int(id_) if id_.isdecimal() else i, id_) for i, id_ in enumerate(ids)]
+def _unidentified(ids: Sequence[str]) -> list[Gpu]:
+    """GPUs known only by their entry in CUDA_VISIBLE_DEVICES, which stands in for a UUID."""
+    return [Gpu(int(id_) if id_.isdecimal() else i, id_) for i, id_ in enumerate(ids)]
 
 
-def _wanted(request: Request, grant: Grant, allowed: Sequence[Card]) -> int:
+def _wanted(request: Request, grant: Grant, allowed: Sequence[Gpu]) -> int:
     if request.gpus.isdecimal():
         return int(request.gpus)
     if request.ids:
@@ -129,22 +129,22 @@ def _wanted(request: Request, grant: Grant, allowed: Sequence[Card]) -> int:
     if grant.count:
         return grant.count
     if request.gpus == "all":
-        return max(sum(not card.fault for card in allowed), 1)
+        return max(sum(not gpu.fault for gpu in allowed), 1)
     return max(len(allowed), 1) if grant.is_exclusive else 1
 
 
-def _refusal(card: Card, request: Request, grant: Grant, claimed: Mapping[str, str]) -> str:
-    """Why this card cannot be taken now, if it cannot."""
-    if card.compute_mode == PROHIBITED:
+def _refusal(gpu: Gpu, request: Request, grant: Grant, claimed: Mapping[str, str]) -> str:
+    """Why this GPU cannot be taken now, if it cannot."""
+    if gpu.compute_mode == PROHIBITED:
         return "is set to prohibit computing"
-    if card.compute_mode == EXCLUSIVE and card.processes:
+    if gpu.compute_mode == EXCLUSIVE and gpu.processes:
         return "admits one process, and has one"
-    if request.share or grant.shared or card.uuid in grant.inherited:
+    if request.share or grant.shared or gpu.uuid in grant.inherited:
         return ""
-    if card.uuid in claimed:
-        return f"is claimed by {claimed[card.uuid]}"
-    if card.is_busy and not (request.ids or grant.is_exclusive):
-        return f"is busy ({card.memory_share:.0%} of its memory, {card.utilization or 0}% load)"
+    if gpu.uuid in claimed:
+        return f"is claimed by {claimed[gpu.uuid]}"
+    if gpu.is_busy and not (request.ids or grant.is_exclusive):
+        return f"is busy ({gpu.memory_share:.0%} of its memory, {gpu.utilization or 0}% load)"
     return ""
 
 
@@ -154,10 +154,10 @@ def _nothing_allowed(inventory: Inventory, grant: Grant) -> Obstacle:
     if grant.scheduler in HOW_TO_ASK and not grant.visible and not grant.assigned:
         cause = f"this {grant.scheduler} job was granted no GPU"
         return Obstacle("not_granted", cause, f"Submit it with {HOW_TO_ASK[grant.scheduler]}.")
-    if grant.visible is not None and (inventory.cards or inventory.lost or inventory.error):
-        cause = f"{CVD} hides every card"
-        return Obstacle("hidden", cause, "Unset it, or list cards in it, each once, with commas.")
-    cause = f"the driver shows no card that {grant.scheduler or 'this user'} allows"
+    if grant.visible is not None and (inventory.gpus or inventory.lost or inventory.error):
+        cause = f"{CVD} hides every GPU"
+        return Obstacle("hidden", cause, "Unset it, or list GPUs in it, each once, with commas.")
+    cause = f"the driver shows no GPU that {grant.scheduler or 'this user'} allows"
     return Obstacle("no_cards", cause, "See what nvidia-smi says.")
 
 
@@ -169,3 +169,6 @@ def _reason(request: Request, grant: Grant, allowed: int, some_lost: bool) -> st
     if allowed > 1:
         return f"the least busy of {allowed}"
     return "the only one that works" if some_lost else "the only one visible"
+
+
+Choice.cards = property(lambda self: self.gpus)  # type: ignore  # Temporary.

@@ -1,4 +1,4 @@
-"""Claims on cards, so that jobs that start together do not all take the same idle one.
+"""Claims on GPUs, so that jobs that start together do not all take the same idle one.
 
 A claim is an flock on an empty file. The kernel drops it when its process ends, however that
 happens. The files are only ever opened for reading and never removed, which lets all the users
@@ -63,7 +63,7 @@ def turn() -> Iterator[None]:
 
 
 def holders(uuids: Iterable[str]) -> dict[str, str]:
-    """Who holds each of these cards, for those that another process holds."""
+    """Who holds each of these GPUs, for those that another process holds."""
     found = {}
     for uuid in set(uuids) - _held.keys():
         if (descriptor := _lock(uuid)) is None:
@@ -82,7 +82,7 @@ def _holder(path: Path) -> str:
 
 
 def claim(uuids: Iterable[str]) -> bool:
-    """Claims all of these cards or none, so that two requests never wait for each other."""
+    """Claims all of these GPUs or none, so that two requests never wait for each other."""
     taken = {uuid: _lock(uuid) for uuid in set(uuids) - _held.keys()}
     locked = {uuid: descriptor for uuid, descriptor in taken.items() if descriptor is not None}
     _held.update(locked)

@@ -26,7 +26,7 @@ print(json.dumps([each.get("compute_capability") for each in details]))
 class Findings(TypedDict):
     driver: str | None
     nvml_error: str | None
-    cards: list[dict]  # The fields of a `Card`, and "claimed_by".
+    gpus: list[dict]  # The fields of a `Gpu`, and "claimed_by".
     lost: list[dict]
     grant: dict  # The fields of a `Grant`.
     cores: int
@@ -41,9 +41,9 @@ def examine(request: Request) -> Findings:
     """The findings, fit for JSON. Claims nothing."""
     inventory, grant = read_inventory(), read_grant(os.environ)
     claimed = {}
-    if inventory.cards:
+    if inventory.gpus:
         with claims.turn():
-            claimed = claims.holders(card.uuid for card in inventory.cards)
+            claimed = claims.holders(gpu.uuid for gpu in inventory.gpus)
     offered = choose(request, inventory, grant, claimed)
     found = _found_by_tensorflow(offered)
     choice = as_tensorflow_sees_it(offered, len(found), found)
@@ -51,17 +51,17 @@ def examine(request: Request) -> Findings:
         "driver": inventory.driver or None,
         "nvml_error": inventory.error or None,
         "cards": [
-            {**dataclasses.asdict(card), "claimed_by": claimed.get(card.uuid)}
-            for card in inventory.cards
+            {**dataclasses.asdict(gpu), "claimed_by": claimed.get(gpu.uuid)}
+            for gpu in inventory.gpus
         ],
         "lost": [
-            {"index": card.index, "uuid": card.uuid or None, "fault": card.fault}
-            for card in inventory.lost
+            {"index": gpu.index, "uuid": gpu.uuid or None, "fault": gpu.fault}
+            for gpu in inventory.lost
         ],
         "grant": dataclasses.asdict(grant),
         "cores": usable_cores(),
-        "offered": [card.uuid for card in offered.cards],
-        "chosen": [card.uuid for card in choice.cards],
+        "offered": [gpu.uuid for gpu in offered.gpus],
+        "chosen": [gpu.uuid for gpu in choice.gpus],
         "reason": choice.reason,
         "obstacle": dataclasses.asdict(choice.obstacle) if choice.obstacle else None,
         "cautions": list(choice.cautions),
@@ -69,10 +69,10 @@ def examine(request: Request) -> Findings:
 
 
 def _found_by_tensorflow(choice: Choice) -> list[list[int] | None]:
-    """The compute capability of each card that it lists."""
-    if not choice.cards:
+    """The compute capability of each GPU that it lists."""
+    if not choice.gpus:
         return []
-    environ = {**os.environ, CVD: ",".join(card.uuid for card in choice.cards)}
+    environ = {**os.environ, CVD: ",".join(gpu.uuid for gpu in choice.gpus)}
     done = subprocess.run([sys.executable, "-c", _LISTING], env=environ, capture_output=True)
     answers = [line for line in done.stdout.splitlines() if line.startswith(b"[")]
     return json.loads(answers[-1]) if answers else []
@@ -81,15 +81,15 @@ def _found_by_tensorflow(choice: Choice) -> list[list[int] | None]:
 def render(findings: Findings) -> str:
     driver = findings["driver"] or "none"
     if findings["nvml_error"]:
-        driver = f"NVML failed ({findings['nvml_error']}), so cards cannot be compared or claimed"
+        driver = f"NVML failed ({findings['nvml_error']}), so GPUs cannot be compared or claimed"
     lines = [f"Driver  {driver}", f"Grant   {_grant(findings['grant'])}"]
     lines.append(f"Cores   {findings['cores']}")
     if findings["cards"]:
         rows = [("GPU", "Name", "UUID", "Memory, MiB", "Load", "Claimed by")]
-        rows += [_row(card) for card in findings["cards"]]
+        rows += [_row(gpu) for gpu in findings["cards"]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
-    lines += [f"Fault   GPU {card['index']} {card['fault']}" for card in findings.get("lost", ())]
+    lines += [f"Fault   GPU {gpu['index']} {gpu['fault']}" for gpu in findings.get("lost", ())]
     chosen = ", ".join(findings["chosen"])
     lines.append(f"Choice  {chosen}: {findings['reason']}" if chosen else "Choice  the CPU")
     if obstacle := findings["obstacle"]:
@@ -109,13 +109,13 @@ def _grant(grant: dict) -> str:
     return "; ".join(parts)
 
 
-def _row(card: dict) -> tuple[str, str, str, str, str, str]:
-    used, total, load = card["memory_used"], card["memory_total"], card["utilization"]
+def _row(gpu: dict) -> tuple[str, str, str, str, str, str]:
+    used, total, load = gpu["memory_used"], gpu["memory_total"], gpu["utilization"]
     return (
-        str(card["index"]),
-        card["name"],
-        card["uuid"][:12],
+        str(gpu["index"]),
+        gpu["name"],
+        gpu["uuid"][:12],
         f"{used >> 20} / {total >> 20}" if total else "?",
         "?" if load is None else f"{load}%",
-        card["claimed_by"] or "",
+        gpu["claimed_by"] or "",
     )

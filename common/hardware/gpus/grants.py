@@ -10,7 +10,7 @@ from pathlib import Path
 from common.base.scheduler import batch_scheduler
 
 CVD = "CUDA_VISIBLE_DEVICES"
-INHERITED = "RECIPES_CLAIMED_GPUS"  # Cards that a parent process claimed on our behalf.
+INHERITED = "RECIPES_CLAIMED_GPUS"  # GPUs that a parent process claimed on our behalf.
 
 HOW_TO_ASK = {
     "Slurm": "--gres=gpu:1",
@@ -27,15 +27,15 @@ class Grant:
 
     scheduler: str = ""
     visible: tuple[str, ...] | None = None  # The entries of CUDA_VISIBLE_DEVICES that count.
-    assigned: tuple[str, ...] | None = None  # Cards that the scheduler names some other way.
+    assigned: tuple[str, ...] | None = None  # GPUs that the scheduler names some other way.
     count: int | None = None  # How many, from a scheduler that names none.
     inherited: tuple[str, ...] = ()
-    pci_order: bool = False  # CUDA numbers the cards as NVML does.
-    shared: bool = False  # The scheduler puts several jobs on one card on purpose.
+    pci_order: bool = False  # CUDA numbers the GPUs as NVML does.
+    shared: bool = False  # The scheduler puts several jobs on one GPU on purpose.
 
     @property
     def is_exclusive(self) -> bool:
-        """Whether all the cards that we may use were set aside for this job."""
+        """Whether all the GPUs that we may use were set aside for this job."""
         named = self.visible is not None or self.assigned is not None
         return bool(self.inherited or self.scheduler == "Kubernetes" or (self.scheduler and named))
 
@@ -60,9 +60,9 @@ def read_grant(environ: Mapping[str, str]) -> Grant:
         ids = value.replace(",", " ").split()
         assigned = tuple(re.sub(r"(?i)^(gpu|cuda|nvidia)_?(?=\d+$)", "", id_) for id_ in ids)
     elif visible is None and scheduler == "PBS":
-        assigned = _torque_cards(environ.get("PBS_GPUFILE", ""))
+        assigned = _torque_gpus(environ.get("PBS_GPUFILE", ""))
     elif visible is None and scheduler in ("Slurm", "LSF"):
-        assigned = ()  # The job may see every card, but was given none.
+        assigned = ()  # The job may see every GPU, but was given none.
     elif not scheduler and "KUBERNETES_SERVICE_HOST" in environ:
         scheduler = "Kubernetes"
     return Grant(
@@ -76,8 +76,8 @@ def read_grant(environ: Mapping[str, str]) -> Grant:
     )
 
 
-def _torque_cards(gpu_file: str) -> tuple[str, ...]:
-    """This host's cards, from lines such as `node7-gpu1`."""
+def _torque_gpus(gpu_file: str) -> tuple[str, ...]:
+    """This host's GPUs, from lines such as `node7-gpu1`."""
     lines = Path(gpu_file).read_text().split() if Path(gpu_file).is_file() else []
     here = socket.gethostname().split(".")[0]
     parts = (line.rpartition("-gpu") for line in lines)

@@ -1,4 +1,4 @@
-"""Why TensorFlow cannot use a card that the driver offers, found without importing it."""
+"""Why TensorFlow cannot use a GPU that the driver offers, found without importing it."""
 
 import ctypes
 import dataclasses
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from common.hardware.gpus.choice import Choice, Obstacle
-from common.hardware.gpus.inventory import Card
+from common.hardware.gpus.inventory import Gpu
 
 _INSTALL = (
     "Run `make install CUDA=1`, or `pip install 'tensorflow[and-cuda]' 'nvidia-cudnn-cu12<9.11'`."
@@ -26,21 +26,21 @@ _UNRECORDED: dict[str, object] = {
 def as_tensorflow_sees_it(
     choice: Choice, found: int, capabilities: Sequence[Sequence[int] | None] = ()
 ) -> Choice:
-    """Corrects a choice of which TensorFlow found only `found` cards, with these `capabilities`.
+    """Corrects a choice of which TensorFlow found only `found` GPUs, with these `capabilities`.
 
-    A broken installation is named ahead of busy cards, since waiting would not help.
+    A broken installation is named ahead of busy GPUs, since waiting would not help.
     """
-    pairs = zip(choice.cards, capabilities, strict=False)
-    cautions = tuple(text for card, level in pairs if level for text in _cautions(card, level))
+    pairs = zip(choice.gpus, capabilities, strict=False)
+    cautions = tuple(text for gpu, level in pairs if level for text in _cautions(gpu, level))
     choice = dataclasses.replace(choice, cautions=cautions)
-    if found < len(choice.cards):
+    if found < len(choice.gpus):
         unexplained = Obstacle(
             "cuda_failed",
-            f"CUDA started on {found} of the {len(choice.cards)} chosen",
+            f"CUDA started on {found} of the {len(choice.gpus)} chosen",
             "Run again with TF_CPP_MIN_LOG_LEVEL=0 to see its error; the driver may be too old.",
         )
         obstacle = (None if found else installation_problem()) or unexplained
-        return dataclasses.replace(choice, cards=choice.cards[:found], obstacle=obstacle)
+        return dataclasses.replace(choice, gpus=choice.gpus[:found], obstacle=obstacle)
     if not found and choice.obstacle and choice.obstacle.kind == "busy":
         return dataclasses.replace(choice, obstacle=installation_problem() or choice.obstacle)
     return choice
@@ -64,10 +64,10 @@ def installation_problem() -> Obstacle | None:
     return None
 
 
-def _cautions(card: Card, capability: Sequence[int]) -> Iterator[str]:
-    """What will go wrong on a card that TensorFlow does list."""
+def _cautions(gpu: Gpu, capability: Sequence[int]) -> Iterator[str]:
+    """What will go wrong on a GPU that TensorFlow does list."""
     major, minor = capability
-    subject = f"GPU {card.index} (compute capability {major}.{minor})"
+    subject = f"GPU {gpu.index} (compute capability {major}.{minor})"
     package = _tensorflow()
     targets = (
         re.findall(r"\d+", str(_build(package)["cuda_compute_capabilities"])) if package else []

@@ -1,4 +1,4 @@
-"""The cards in this machine, and how busy each is."""
+"""The GPUs in this machine, and how busy each is."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ PATIENCE = 30  # Seconds for NVML to answer.
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """A GPU or a MIG instance. `None` stands for what NVML cannot tell."""
 
     index: int  # As nvidia-smi shows it, which is not always as CUDA counts.
@@ -41,26 +41,26 @@ class Card:
 
 @dataclass(frozen=True)
 class Inventory:
-    cards: tuple[Card, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
     driver: str = ""  # Its version. Empty if there is none, or if NVML failed.
     error: str = ""  # Why NVML failed, if there seems to be a driver.
-    lost: tuple[Card, ...] = ()  # These are not among `cards`, but still take up their indices.
+    lost: tuple[Gpu, ...] = ()  # These are not among `GPUs`, but still take up their indices.
 
     @property
     def is_mixed(self) -> bool:
-        """Whether the cards are of several kinds. One with no name is judged by its memory."""
-        names = {card.name for card in self.cards}
-        sizes = {card.memory_total for card in self.cards} - {None}
+        """Whether the GPUs are of several kinds. One with no name is judged by its memory."""
+        names = {gpu.name for gpu in self.gpus}
+        sizes = {gpu.memory_total for gpu in self.gpus} - {None}
         return len(names - {UNNAMED}) > 1 or (UNNAMED in names and len(sizes) > 1)
 
 
 def read_inventory() -> Inventory:
-    """A card on which NVML crashes or hangs is passed over, and the others are asked again."""
+    """A GPU on which NVML crashes or hangs is passed over, and the others are asked again."""
     probe = [sys.executable, "-P", str(Path(__file__).with_name("nvml_probe.py"))]
-    fatal: list[Card] = []
+    fatal: list[Gpu] = []
     failure, hangs = "", 0
     while True:
-        command = [*probe, *(str(card.index) for card in fatal)]
+        command = [*probe, *(str(gpu.index) for gpu in fatal)]
         try:
             done = subprocess.run(command, capture_output=True, timeout=PATIENCE, check=True)
             break
@@ -73,10 +73,18 @@ def read_inventory() -> Inventory:
         asked = (printed or b"").strip().rpartition(b"\n")[2]
         if not asked.isdigit() or hangs > 1:
             return Inventory(error=failure)
-        fatal.append(Card(int(asked), "", fault=f"is lost (NVML: {failure})"))
+        fatal.append(Gpu(int(asked), "", fault=f"is lost (NVML: {failure})"))
     found = json.loads(done.stdout.splitlines()[-1])
-    cards = tuple(Card(**card) for card in found.pop("cards", ()))
-    lost = [Card(**card) for card in found.pop("lost", ())]
-    if fatal and not cards:  # Then the fault is more likely NVML's own, and CUDA may work.
+    gpus = tuple(Gpu(**gpu) for gpu in found.pop("gpus", ()))
+    lost = [Gpu(**gpu) for gpu in found.pop("lost", ())]
+    if fatal and not gpus:  # Then the fault is more likely NVML's own, and CUDA may work.
         return Inventory(error=failure)
-    return Inventory(cards, lost=(*lost, *fatal), **found)
+    return Inventory(gpus, lost=(*lost, *fatal), **found)
+
+
+# Temporary, until every caller says `gpus`.
+_init = Inventory.__init__
+Inventory.cards = property(lambda self: self.gpus)  # type: ignore
+Inventory.__init__ = lambda self, *a, cards=None, **k: _init(  # type: ignore
+    self, *a, **(k if cards is None else k | {"gpus": cards})
+)

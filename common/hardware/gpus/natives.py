@@ -7,7 +7,7 @@ AMPERE = 8  # The first compute capability that does.
 
 
 def has_bfloat16(capabilities: Sequence[Sequence[int] | None]) -> bool:
-    """The cards with these compute capabilities or, with no card, the processor."""
+    """The GPUs with these compute capabilities or, with no GPU, the processor."""
     if capabilities:
         return all(level and level[0] >= AMPERE for level in capabilities)
     cpuinfo = Path("/proc/cpuinfo")

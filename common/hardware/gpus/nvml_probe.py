@@ -1,7 +1,7 @@
-"""Prints what NVML knows, as JSON: nvml_probe.py [INDEX OF A CARD TO PASS OVER]...
+"""Prints what NVML knows, as JSON: nvml_probe.py [INDEX OF A GPU TO SKIP]...
 
-This runs as a process of its own, because NVML can crash or hang on a sick driver or card. Each
-card's index is printed before it is asked anything, so the last line names the one to blame.
+This runs as a process of its own, because NVML can crash or hang on a sick driver or GPU. Each
+GPU's index is printed before it is asked anything, so the last line names the one to blame.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import pynvml
 
 T = TypeVar("T")
 Handle = ctypes.c_void_p
-Fields = dict[str, object]  # Those of an `inventory.Card`.
+Fields = dict[str, object]  # Those of an `inventory.Gpu`.
 
 # pynvml decodes text strictly, and some drivers fill a name with stray bytes.
 _FAILURES = (pynvml.NVMLError, UnicodeDecodeError)
@@ -36,14 +36,14 @@ def _ask(query: Callable[..., T], *arguments: object) -> T | None:
         return None
 
 
-def _instances(card: Handle) -> Iterator[Handle]:
-    """The card itself or, if it is split by MIG, its parts."""
-    mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, card)
+def _instances(gpu: Handle) -> Iterator[Handle]:
+    """The GPU itself or, if it is split by MIG, its parts."""
+    mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, gpu)
     if not mig_mode or mig_mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
-        yield card
+        yield gpu
         return
-    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
-        if instance := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot):
+    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0):
+        if instance := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, slot):
             yield instance
 
 
@@ -78,7 +78,7 @@ def _lost(index: int, error: Exception) -> Fields:
 
 
 def probe(
-    passed_over: Collection[int] = (), before_card: Callable[[int], None] = lambda index: None
+    passed_over: Collection[int] = (), before_gpu: Callable[[int], None] = lambda index: None
 ) -> dict[str, object]:
     try:
         pynvml.nvmlInit()
@@ -89,16 +89,16 @@ def probe(
     driver = "unknown"
     with contextlib.suppress(*_FAILURES):
         driver = pynvml.nvmlSystemGetDriverVersion() or driver
-    cards: list[Fields] = []
+    gpus: list[Fields] = []
     lost: list[Fields] = []
     for index in (index for index in range(count) if index not in passed_over):
-        before_card(index)
+        before_gpu(index)
         try:
-            card = pynvml.nvmlDeviceGetHandleByIndex(index)
-            cards += [_describe(index, handle) for handle in _instances(card)]
+            gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+            gpus += [_describe(index, handle) for handle in _instances(gpu)]
         except _FAILURES as error:
             lost.append(_lost(index, error))
-    return {"driver": driver, "cards": cards, "lost": lost}
+    return {"driver": driver, "gpus": gpus, "lost": lost}
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ def fake_library(tmp_path_factory):
 
 
 @pytest.fixture
-def cards(fake_library, monkeypatch):
-    """`cards("0 90")` gives the processes that a test starts an idle card and a busy one."""
+def gpus(fake_library, monkeypatch):
+    """`gpus("0 90")` gives the processes that a test starts an idle GPU and a busy one."""
     monkeypatch.setenv("LD_LIBRARY_PATH", str(fake_library))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return lambda loads: monkeypatch.setenv("FAKE_GPUS", loads)
@@ -29,7 +29,7 @@ def cards(fake_library, monkeypatch):
 
 @pytest.fixture
 def launch():
-    """Starts the launcher on a command that prints its cards, and holds them until it is killed."""
+    """Starts the launcher on a command that prints its GPUs, and holds them until it is killed."""
     started = []
 
     def start(*flags):

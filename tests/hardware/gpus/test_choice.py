@@ -5,7 +5,7 @@ from hypothesis import given, strategies as st
 
 from common.hardware.gpus.choice import Request, choose
 from common.hardware.gpus.grants import read_grant
-from common.hardware.gpus.inventory import Card, Inventory
+from common.hardware.gpus.inventory import Gpu, Inventory
 
 CVD = "CUDA_VISIBLE_DEVICES"
 SLURM = {"SLURM_JOB_ID": "1"}
@@ -13,13 +13,13 @@ GRID = {"JOB_ID": "1", "SGE_ROOT": "/sge"}
 
 
 def machine(*loads):
-    cards = (Card(i, f"GPU-{i}abc", "A", 100, load, load) for i, load in enumerate(loads))
-    return Inventory(tuple(cards), driver="580")
+    gpus = (Gpu(i, f"GPU-{i}abc", "A", 100, load, load) for i, load in enumerate(loads))
+    return Inventory(tuple(gpus), driver="580")
 
 
 def chosen(inventory, environ=None, claimed=None, **request):
     choice = choose(Request(**request), inventory, read_grant(environ or {}), claimed or {})
-    return [card.index for card in choice.cards], choice.obstacle and choice.obstacle.kind
+    return [gpu.index for gpu in choice.gpus], choice.obstacle and choice.obstacle.kind
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def chosen(inventory, environ=None, claimed=None, **request):
         ({"KUBERNETES_SERVICE_HOST": "x"}, {}, ([2, 3, 0, 1], None)),
     ],
 )
-def test_the_least_busy_cards_inside_the_grant(environ, asked, expected):
+def test_the_least_busy_gpus_inside_the_grant(environ, asked, expected):
     assert chosen(machine(30, 90, 0, 10), environ, **asked) == expected
 
 
@@ -66,7 +66,7 @@ def test_no_driver_is_the_first_cause():
     assert chosen(Inventory(), SLURM | {CVD: ""}) == ([], "no_driver")
 
 
-def test_a_device_cgroup_renumbers_the_granted_card():
+def test_a_device_cgroup_renumbers_the_granted_gpu():
     assert chosen(machine(0), GRID | {"SGE_HGR_gpu": "5"}) == ([0], None)
 
 
@@ -80,21 +80,21 @@ def test_a_device_cgroup_renumbers_the_granted_card():
         ({"memory_used": 20, "processes": 1}, False),
     ],
 )
-def test_which_cards_count_as_free(state, usable):
-    card = replace(machine(0).cards[0], **state)
-    assert chosen(Inventory((card,), "580")) == (([0], None) if usable else ([], "busy"))
+def test_which_gpus_count_as_free(state, usable):
+    gpu = replace(machine(0).gpus[0], **state)
+    assert chosen(Inventory((gpu,), "580")) == (([0], None) if usable else ([], "busy"))
 
 
-def test_shards_of_one_card_do_not_exclude_each_other():
+def test_shards_of_one_gpu_do_not_exclude_each_other():
     environ = SLURM | {CVD: "0", "SLURM_SHARDS_ON_NODE": "1"}
     assert chosen(machine(0), environ, {"GPU-0abc": "x"}) == ([0], None)
 
 
-def test_an_index_among_unlike_cards_is_not_guessed_into_a_uuid():
-    inventory = Inventory((Card(0, "GPU-slow", "Slow"), Card(1, "GPU-fast", "Fast")), "580")
+def test_an_index_among_unlike_gpus_is_not_guessed_into_a_uuid():
+    inventory = Inventory((Gpu(0, "GPU-slow", "Slow"), Gpu(1, "GPU-fast", "Fast")), "580")
 
     def exported(environ):
-        return [card.uuid for card in choose(Request(), inventory, read_grant(environ), {}).cards]
+        return [gpu.uuid for gpu in choose(Request(), inventory, read_grant(environ), {}).gpus]
 
     assert exported({CVD: "0"}) == ["0"]
     assert exported({CVD: "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}) == ["GPU-slow"]
@@ -110,9 +110,9 @@ def test_an_index_among_unlike_cards_is_not_guessed_into_a_uuid():
 def test_a_choice_only_narrows_the_grant(loads, visible, claimed, wanted, scheduler):
     environ = scheduler | {CVD: ",".join(map(str, visible))}
     holders = {f"GPU-{i}abc": "x" for i in claimed}
-    cards, obstacle = chosen(machine(*loads), environ, holders, gpus=str(wanted))
+    gpus, obstacle = chosen(machine(*loads), environ, holders, gpus=str(wanted))
     free = {i for i in set(visible) - claimed if scheduler or loads[i] <= 50}
-    assert set(cards) <= free
-    assert len(set(cards)) == len(cards) == min(wanted, len(free))
-    assert (obstacle is None) == (len(cards) == wanted)
-    assert all(loads[ours] <= loads[left] + 10 for ours in cards for left in free - set(cards))
+    assert set(gpus) <= free
+    assert len(set(gpus)) == len(gpus) == min(wanted, len(free))
+    assert (obstacle is None) == (len(gpus) == wanted)
+    assert all(loads[ours] <= loads[left] + 10 for ours in gpus for left in free - set(gpus))

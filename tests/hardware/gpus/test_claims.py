@@ -12,16 +12,16 @@ from common.hardware.gpus import claims
 from tests.support import python
 
 
-def cards_of(process):
+def gpus_of(process):
     return process.stdout.readline().strip()
 
 
 @pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.slow)])
-def test_eight_jobs_started_together_get_eight_cards(cards, launch, rounds):
-    cards("0 " * 8)
+def test_eight_jobs_started_together_get_eight_gpus(gpus, launch, rounds):
+    gpus("0 " * 8)
     for _ in range(rounds):
         jobs = [launch("--gpus=1") for _ in range(8)]
-        assert sorted(map(cards_of, jobs)) == [f"GPU-{i:08}-fake" for i in range(8)]
+        assert sorted(map(gpus_of, jobs)) == [f"GPU-{i:08}-fake" for i in range(8)]
         ninth = launch("--gpus=1", "--require_gpus")
         assert ninth.wait() == 1
         refusal = ninth.stderr.read()
@@ -31,22 +31,22 @@ def test_eight_jobs_started_together_get_eight_cards(cards, launch, rounds):
             job.wait()
 
 
-def test_a_waiting_job_gets_the_card_of_a_killed_one(cards, launch):
-    cards("0")
+def test_a_waiting_job_gets_the_gpu_of_a_killed_one(gpus, launch):
+    gpus("0")
     first = launch()
-    card = cards_of(first)
+    gpu = gpus_of(first)
     second = launch("--gpu_wait=60")
     assert f"claimed by process {first.pid}" in second.stderr.readline()
     first.kill()
-    assert cards_of(second) == card
+    assert gpus_of(second) == gpu
 
 
-def test_requests_for_several_cards_never_deadlock(cards, launch):
-    cards("0 0 0")
+def test_requests_for_several_gpus_never_deadlock(gpus, launch):
+    gpus("0 0 0")
     waiting = {job.stdout: job for job in (launch("--gpus=2", "--gpu_wait=60") for _ in range(3))}
     while waiting:
         (ready,), _, _ = select.select(waiting, [], [], 30)
-        assert len(cards_of(waiting[ready]).split(",")) == 2
+        assert len(gpus_of(waiting[ready]).split(",")) == 2
         waiting.pop(ready).kill()
 
 
@@ -78,25 +78,25 @@ def test_claims_hold_between_unix_users(monkeypatch):
         ("90", ""),
     ],
 )
-def test_awkward_drivers(cards, launch, machine, expected):
-    cards(machine)
+def test_awkward_drivers(gpus, launch, machine, expected):
+    gpus(machine)
     job = launch()
-    assert cards_of(job) == expected
+    assert gpus_of(job) == expected
     assert job.poll() is None
 
 
-def test_the_launcher_passes_on_status_and_signals(cards, launch):
-    cards("0")
+def test_the_launcher_passes_on_status_and_signals(gpus, launch):
+    gpus("0")
     assert python("-m", "common.devices", "--", "sh", "-c", "exit 7").returncode == 7
     assert python("-m", "common.devices", "--", "no-such-program").returncode == 127
     job = launch()
-    cards_of(job)
+    gpus_of(job)
     job.send_signal(signal.SIGUSR2)
     assert job.wait() == -signal.SIGUSR2
 
 
-def test_autogpu_needs_no_tensorflow_and_can_use_its_launchers_cards(cards):
-    cards("0 90 0")
+def test_autogpu_needs_no_tensorflow_and_can_use_its_launchers_gpus(gpus):
+    gpus("0 90 0")
     code = "import common.autogpu, os, sys; "
     code += "print(os.environ['CUDA_VISIBLE_DEVICES'], 'tensorflow' in sys.modules)"
     assert python("-c", code).stdout.split() == ["GPU-00000000-fake", "False"]

@@ -9,7 +9,7 @@ import pytest
 from common.hardware.gpus import installation
 from common.hardware.gpus.choice import Choice, Request
 from common.hardware.gpus.doctor import examine, render
-from common.hardware.gpus.inventory import Card, read_inventory
+from common.hardware.gpus.inventory import Gpu, read_inventory
 from tests.support import ROOT, TINY, python, results
 
 LIBRARIES = (
@@ -51,8 +51,8 @@ def tensorflow(tmp_path, monkeypatch):
         ("0", {}, True, True, None),
     ],
 )
-def test_it_names_the_first_broken_link(cards, tensorflow, loads, environ, cuda, libraries, cause):
-    cards(loads)
+def test_it_names_the_first_broken_link(gpus, tensorflow, loads, environ, cuda, libraries, cause):
+    gpus(loads)
     tensorflow(cuda, libraries)
     findings = json.loads(python("-m", "common.devices", "--json", env=os.environ | environ).stdout)
     assert (findings["obstacle"] or {}).get("kind") == cause
@@ -81,9 +81,9 @@ def test_it_names_the_missing_library(tensorflow, tmp_path, monkeypatch, missing
         ((7, 5), "9.11.0.98", None),
     ],
 )
-def test_a_card_too_new_or_too_old_for_the_libraries(monkeypatch, capability, cudnn, expected):
+def test_a_gpu_too_new_or_too_old_for_the_libraries(monkeypatch, capability, cudnn, expected):
     monkeypatch.setattr("importlib.metadata.version", lambda name: cudnn)
-    choice = installation.as_tensorflow_sees_it(Choice((Card(3, "GPU-a"),)), 1, [capability])
+    choice = installation.as_tensorflow_sees_it(Choice((Gpu(3, "GPU-a"),)), 1, [capability])
     assert [expected in caution for caution in choice.cautions] == [True] * bool(expected)
 
 
@@ -93,8 +93,8 @@ def test_the_locked_cudnn_has_code_for_pascal_and_volta():
     assert "-r requirements/cuda.txt" in plan
 
 
-def test_the_table_shows_each_card_and_its_holder(cards, launch):
-    cards("0 75")
+def test_the_table_shows_each_gpu_and_its_holder(gpus, launch):
+    gpus("0 75")
     holder = launch()
     holder.stdout.readline()
     report = render(examine(Request()))
@@ -111,8 +111,8 @@ def test_without_a_driver_it_says_so():
     assert "no NVIDIA driver is loaded" in done.stdout
 
 
-def test_a_recipe_warns_once_with_the_doctors_cause_and_trains_on(cards, tmp_path):
-    cards("0")  # NVML offers a card that CUDA cannot find.
+def test_a_recipe_warns_once_with_the_doctors_cause_and_trains_on(gpus, tmp_path):
+    gpus("0")  # NVML offers a GPU that CUDA cannot find.
     cause = examine(Request())["obstacle"]["cause"]
     flags = [*TINY["census"], f"--model_dir={tmp_path}", "--train_steps=2", "--gpus=1", "--noxla"]
     done = python("-m", "recipes.census", *flags)

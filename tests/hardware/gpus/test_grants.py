@@ -23,7 +23,7 @@ def test_visible_devices_are_read_as_cuda_reads_them(value, entries):
     assert parse_visible(value) == entries
 
 
-def test_torque_names_this_hosts_cards_in_a_file(tmp_path):
+def test_torque_names_this_hosts_gpus_in_a_file(tmp_path):
     here = socket.gethostname()
     (tmp_path / "gpus").write_text(f"{here}-gpu3\nelsewhere-gpu0\n{here}-gpu1\n")
     grant = read_grant({"PBS_JOBID": "7", "PBS_GPUFILE": str(tmp_path / "gpus")})
