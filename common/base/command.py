@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from common.base import arguments
+
 _calls: list[Mapping[str, object]] = []  # The keywords of `recipe.run`, while it runs.
 
 
@@ -23,11 +25,6 @@ def called_with(keywords: Mapping[str, object]) -> Iterator[None]:
 
 def is_call() -> bool:
     return bool(_calls)
-
-
-def name() -> str:
-    """The recipe's name, which is that of its file."""
-    return Path(sys.argv[0]).stem
 
 
 def python() -> str:
@@ -55,7 +52,7 @@ def to_resume(**changes: object) -> str:
     """The running command with `changes`, less any request to start over."""
     if _calls:
         return _call({key: value for key, value in _calls[-1].items() if key != "clean"} | changes)
-    names = [word.lstrip("-").split("=")[0] if word[:1] == "-" else "" for word in sys.argv[1:]]
+    names = [arguments.flag_name(word) for word in sys.argv[1:]]
     kept = [
         word
         for word, name in zip(sys.argv[1:], names, strict=True)

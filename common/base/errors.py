@@ -10,7 +10,7 @@ from common.base import console
 
 
 class UserError(Exception):
-    """Something that the user can put right. The message gives the cause and the fix."""
+    """A mistake that the user can correct. The message gives the cause and the fix."""
 
 
 @contextlib.contextmanager

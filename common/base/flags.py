@@ -16,31 +16,42 @@ import numbers
 import os
 import shutil
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict, TypeVar, Unpack
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, TypedDict, TypeVar, Unpack
 
 from absl import flags as absl_flags
 
+from common.base import arguments
+from common.base.arguments import expanded as expanded
 from common.base.errors import UserError
 
-Value = bool | int | float | str
+Value = bool | int | float | str | tuple[str, ...]
 Values = Mapping[str, Value]
-V = TypeVar("V", bool, int, float, str)
+V = TypeVar("V", bool, int, float, str, tuple[str, ...])
+
+_DEFINERS: dict[type, Callable[..., object]] = {
+    bool: absl_flags.DEFINE_bool,
+    int: absl_flags.DEFINE_integer,
+    float: absl_flags.DEFINE_float,
+    str: absl_flags.DEFINE_string,
+    tuple: absl_flags.DEFINE_multi_string,  # The flag may be repeated.
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """All that is known of a flag but its name, type and default."""
+    """Everything about a flag except its name, type and default."""
 
     help: str
-    short: str | None = None  # Another name, as in `-bs 64`.
+    short: str | None = None  # A short name, as in `-bs 64`.
     choices: tuple[str, ...] = ()
-    low: float = -math.inf  # The least value allowed.
-    high: float = math.inf  # The greatest value allowed.
-    saved: bool = True  # Stored in the run folder, and the default for later commands on it.
-    fixed: bool = False  # Cannot change once a run has begun.
-    inherited: bool = True  # A run that starts from another, by --init_from, takes its value.
-    formerly: Value | None = None  # Its value in a run that was saved before the flag existed.
+    low: float = -math.inf  # The smallest value allowed.
+    high: float = math.inf  # The largest value allowed.
+    saved: bool = True  # It is stored in the run folder, and is the default for later commands.
+    fixed: bool = False  # It cannot change after a run has begun.
+    inherited: bool = True  # A run that starts from another, with --init_from, takes its value.
+    path: bool = False  # It may name a file or folder that the run reads.
+    formerly: Value | None = None  # Its value in runs that were saved before the flag existed.
 
 
 class _SpecKeywords(TypedDict, total=False):
@@ -51,6 +62,7 @@ class _SpecKeywords(TypedDict, total=False):
     saved: bool
     fixed: bool
     inherited: bool
+    path: bool
     formerly: Value
 
 
@@ -62,6 +74,8 @@ def flag(default: V, help: str, **spec: Unpack[_SpecKeywords]) -> V:
 @dataclasses.dataclass(frozen=True)
 class Flags:
     """A set of flag values, checked on creation."""
+
+    unlisted: ClassVar[tuple[str, ...]] = ()  # Flags that are accepted, but left out of --help.
 
     def __post_init__(self) -> None:
         for name, spec in specs(type(self)).items():
@@ -90,54 +104,54 @@ def specs(cls: type[Flags]) -> dict[str, Spec]:
     return {name: spec for group in _groups(cls).values() for name, spec in group.items()}
 
 
-def parse(cls: type[Flags], argv: Sequence[str], about: str) -> dict[str, Any]:
+def types(cls: type[Flags]) -> dict[str, type]:
+    """Each flag's type. Under `from __future__ import annotations`, annotations are strings."""
+    by_name, found = {kind.__name__: kind for kind in _DEFINERS}, {}
+    for field in dataclasses.fields(cls):
+        name = str(getattr(field.type, "__name__", field.type)).strip("'\"").partition("[")[0]
+        if name not in by_name:
+            raise TypeError(f"{cls.__name__}.{field.name} must be a bool, int, float or str.")
+        found[field.name] = by_name[name]
+    return found
+
+
+def parse(
+    cls: type[Flags], argv: Sequence[str], about: str, unlisted: Collection[str] = ()
+) -> dict[str, Any]:
     """Returns the values that `argv` gives. On `--help`, prints `about` and the flags."""
-    if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(argv[1:]):
-        print(_help(cls, about))
+    if arguments.wants_help(argv[1:]):
+        print(_help(cls, about, {*cls.unlisted, *unlisted}))
         raise SystemExit(0)
     registry = absl_flags.FLAGS  # The global one, so that plain DEFINE_* flags work as well.
-    definers: dict[object, Callable[..., object]] = {
-        bool: absl_flags.DEFINE_bool,
-        int: absl_flags.DEFINE_integer,
-        float: absl_flags.DEFINE_float,
-        str: absl_flags.DEFINE_string,
-    }
-    known = specs(cls)
+    known, kinds = specs(cls), types(cls)
     for field in dataclasses.fields(cls):
         if field.name not in known:
             raise TypeError(f"Declare {cls.__name__}.{field.name} with flag(default, help).")
         spec = known[field.name]
-        for name in set(registry) & {field.name, spec.short or field.name}:  # A library's, say.
+        for name in set(registry) & {field.name, spec.short or field.name}:  # A library's flag.
             delattr(registry, name)
-        definers[field.type](field.name, field.default, spec.help, short_name=spec.short)
+        _DEFINERS[kinds[field.name]](field.name, field.default, spec.help, short_name=spec.short)
     try:
         _, *extra = registry(list(argv))
     except absl_flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}. --help lists the flags.") from None
     if extra:
         raise UserError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
-    return {name: registry[name].value for name in known if registry[name].present}
-
-
-def expanded(words: Sequence[str]) -> list[str]:
-    """With the contents of each --flagfile in its place."""
-    try:
-        return absl_flags.FlagValues().read_flags_from_files(list(words))
-    except absl_flags.Error as error:
-        raise UserError(str(error)) from None
+    given = {name: registry[name].value for name in known if registry[name].present}
+    return {name: tuple(value) if kinds[name] is tuple else value for name, value in given.items()}
 
 
 def from_keywords(cls: type[Flags], keywords: Mapping[str, object]) -> dict[str, Any]:
     """`parse`, for a call from Python. None leaves a flag out."""
-    types = {field.name: field.type for field in dataclasses.fields(cls)}
-    for name in keywords.keys() - types.keys():
-        close = difflib.get_close_matches(name, types, 3)
+    kinds = types(cls)
+    for name in keywords.keys() - kinds.keys():
+        close = difflib.get_close_matches(name, kinds, 3)
         hint = f"Did you mean: {', '.join(close)}?" if close else "--help lists the flags."
         raise UserError(f"There is no flag {name}. {hint}")
-    return {name: _typed(name, v, types[name]) for name, v in keywords.items() if v is not None}
+    return {name: _typed(name, v, kinds[name]) for name, v in keywords.items() if v is not None}
 
 
-def _typed(name: str, value: object, wanted: object) -> object:
+def _typed(name: str, value: object, wanted: type) -> object:
     """Allows what the command line would, as in gpus=2, gpu_ids=[0, 2] and data=Path(...)."""
     if isinstance(value, bool):
         if wanted is bool:
@@ -146,17 +160,21 @@ def _typed(name: str, value: object, wanted: object) -> object:
         return int(value)
     elif wanted is float and isinstance(value, numbers.Real):
         return float(value)
+    elif wanted is tuple:
+        return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
     elif wanted is str and isinstance(value, list | tuple):
         return ",".join(map(str, value))
     elif wanted is str and isinstance(value, str | numbers.Real | os.PathLike):
         return str(value)
-    raise UserError(f"{name}={value!r} must be of type {getattr(wanted, '__name__', wanted)}.")
+    raise UserError(f"{name}={value!r} must be of type {wanted.__name__}.")
 
 
-def _help(cls: type[Flags], about: str) -> str:
+def _help(cls: type[Flags], about: str, unlisted: Collection[str]) -> str:
+    """Lists the flags of the most specific class first, which are the recipe's own."""
     width = min(shutil.get_terminal_size().columns, 100)
     lines = [about.strip()]
     for base, group in reversed(_groups(cls).items()):
+        group = {name: spec for name, spec in group.items() if name not in unlisted}
         if group:
             lines += ["", (base.__doc__ or "").splitlines()[0].rstrip(".") + ":"]
         for name, spec in group.items():
@@ -168,4 +186,4 @@ def _help(cls: type[Flags], about: str) -> str:
             notes += [f"at most {spec.high:,}"] if spec.high < math.inf else []
             lines.append(f"  {usage}" + (f"  ({'; '.join(notes)})" if notes else ""))
             lines.append(textwrap.indent(textwrap.fill(spec.help, width - 6), " " * 6))
-    return "\n".join([*lines, "", "--flagfile=FILE reads flags from a file, one a line."])
+    return "\n".join([*lines, "", "--flagfile=FILE reads flags from a file, one per line."])

@@ -1,0 +1,64 @@
+"""Writing an export folder without removing or overwriting any file that we did not write."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from common.base import atomic
+from common.base.errors import UserError
+
+MANIFEST = ".exported.json"  # The checksums of the files that we wrote.
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill. Its files then replace those of our last export there."""
+    recorded = _recorded(target)
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target, prefix=".exporting-") as name:
+        scratch = Path(name)
+        yield scratch
+        files = [path for path in scratch.rglob("*") if path.is_file()]
+        new = {str(path.relative_to(scratch)): [_checksum(path)] for path in files}
+        ours = {
+            name: sums
+            for name, sums in recorded.items()
+            if (target / name).is_file() and _checksum(target / name) in sums
+        }
+        if theirs := sorted(name for name in new.keys() - ours if os.path.lexists(target / name)):
+            raise UserError(
+                f"This export would overwrite {', '.join(theirs)} in {target}, which was added or "
+                "changed after the last export. Nothing was written.\n"
+                "Move that away, or choose another --export_dir."
+            )
+        # Both versions are recorded first, so that an interrupted export can be repeated.
+        both = {name: ours.get(name, []) + new.get(name, []) for name in ours.keys() | new}
+        atomic.write(target / MANIFEST, json.dumps(both))
+        for name in ours.keys() - new:
+            (target / name).unlink()
+        for name in new:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).replace(target / name)
+        atomic.write(target / MANIFEST, json.dumps(new, indent=2, sort_keys=True))
+
+
+def _recorded(target: Path) -> dict[str, list[str]]:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        entries = json.loads((target / MANIFEST).read_bytes()).items()
+        inside = target.resolve()
+        return {name: s for name, s in entries if (inside / name).resolve().is_relative_to(inside)}
+    if target.is_file() or any(not path.name.startswith(".export") for path in target.glob("*")):
+        raise UserError(
+            f"{target} holds something else, which is left alone. "
+            "Choose an empty or new --export_dir."
+        )
+    return {}
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

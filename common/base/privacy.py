@@ -1,0 +1,70 @@
+"""Keeps what we write as private as the files that it was made from.
+
+This narrows the umask, which also covers the files that TensorFlow and other libraries write.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_OWNER_ONLY = stat.S_IRWXG | stat.S_IRWXO
+
+
+@contextlib.contextmanager
+def as_private_as(sources: Iterable[str | Path], into: str | Path = ".") -> Iterator[None]:
+    """Files made in the block can be read only by users who can read all the `sources`.
+
+    `into` is the folder that will hold the files, which decides their group.
+    """
+    mask = mask_for(sources, into)
+    before = os.umask(_OWNER_ONLY)
+    os.umask(before | mask)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def mask_for(sources: Iterable[str | Path], into: str | Path = ".") -> int:
+    """The permission bits to withhold. Sources that do not exist are ignored."""
+    group, mask = _group_of_new_files(Path(into).expanduser().absolute()), 0
+    for source in filter(None, sources):
+        for path in _paths_to_read(Path(source).expanduser()):
+            with contextlib.suppress(OSError):
+                mask |= _withheld(path.stat(), group)
+            if mask == _OWNER_ONLY:
+                return mask
+    return mask
+
+
+def restrict(paths: Iterable[Path], mask: int) -> None:
+    """Takes the permissions in `mask` away from files that exist already."""
+    for path in paths:
+        with contextlib.suppress(OSError):  # It is missing, or the disk has no permissions.
+            if (mode := stat.S_IMODE(path.stat().st_mode)) & mask:
+                path.chmod(mode & ~mask)
+
+
+def _paths_to_read(source: Path) -> Iterator[Path]:
+    """A file or a whole folder, and the folders that lead to it."""
+    if os.path.isfile(source) or os.path.isdir(source):
+        yield from (source, *source.resolve().parents)
+        for folder, folders, files in os.walk(source):
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            yield from (Path(folder, name) for name in folders + files if not name.startswith("."))
+
+
+def _withheld(status: os.stat_result, our_group: int) -> int:
+    is_folder = stat.S_ISDIR(status.st_mode)
+    group_may = status.st_mode & (stat.S_IXGRP if is_folder else stat.S_IRGRP)
+    others_may = status.st_mode & (stat.S_IXOTH if is_folder else stat.S_IROTH)
+    if group_may and others_may:
+        return 0
+    return stat.S_IRWXO if group_may and status.st_gid == our_group else _OWNER_ONLY
+
+
+def _group_of_new_files(folder: Path) -> int:
+    status = next(path for path in (folder, *folder.parents) if os.path.isdir(path)).stat()
+    return status.st_gid if status.st_mode & stat.S_ISGID else os.getegid()
