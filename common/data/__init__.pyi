@@ -4,6 +4,8 @@ from .dialogues.chats import (
     load_chats as load_chats,
     pair_by_pair as pair_by_pair,
     read_chats as read_chats,
+    usual_system as usual_system,
+    with_system as with_system,
 )
 from .dialogues.lengths import within_length as within_length
 from .dialogues.loading import load_pairs as load_pairs, read_pairs as read_pairs
@@ -18,7 +20,9 @@ from .dialogues.subwords import (
 from .files.text import read_text as read_text
 from .messages import Message as Message
 from .pretrained.base_model import Pretrained as Pretrained
+from .pretrained.bot import PretrainedBot as PretrainedBot
 from .pretrained.chat_format import ChatFormat as ChatFormat, shared_length as shared_length
+from .pretrained.config import LlamaConfig as LlamaConfig
 from .pretrained.packing import (
     UNSCORED as UNSCORED,
     Rows as Rows,
@@ -26,6 +30,7 @@ from .pretrained.packing import (
     training_rows as training_rows,
 )
 from .pretrained.rewording import Rewording as Rewording
+from .pretrained.settings import GenerationSettings as GenerationSettings
 from .rows import shuffled_rows as shuffled_rows
 from .splits import Splits as Splits, fingerprint as fingerprint
 from .tables.folds import (

@@ -8,6 +8,15 @@ from .columns import (
 )
 from .decoding import NEVER as NEVER
 from .dropout import Dropout as Dropout
+from .llama import (
+    AttentionInputs as AttentionInputs,
+    Cache as Cache,
+    GroupedQueryAttention as GroupedQueryAttention,
+    KeysValues as KeysValues,
+    PretrainedLayer as PretrainedLayer,
+    RMSNorm as RMSNorm,
+    packed_causal_mask as packed_causal_mask,
+)
 from .members import MemberDense as MemberDense
 from .metrics.binary import (
     binary_metrics as binary_metrics,

@@ -1,7 +1,9 @@
-"""Rows of CSV, TSV and their relatives. The delimiter and the quoting are found from the text.
+"""Reads CSV, TSV and similar files with the `csv` module, after finding the delimiter and quoting.
 
-The sniffers of `csv` and CleverCSV are not used: in a short TSV of sentences both split at the
-commas or give up, and the first also fails on a title above the header.
+The libraries give wrong results on ordinary files. The sniffers of `csv` and CleverCSV split a
+short TSV of sentences at its commas, or give up. Arrow's reader must be told the delimiter, and it
+refuses a title above the header and a row whose last, empty cells are left off. It also gives no
+line numbers for messages.
 """
 
 import collections
@@ -15,34 +17,40 @@ from common.base.errors import UserError
 from common.data.files import text
 from common.data.files.archives import File
 
-DELIMITERS = "\t;,|"  # Of two that fit equally well, the earlier is less likely to be mere text.
+DELIMITERS = "\t;,|"  # In a tie the earlier wins, because it is less likely to be punctuation.
 SAMPLE_LINES = 5000
 SAMPLE_CHARACTERS = 4_000_000
 
 csv.field_size_limit(text.MAX_LINE)
 
-Row = tuple[int, list[str]]  # The number of its first line, and its cells without padding.
+Row = tuple[
+    int, list[str]
+]  # The row's first line number, and its cells without surrounding spaces.
 
 
 @dataclass(frozen=True)
 class Layout:
     delimiter: str
     quoted: bool  # If not, a quotation mark is a character like any other.
-    width: int  # Of most rows.
+    width: int  # The most common number of cells in a row.
 
 
-def _parse(lines: Iterable[str], delimiter: str, quoted: bool, path: str = "") -> Iterator[Row]:
-    """Leaves out blank rows."""
+def _parse(
+    lines: Iterable[str], delimiter: str, quoted: bool, path: str = "", keep_blank: bool = False
+) -> Iterator[Row]:
     padding = re.compile(rf'(?<=") +(?={re.escape(delimiter)}|$)')
+    last_line = ""
 
     def unpadded() -> Iterator[str]:
         """Drops the spaces after a closing quote, which the csv module refuses."""
-        quotes = 0  # So far. After an odd number, a cell is open.
+        nonlocal last_line
+        quotes = 0  # The count so far. While it is odd, a quoted cell is open.
         for line in lines:
             for match in reversed([*padding.finditer(line)]) if quoted and '" ' in line else ():
                 if (quotes + line.count('"', 0, match.start())) % 2 == 0:
                     line = line[: match.start()] + line[match.end() :]
             quotes += line.count('"')
+            last_line = line
             yield line + "\n"
 
     reader = csv.reader(
@@ -56,8 +64,11 @@ def _parse(lines: Iterable[str], delimiter: str, quoted: bool, path: str = "") -
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
-            if any(cells) and not (number == 1 and cells[0].lower().startswith("sep=")):
+            names_delimiter = number == 1 and cells and cells[0].lower().startswith("sep=")
+            if any(cells) and not names_delimiter:
                 yield number, cells
+            elif keep_blank and not names_delimiter:
+                yield number, cells if last_line.strip(" ") else []
             number = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -67,9 +78,9 @@ def _parse(lines: Iterable[str], delimiter: str, quoted: bool, path: str = "") -
 
 
 class _Fit(NamedTuple):
-    share: float  # Of the rows that have the commonest width.
+    share: float  # The fraction of the rows that have the most common width.
     width: int
-    lines: list[int]  # Where those rows are.
+    lines: list[int]  # The line numbers of those rows.
 
 
 def _fit(sample: list[str], whole: bool, delimiter: str, quoted: bool) -> _Fit:
@@ -90,7 +101,7 @@ def _fit(sample: list[str], whole: bool, delimiter: str, quoted: bool) -> _Fit:
 
 
 def _adds_header(fit: _Fit, other: _Fit, sample: list[str]) -> bool:
-    """Whether `fit` has the rows of `other`, and also a line above them that is no sentence."""
+    """Whether `fit` has the rows of `other`, and also a line above them that is not a sentence."""
     header = fit.lines[0]
     below = [number for number in other.lines if number >= header]
     covered = below[:1] == [header + 1] and set(below) <= set(fit.lines)
@@ -98,7 +109,7 @@ def _adds_header(fit: _Fit, other: _Fit, sample: list[str]) -> bool:
 
 
 def _sample(file: File) -> tuple[list[str], bool]:
-    """The first lines, and whether they are all."""
+    """Returns the first lines, and whether they are the whole file."""
     sample, size = [], 0
     for line in text.lines(file):
         sample.append(line)
@@ -126,11 +137,12 @@ def find_layout(file: File) -> Layout:
         return Layout(",", True, width=1)
     # A title or a few ragged rows must not hand the choice to a comma in the text.
     first, *others = (option for option in options if fits[option].share >= 0.7 * best)
-    if first[0] != "\t":  # Every row may have a list, as in a;b, or a decimal comma.
+    if first[0] != "\t":  # Every row may hold a list such as a;b, or a decimal comma.
         first = next((o for o in others if _adds_header(fits[o], fits[first], sample)), first)
     option = max((o for o in options if o[0] == first[0]), key=lambda o: fits[o].share)
     return Layout(*option, width=fits[option].width)
 
 
-def rows(file: File, layout: Layout) -> Iterator[Row]:
-    return _parse(text.lines(file), layout.delimiter, layout.quoted, file.path)
+def rows(file: File, layout: Layout, keep_blank: bool = False) -> Iterator[Row]:
+    """Yields the rows. With `keep_blank` it includes blank rows, and an empty line has no cells."""
+    return _parse(text.lines(file), layout.delimiter, layout.quoted, file.path, keep_blank)
