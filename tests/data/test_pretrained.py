@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import stat
 
 import huggingface_hub.constants
 import numpy as np
@@ -10,6 +11,7 @@ from common import RunSettings, UserError
 from common.data import (
     UNSCORED,
     Chat,
+    GenerationSettings,
     Message,
     Pretrained,
     load_chats,
@@ -146,3 +148,50 @@ def test_every_pair_of_a_small_set_is_trained_on_in_an_order_set_by_the_seed(for
 def test_a_length_that_leaves_pairs_out_names_the_one_needed(format, capsys):
     training_rows([Chat("", [("A", "B")]), Chat("", [("A", "B" * 100)])], format, 32, 2, 0)
     assert "--max_length=128" in capsys.readouterr().err
+
+
+def test_a_small_set_never_loses_a_long_answer_by_default(format):
+    chats = [Chat("", [("A", "B")]), Chat("", [("What are your terms?", "B" * 1500)])]
+    with pytest.raises(UserError, match=r"(?s)What are your terms\?.*--max_length=1536"):
+        training_rows(chats, format, 0, 2, 0)
+    batch_at, _ = training_rows(chats, format, 1536, 2, 0)
+    assert "B" * 1500 in replies_in(batch_at(0))
+
+
+@pytest.mark.parametrize("where", ["file", "config", "named"])
+def test_an_export_has_the_system_prompt_wherever_the_template_is_kept(tmp_path, where):
+    template = "\n" + tiny_llama.TEMPLATE
+    stored = {"file": "", "config": template, "named": [{"name": "default", "template": template}]}
+    folder = tiny_llama.write(tmp_path / "base", template=stored[where])
+    if where == "file":
+        (folder / "chat_template.jinja").write_text(template)
+    base, asked = opened(folder), [Message("user", "Tea?")]
+    exported = opened(base.save(base.weights, tmp_path / "out", "Be brief.")).chat_format
+    assert exported.prompt(asked) == base.chat_format.prompt(
+        [Message("system", "Be brief."), *asked]
+    )
+    with pytest.raises(UserError, match="special token"):
+        base.save(base.weights, tmp_path / "out", "Never say <|end|>.")
+
+
+def test_a_second_export_keeps_the_files_that_the_user_added_or_edited(tmp_path):
+    base, out = opened(tiny_llama.write(tmp_path / "base")), tmp_path / "out"
+    base.save(base.weights, out, settings=GenerationSettings())
+    theirs = {"chat_template.jinja": "Mine.", "generation_config.json": "{}", "README.md": "Hi."}
+    for name, content in theirs.items():
+        (out / name).write_text(content)
+    doubled = {name: 2 * value for name, value in base.weights.items()}
+    base.save(doubled, out, settings=GenerationSettings())
+    assert {name: (out / name).read_text() for name in theirs} == theirs
+    np.testing.assert_array_equal(opened(out).weights["norm"], doubled["norm"])
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o077])
+def test_an_exports_files_follow_the_umask(tmp_path, umask):
+    base = opened(tiny_llama.write(tmp_path / "base"))
+    before = os.umask(umask)
+    try:
+        out = base.save(base.weights, tmp_path / "out")
+    finally:
+        os.umask(before)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in out.glob("[!.]*")} == {0o666 & ~umask}

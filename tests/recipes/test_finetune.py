@@ -1,9 +1,13 @@
+import json
 import math
+import os
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -11,9 +15,10 @@ import psutil
 import pytest
 
 from common import devices
-from common.data import UNSCORED, Chat, Message, Pretrained, scoring_rows
+from common.data import UNSCORED, Chat, ChatFormat, Message, Pretrained, PretrainedBot, scoring_rows
 from recipes import finetune
 from tests.support import (
+    ROOT,
     assert_same_losses,
     assert_same_values,
     newest_values,
@@ -59,7 +64,8 @@ def bot(base):
     pretrained = Pretrained(str(base), Pretrained.identify(str(base)))
     hardware = devices.Hardware(finetune.tf.distribute.get_strategy(), ("CPU:0",), ("CPU:0",))
     model = finetune.Llama(pretrained, settings)
-    return model, finetune.Bot(model, pretrained.chat_format, settings, hardware)
+    format = pretrained.chat_format
+    return model, PretrainedBot(model, finetune.reply_loss, format, settings, hardware)
 
 
 def test_the_chat_keeps_the_conversation(recipe, folder):
@@ -97,25 +103,53 @@ def test_each_client_of_the_server_has_its_own_conversation(folder):
         assert memory_after(range(200, 1200)) - warm < 10e6
 
 
-def test_a_run_holds_the_adapters_alone_and_refuses_another_base(recipe, folder, tmp_path):
+def test_a_run_holds_only_lora_and_refuses_another_base(recipe, folder, tmp_path):
     weights = [name for name in newest_values(folder) if name.startswith("model/")]
     assert len(weights) == 8
-    assert all("_up" in name or "_down" in name for name in weights)
+    assert all(name.startswith("model/lora/") for name in weights)
     other = f"--pretrained={tiny_llama.write(tmp_path, seed=1)}"
     outcome = recipe("finetune", "--mode=chat", f"--model_dir={folder}", other, status=1)
     assert "holds another model" in outcome.err
 
 
-def test_the_export_is_the_tuned_model_with_no_adapters(recipe, train, folder, base, tmp_path):
+def test_the_export_is_the_tuned_model_with_lora_merged(recipe, train, folder, base, tmp_path):
     flags = "finetune", "--mode=export", f"--model_dir={folder}"
     recipe(*flags, f"--export_dir={tmp_path}/out")
-    assert "holds something else" in recipe(*flags, f"--export_dir={base}", status=1).err
+    assert "base model" in recipe(*flags, f"--export_dir={base}", status=1).err
     still = "--tuning=full", "--train_steps=1", "--learning_rate=1e-12"
     train(tmp_path / "run", f"--pretrained={tmp_path}/out", *still)
     test = results(folder)["test"]
     assert results(tmp_path / "run")["test"] == pytest.approx(test, abs=1e-4)
     # Each byte is a token here, and each reply has an end mark.
     assert test["bits_per_byte"] == pytest.approx(test["loss"] / math.log(2))
+
+
+def test_the_export_has_the_system_prompt_and_decoding_of_chat(recipe, base, folder, tmp_path):
+    system = 'Say "tea" {{ twice }}.\nZoë \\ 🙂'
+    paths = f"--model_dir={folder}", f"--export_dir={tmp_path}/out"
+    recipe("finetune", "--mode=export", *paths, f"--system={system}")
+    exported, original = ChatFormat(tmp_path / "out"), ChatFormat(base)
+    asked = [Message("user", "Tea?")]
+    assert exported.prompt(asked) == original.prompt([Message("system", system), *asked])
+    own = [Message("system", "Be brief."), *asked]
+    assert exported.prompt(own) == original.prompt(own)
+    generation = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert (generation["do_sample"], generation["eos_token_id"]) == (False, [tiny_llama.END])
+
+
+@pytest.mark.slow
+def test_a_copy_trains_with_another_optimizer(base, tmp_path):
+    source = Path(finetune.__file__).read_text()
+    edited = source.replace("Adam(learning_rate, beta_2=0.99)", "SGD(learning_rate, momentum=0.9)")
+    assert edited != source
+    (tmp_path / "mine.py").write_text(edited)
+    flags = f"--pretrained={base}", f"--data={base}/talks.txt", "--tuning=adapters", "--noxla"
+    sizes = "--max_length=48", "--max_tokens=2", "--learning_rate=0.05", "--train_steps=40"
+    command = sys.executable, tmp_path / "mine.py", *flags, *sizes, f"--model_dir={tmp_path}/run"
+    subprocess.run(command, check=True, timeout=300, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    scores = results(tmp_path / "run")
+    assert any("optimizer/SGD" in name for name in newest_values(tmp_path / "run"))
+    assert scores["test"]["loss"] < math.log(260)  # That of a uniform guess.
 
 
 def test_packed_chats_do_not_see_one_another(bot):
@@ -147,7 +181,6 @@ def test_the_cache_gives_the_tokens_that_reading_it_all_again_does(bot):
             ids.append(int(np.argmax(model.logits(vectors)[-1, : bot.format.size])))
             texts.append(decode(ids[-1]) or "")
         assert pieces == texts
-        assert bot._latest[0] == ids[:-1]
 
 
 def test_sampling_follows_the_seed(bot):
@@ -161,7 +194,7 @@ def test_sampling_follows_the_seed(bot):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tuning", ["adapters", "full"])
+@pytest.mark.parametrize("tuning", ["lora", "full"])
 def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, tuning):
     flags = f"--tuning={tuning}", "--train_steps=24"
     train(tmp_path / "whole", *flags, "--checkpoint_secs=0")
@@ -195,7 +228,11 @@ def test_it_trains_and_chats_on_a_remote_worker(hosts, recipe, folder, tmp_path)
     here, there = tmp_path / "here", tmp_path / "laptop/run"
     recipe("finetune", *flags, f"--model_dir={here}")
     worker = desktop.python(
-        "-m", "common.worker", f"--listen={desktop.address}", hiding=tmp_path / "laptop"
+        "-m",
+        "common.worker",
+        f"--listen={desktop.address}",
+        "--trust_network",
+        hiding=tmp_path / "laptop",
     )
     remote = re.search(r"--remote=\S+", read_until(worker.stdout, "--remote="))[0]
 

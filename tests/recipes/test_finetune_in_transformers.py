@@ -59,8 +59,6 @@ def test_an_export_of_a_model_with_the_other_options(recipe, tmp_path):
     recipe("finetune", *flags, *paths, "--train_steps=5")
     model = finetune.Llama(base, finetune.Settings())
     with np.load(next(tmp_path.glob("run/checkpoints/*.npz"))) as saved:
-        for weight in model.adapters.weights:
-            weight.assign(
-                next(saved[k] for k in saved if f"/{weight.name}." in k and "model/" in k)
-            )
+        for weight in model.lora.weights:
+            weight.assign(saved[f"model/lora/{weight.name}.0"])
     assert_agrees(model, base.chat_format, tmp_path / "out")

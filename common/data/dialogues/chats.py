@@ -1,6 +1,7 @@
-"""Conversations as a user and a bot would have them, for a model that reads earlier turns."""
+"""Turns conversations into chats between a user and a bot, for a model that reads earlier turns."""
 
 import math
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from common.data.dialogues.conversation import Conversation
 from common.data.dialogues.splitting import Pair, pairs_in
 from common.data.splits import Splits, fingerprint
 
-MOST_EXCHANGES = 16  # A longer conversation is cut, so that its parts can be shuffled.
+MAX_EXCHANGES = 16  # A longer conversation is cut, so that its parts can be shuffled.
 _BOTS = {"assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "response"}
 
 
@@ -21,7 +22,7 @@ class Chat(NamedTuple):
 
 
 def load_chats(settings: DataSettings) -> Splits[list[Chat]]:
-    """The splits of `load_pairs`. Where the data has a bot, only its turns are replies."""
+    """Loads the same splits as `load_pairs`. If the data has a bot, only its turns are replies."""
     whole = loading.load_conversations(settings)
     train, validation, test = map(_chats, (whole.train, whole.validation, whole.test))
     systems = fingerprint([whole.fingerprint, *(chat.system for chat in train + validation)])
@@ -32,8 +33,18 @@ def read_chats(source: str | Path, format: str = "auto", encoding: str = "") -> 
     return _chats(loading.read_to_score(source, format, encoding))
 
 
+def with_system(chats: Iterable[Chat], system: str) -> list[Chat]:
+    """Gives this system prompt to the chats that have none."""
+    return [Chat(chat.system or system, chat.exchanges) for chat in chats]
+
+
+def usual_system(chats: Iterable[Chat]) -> str:
+    """Returns the most common system prompt, which may be empty."""
+    return statistics.mode(chat.system for chat in chats)
+
+
 def pair_by_pair(chats: Iterable[Chat], most: int = 0) -> list[Chat]:
-    """Each exchange as a chat of its own. With `most`, about so many of them, evenly spread."""
+    """Makes each pair a chat of its own. `most` limits the result to an evenly spaced sample."""
     found = [Chat(system, [pair]) for system, exchanges in chats for pair in exchanges]
     return found[:: math.ceil(len(found) / most)] if most else found
 
@@ -43,7 +54,7 @@ def _chats(conversations: Sequence[Conversation]) -> list[Chat]:
 
 
 def _sides(conversation: Conversation) -> Iterator[Chat]:
-    """Between two people, the bot takes each part in turn."""
+    """Yields the bot's side of a conversation. Between two people, the bot learns both sides."""
     pairs = pairs_in([conversation])
     is_bot = [replier.lower() in _BOTS for replier in conversation.repliers]
     chat_at: dict[int, Chat] = {}
@@ -52,7 +63,7 @@ def _sides(conversation: Conversation) -> Iterator[Chat]:
             continue
         chat = chat_at.pop(i - 2, None)
         follows = chat and pairs[i - 1] == (chat.exchanges[-1][1], pair[0])
-        if not (chat and follows and len(chat.exchanges) < MOST_EXCHANGES):
+        if not (chat and follows and len(chat.exchanges) < MAX_EXCHANGES):
             chat = Chat(conversation.system, [])
             yield chat
         chat.exchanges.append(pair)

@@ -1,29 +1,25 @@
-"""The model that a run starts from, and the record that ties the run to it."""
+"""The pretrained model that a run starts from, and the record that ties the run to it."""
 
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from common.base import console
 from common.base.errors import UserError
-from common.data.pretrained import config, hub
+from common.data.pretrained import config, exporting, hub
 from common.data.pretrained.chat_format import ChatFormat
-from common.data.pretrained.weights import Weights
-
-_MARK = "fine_tuned_from"  # In the config.json of an export. Only such a folder is written over.
+from common.data.pretrained.settings import GenerationSettings
+from common.data.pretrained.weights import LlamaVariables, Weights
 
 
 class Pretrained:
     def __init__(self, name: str, stored: bytes):
         """`name` is the value of --pretrained, and `stored` comes from `identify`.
 
-        A name on the hub gives the revision that was stored, and any other must hold its files.
+        The stored name loads the stored revision. Any other name must hold the same files.
         """
         self.record: dict[str, str] = json.loads(stored)
         is_same = name == self.record["name"]
@@ -42,6 +38,7 @@ class Pretrained:
 
     @staticmethod
     def identify(name: str) -> bytes:
+        """Returns a record of the model's name, revision and checksum, for the run folder."""
         folder = _folder_of(name, "")
         is_local = Path(name).expanduser().is_dir()
         record = {
@@ -52,30 +49,27 @@ class Pretrained:
         }
         return json.dumps(record, indent=2).encode() + b"\n"
 
-    def save(self, values: Mapping[str, np.ndarray], target: Path) -> Path:
-        """Writes this model with other weights, as a folder that transformers loads."""
-        is_export = _MARK in hub.read_json(target / "config.json", optional=True)
-        if target.resolve() == self.folder.resolve() or (
-            target.is_file() or (any(target.glob("*")) and not is_export)
-        ):
-            raise UserError(f"{target} holds something else. Choose another --export_dir.")
-        settings = dict(hub.read_json(self.folder / "config.json"))
-        settings |= {key: "float32" for key in ("dtype", "torch_dtype") if key in settings}
-        settings[_MARK] = {key: self.record[key] for key in ("name", "revision", "sha256")}
-        target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as name:
-            scratch = Path(name)
-            for path in _text_paths(self.folder):
-                shutil.copyfile(path, scratch / path.name)
-            (scratch / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    def variables(self, trainable: bool) -> LlamaVariables:
+        """Loads the weights into variables. Call this within `hardware.scope()`."""
+        return LlamaVariables(self.weights, self.config, trainable)
+
+    def save(
+        self,
+        values: Mapping[str, np.ndarray],
+        target: Path,
+        system: str = "",
+        settings: GenerationSettings | None = None,
+    ) -> Path:
+        """Writes this model with other weights, as a folder that transformers loads.
+
+        `system` becomes the default system prompt, and `settings` the defaults for generation.
+        """
+        origin = {key: self.record[key] for key in ("name", "revision", "sha256")}
+        with exporting.model_folder(target, self.folder, origin) as scratch:
+            exporting.set_default_system(scratch, system)
+            if settings:
+                exporting.set_generation_defaults(scratch, settings)
             self.weights.write(values, scratch / "model.safetensors")
-            shutil.copymode(scratch / "config.json", scratch / "model.safetensors")
-            for path in _text_paths(target):
-                if not (scratch / path.name).exists():  # Of an export from another base.
-                    path.unlink()
-            for path in sorted(scratch.iterdir()):
-                path.replace(target / path.name)
-        console.say(f"Exported a model for transformers to {target}.")
         return target
 
 
@@ -84,13 +78,9 @@ def _folder_of(name: str, revision: str) -> Path:
     return path if name and path.is_dir() else hub.snapshot(name, revision)
 
 
-def _text_paths(folder: Path) -> list[Path]:
-    return [folder / name for name in hub.TEXT_FILES if (folder / name).exists()]
-
-
 def _digest(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in (*_text_paths(folder), *hub.weight_paths(folder)):
+    for path in (*hub.text_paths(folder), *hub.weight_paths(folder)):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

@@ -31,7 +31,7 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
 
 
 @dataclass(frozen=True)
-class Config:
+class LlamaConfig:
     vocabulary: int
     width: int
     hidden: int  # Of the feed-forward layers.
@@ -45,7 +45,7 @@ class Config:
     frequencies: tuple[float, ...]  # Of the rotary embedding, [head_width / 2].
 
 
-def parse(config: Json, name: str) -> Config:
+def parse(config: Json, name: str) -> LlamaConfig:
     rope_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = {"rope_theta": config.get("rope_theta", 10_000), **(config.get(rope_key) or {})}
     options = {**config, "rope_type": rope.get("type"), **rope}
@@ -59,7 +59,7 @@ def parse(config: Json, name: str) -> Config:
     try:
         heads = config["num_attention_heads"]
         head_width = config.get("head_dim") or config["hidden_size"] // heads
-        return Config(
+        return LlamaConfig(
             vocabulary=config["vocab_size"],
             width=config["hidden_size"],
             hidden=config["intermediate_size"],

@@ -1,4 +1,4 @@
-"""The folder of a model's files. Only JSON, templates and safetensors are ever fetched or read."""
+"""Finds or downloads a model's files. Only JSON, templates and safetensors are ever read."""
 
 import json
 from pathlib import Path
@@ -19,12 +19,12 @@ WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
 
 
 def snapshot(name: str, revision: str = "") -> Path:
-    """From the hub or its cache. The folder's name is the revision."""
+    """Returns the model's folder in the hub's cache. The folder is named after the revision."""
     if revision and (cached := _cached(name, revision)):
         return cached
     try:
         path = huggingface_hub.hf_hub_download(name, "config.json", revision=revision or None)
-        config.parse(read_json(Path(path)), name)  # Before gigabytes are fetched for nothing.
+        config.parse(read_json(Path(path)), name)  # Refuse a model before downloading gigabytes.
         revision = Path(path).parent.name
         if cached := _cached(name, revision):
             return cached
@@ -34,16 +34,16 @@ def snapshot(name: str, revision: str = "") -> Path:
             huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
         )
     except errors.HFValidationError:
-        raise UserError(f"--pretrained={name} is no folder, nor a name on the hub.") from None
+        raise UserError(f"--pretrained={name} is neither a folder nor a model name.") from None
     except errors.LocalEntryNotFoundError:
         raise UserError(
-            f"{name} is no folder, is not in the cache, and the hub cannot be reached.\n"
+            f"{name} is not a folder or a cached model, and the hub cannot be reached.\n"
             f"On a machine with a network, run `hf download {name} --local-dir DIR`. "
             "Copy DIR here, and pass --pretrained=DIR."
         ) from None
     except errors.HfHubHTTPError as error:
         raise UserError(
-            f"{name} is no folder, and the hub refuses it: {str(error).splitlines()[0]}\n"
+            f"{name} is not a folder, and the hub refuses it: {str(error).splitlines()[0]}\n"
             "Check the name. For a gated model, accept its terms and run `hf auth login`."
         ) from None
 
@@ -52,15 +52,19 @@ def _cached(name: str, revision: str) -> Path | None:
     path = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
     folder = Path(path).parent if isinstance(path, str) else None
     needed = ("tokenizer.json", "tokenizer_config.json")
-    is_whole = folder and _has_weights(folder) and all((folder / n).exists() for n in needed)
-    return folder if is_whole else None
+    is_complete = folder and _has_weights(folder) and all((folder / n).exists() for n in needed)
+    return folder if is_complete else None
 
 
 def _has_weights(folder: Path) -> bool:
-    """A download that was cut short leaves some shards."""
+    """An interrupted download leaves only some of the shards."""
     paths = weight_paths(folder)
     shards = paths[0].stem.partition("-of-")[2] if paths else ""
     return len(paths) == (int(shards) if shards.isdigit() else 1)
+
+
+def text_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in TEXT_FILES if (folder / name).exists()]
 
 
 def weight_paths(folder: Path) -> list[Path]:

@@ -1,7 +1,7 @@
-"""Chats packed into rows of one length, so that the step is compiled once and pads little.
+"""Sequence packing: puts several chats in each row, for batches of one shape with little padding.
 
-The chats of a row do not see one another. The tokens that they all begin with, such as a system
-prompt, stand in the row once.
+The chats in a row cannot attend to one another. A prefix that they share, such as a system
+prompt, is stored in the row once.
 """
 
 import itertools
@@ -14,28 +14,30 @@ import numpy as np
 from common.base import console
 from common.base.errors import UserError
 from common.data.dialogues.chats import Chat, pair_by_pair
+from common.data.dialogues.lengths import listed
+from common.data.dialogues.splitting import SMALL_SET
 from common.data.messages import Message
 from common.data.pretrained.chat_format import ChatFormat, shared_length
 
 UNSCORED = -1
 SHORTEST_ROW, LONGEST_FITTED_ROW = 256, 1024
-_SAMPLE = 1000  # Chats, to judge a large set by.
-_WAITING = 16  # Examples among which to look for one that fills a row.
+_SAMPLE = 1000  # The number of chats from which a large set's lengths are estimated.
+_LOOKAHEAD = 16  # The number of examples that are tried to fill a row.
 
 
 class Rows(NamedTuple):
-    """Each is [rows, time]."""
+    """A batch of packed chats. Each field is [rows, time]."""
 
     ids: np.ndarray
-    positions: np.ndarray  # Within the token's own chat.
-    owners: np.ndarray  # Which chat of the row, from 1. All of them read the tokens of 0.
-    targets: np.ndarray  # The next token where that is of a reply, and otherwise UNSCORED.
+    positions: np.ndarray  # Each token's position within its own chat.
+    owners: np.ndarray  # Which chat of the row a token belongs to, from 1. 0 is the shared prefix.
+    targets: np.ndarray  # The next token if it belongs to a reply, and otherwise UNSCORED.
 
 
 class _Example(NamedTuple):
     ids: list[int]
     targets: list[int]
-    opening: list[int]  # Its ids before the first that has a target.
+    prefix: list[int]  # The ids before the first one that has a target.
 
 
 def training_rows(
@@ -48,21 +50,21 @@ def training_rows(
 ) -> tuple[Callable[[int], Rows], int]:
     """Returns the function from a step to its batch, and about how many steps an epoch takes.
 
-    A `max_length` of 0 is fitted to the data. Only what is trained on is ever tokenized. `reword`
-    varies a short list of answers from its second epoch on. A long one brings its own variety.
+    A `max_length` of 0 is fitted to the data. Chats are tokenized only when a batch needs them.
+    `reword` varies the prompts of a small FAQ, from the second epoch on.
     """
     sample = chats[:: math.ceil(len(chats) / _SAMPLE)]
-    is_short = len(sample) == len(chats)
-    width = _width(sample, format, max_length, is_whole=is_short)
-    # A list of answers has no earlier turns, but the bot will. So it is shown unrelated ones.
-    is_list = sum(len(chat.exchanges) == 1 for chat in sample) > 0.9 * len(sample)
+    is_small = len(sample) == len(chats)
+    width = _row_length(sample, format, max_length, is_small)
+    # An FAQ has no earlier turns, but a real chat does. So its pairs are joined into chats.
+    is_faq = sum(len(chat.exchanges) == 1 for chat in sample) > 0.9 * len(sample)
 
     def examples(some: Sequence[Chat], epoch: int) -> Iterator[_Example]:
         random = np.random.default_rng([seed, epoch])
         shuffled = (some[i] for i in random.permutation(len(some)))
-        if reword and is_list and is_short and epoch:
+        if reword and is_faq and is_small and epoch:
             shuffled = (reword(chat, random) for chat in shuffled)
-        for chat in _strung(shuffled, random) if is_list else shuffled:
+        for chat in _joined(shuffled, random) if is_faq else shuffled:
             yield from (each for each in _examples(chat, format, width) if len(each.ids) <= width)
 
     rows_in_sample = sum(1 for _ in _rows(examples(sample, 0), width))
@@ -86,7 +88,7 @@ def training_rows(
 
 
 def scoring_rows(chats: Sequence[Chat], format: ChatFormat, tokens: int = 1024) -> list[Rows]:
-    """Every reply once and whole, in batches of about so many tokens."""
+    """Returns batches of about `tokens` tokens, which hold every reply once and in full."""
     examples = [each for chat in chats for each in _examples(chat, format, math.inf)]
     batches = []
     examples.sort(key=_rounded_length)
@@ -100,23 +102,32 @@ def _rounded_length(example: _Example) -> int:
     return SHORTEST_ROW * math.ceil(len(example.ids) / SHORTEST_ROW)
 
 
-def _width(sample: Sequence[Chat], format: ChatFormat, max_length: int, is_whole: bool) -> int:
-    """Every pair of a small set is to fit, and nearly every pair of a large one."""
+def _row_length(sample: Sequence[Chat], format: ChatFormat, max_length: int, is_small: bool) -> int:
+    """Fits the rows to every pair of a small set, or to 99% of the pairs of a large one."""
     pairs = pair_by_pair(sample, 2 * _SAMPLE)
     lengths = np.array([len(next(_examples(pair, format, math.inf)).ids) for pair in pairs])
-    needed = 64 * math.ceil(np.quantile(lengths, 1 if is_whole else 0.99, method="higher") / 64)
+    needed = 64 * math.ceil(np.quantile(lengths, 1 if is_small else 0.99, method="higher") / 64)
     width = max_length or min(max(needed, SHORTEST_ROW), LONGEST_FITTED_ROW)
-    advice = f"For a run that fits them, pass --max_length={needed}"
-    if (lengths > width).all():
+    too_long = [pairs[i].exchanges[0] for i in np.flatnonzero(lengths > width)]
+    advice = f"To fit them, pass --max_length={64 * math.ceil(lengths.max() / 64)}"
+    if len(too_long) == len(pairs):
         raise UserError(f"Every pair is over {width} tokens, with the chat template. {advice}.")
-    left_out = f"{(lengths > width).mean():.1%} of the pairs are longer, and are left out"
-    console.say(f"Packing the chats into rows of {width} tokens; {left_out}.")
-    if needed > width and (lengths > width).any():
-        console.warn(f"those pairs will not be learned. {advice} and another --model_dir.")
+    if too_long and len(pairs) < SMALL_SET and not max_length:
+        raise UserError(
+            f"These pairs are over {width} tokens, and longer rows need much more memory:"
+            f"{listed(too_long)}\n{advice}, and give chat the same --max_tokens. "
+            f"To leave them out, pass --max_length={width}."
+        )
+    console.say(f"Packing the chats into rows of {width} tokens.")
+    if too_long:
+        console.warn(
+            f"{len(too_long) / len(pairs):.1%} of the pairs do not fit in a row, and will not be "
+            f"learned:{listed(too_long)}\n{advice} and another --model_dir."
+        )
     return width
 
 
-def _strung(chats: Iterable[Chat], random: np.random.Generator) -> Iterator[Chat]:
+def _joined(chats: Iterable[Chat], random: np.random.Generator) -> Iterator[Chat]:
     """Joins chats into longer ones, of three on average."""
     for system, alike in itertools.groupby(chats, lambda chat: chat.system):
         for first in alike:
@@ -125,7 +136,7 @@ def _strung(chats: Iterable[Chat], random: np.random.Generator) -> Iterator[Chat
 
 
 def _examples(chat: Chat, format: ChatFormat, width: float) -> Iterator[_Example]:
-    """A chat begins afresh where it outgrows the width, or the template rewrites earlier turns."""
+    """Tokenizes a chat, cut where it outgrows a row or the template rewrites earlier turns."""
     system = [Message("system", chat.system)] if chat.system else []
     messages: list[Message] = []
     example: _Example | None = None
@@ -139,20 +150,20 @@ def _examples(chat: Chat, format: ChatFormat, width: float) -> Iterator[_Example
             ids, start = format.answered(system + messages)
         earlier = example.targets if example else []
         targets = earlier + [UNSCORED] * (start - 1 - len(earlier)) + ids[start:]
-        example = _Example(ids[:-1], targets, example.opening if example else ids[: start - 1])
+        example = _Example(ids[:-1], targets, example.prefix if example else ids[: start - 1])
     if example:
         yield example
 
 
 def _rows(examples: Iterable[_Example], width: int) -> Iterator[np.ndarray]:
-    """Each is [the fields of Rows, width]."""
+    """Packs the examples. Each row has the shape [fields of Rows, width]."""
     source = iter(examples)
     waiting: list[_Example] = []
-    while waiting := waiting + list(itertools.islice(source, _WAITING - len(waiting))):
+    while waiting := waiting + list(itertools.islice(source, _LOOKAHEAD - len(waiting))):
         first, *others = waiting
-        chosen, waiting, shared, total = [first], [], len(first.opening), len(first.ids)
+        chosen, waiting, shared, total = [first], [], len(first.prefix), len(first.ids)
         for example in others:
-            common = min(shared, shared_length(first.opening, example.opening))
+            common = min(shared, shared_length(first.prefix, example.prefix))
             if total + len(example.ids) - common * len(chosen) <= width:
                 chosen, shared, total = [*chosen, example], common, total + len(example.ids)
             else:

@@ -1,6 +1,8 @@
-"""A Llama's weights in safetensors files. Matrices that read the same input are joined into one."""
+"""Reads and writes a Llama's safetensors files. Matrices with the same input are fused into one."""
 
 import contextlib
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -9,15 +11,16 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.data.pretrained import hub
-from common.data.pretrained.config import Config
+from common.data.pretrained.config import LlamaConfig
 
 Shape = tuple[int, ...]
 
 
-def _layout(config: Config) -> dict[str, dict[str, Shape]]:
-    """For each of our names, the stored tensors that it joins. A matrix is [outputs, inputs]."""
+def _layout(config: LlamaConfig) -> dict[str, dict[str, Shape]]:
+    """Maps each weight to the stored tensors that it fuses. A matrix is [outputs, inputs]."""
     width, hidden = config.width, config.hidden
     queries, keys = config.heads * config.head_width, config.key_heads * config.head_width
     block: dict[str, dict[str, Shape]] = {
@@ -45,18 +48,18 @@ def _layout(config: Config) -> dict[str, dict[str, Shape]]:
 
 
 class Weights(Mapping[str, np.ndarray]):
-    """Each is read when it is asked for, as float32."""
+    """The weights by name. Each one is read from disk on access, as float32."""
 
-    def __init__(self, folder: Path, config: Config):
+    def __init__(self, folder: Path, config: LlamaConfig):
         self._layout, self._paths = _layout(config), {}
         stored = {}
         for path in hub.weight_paths(folder):
             with _opened(path) as file:
-                for key in file.keys():  # noqa: SIM118 (It is no dict.)
+                for key in file.keys():  # noqa: SIM118 (It is not a dict.)
                     self._paths[key], stored[key] = path, tuple(file.get_slice(key).get_shape())
         if not stored:
             raise UserError(
-                f"{folder} has no model.safetensors. Other formats can run code, so none is read. "
+                f"{folder} has no model.safetensors. Other formats can run code, and are not read. "
                 "Convert the model with `save_pretrained` in transformers."
             )
         wanted = {key: shape for parts in self._layout.values() for key, shape in parts.items()}
@@ -64,8 +67,8 @@ class Weights(Mapping[str, np.ndarray]):
         for key in sorted(wanted.keys() | (stored.keys() - derived)):
             if stored.get(key) != wanted.get(key):
                 raise UserError(
-                    f"In {folder}, {key} is {stored.get(key, 'absent')}, where a Llama of its "
-                    f"config.json has {wanted.get(key, 'none')}. Get another copy, or model."
+                    f"In {folder}, {key} is {stored.get(key, 'absent')}, but config.json implies "
+                    f"that it is {wanted.get(key, 'absent')}. Get another copy or another model."
                 )
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -87,7 +90,36 @@ class Weights(Mapping[str, np.ndarray]):
         for name, parts in self._layout.items():
             ends = np.cumsum([shape[0] for shape in parts.values()])
             tensors |= zip(parts, np.split(values[name], ends[:-1]), strict=True)
-        safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+        # safetensors makes its file readable only by the owner. A copy follows the umask.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            safetensors.numpy.save_file(tensors, Path(scratch, path.name), {"format": "pt"})
+            shutil.copyfile(Path(scratch, path.name), path)
+
+
+class LlamaVariables:
+    """A Llama's weights as variables.
+
+    Frozen weights are plain `tf.Variable`s. Keras does not count those among a model's variables,
+    so they stay out of its checkpoints.
+    """
+
+    def __init__(self, weights: Weights, config: LlamaConfig, trainable: bool):
+        self._by_name = {
+            name: keras.Variable(value, autocast=False, name=name)
+            if trainable
+            else tf.Variable(value, trainable=False, name=name)
+            for name, value in weights.items()
+        }
+        self.embedding, self.norm = self._by_name["embedding"], self._by_name["norm"]
+        self.head = self._by_name["embedding" if config.is_tied else "head"]
+        self.blocks: list[dict[str, keras.Variable]] = [{} for _ in range(config.layers)]
+        for name, variable in self._by_name.items():
+            role, _, block = name.partition(".")  # Such as "mlp_in.3".
+            if block:
+                self.blocks[int(block)][role] = variable
+
+    def values(self) -> dict[str, np.ndarray]:
+        return {name: variable.numpy() for name, variable in self._by_name.items()}
 
 
 @contextlib.contextmanager
