@@ -50,7 +50,7 @@ def _local(settings: DeviceSettings, membership: Membership | None) -> Hardware:
     names, hosts = tuple(replicas.values()), Hosts()
     devices = tuple(f"/job:localhost/replica:0/task:0/device:{name}" for name in replicas)
     if membership:
-        hosts = cluster.Cluster(membership, list(replicas), settings.peer_wait)
+        hosts = cluster.Cluster(membership, list(replicas), settings)
         strategy = hosts.strategy
         devices = tuple(strategy.extended.worker_devices)
         names = tuple(f"{address} {name}" for address in membership.addresses for name in replicas)
@@ -60,9 +60,9 @@ def _local(settings: DeviceSettings, membership: Membership | None) -> Hardware:
     return Hardware(strategy, devices, names, settings.xla, settings.mixed_precision, hosts)
 
 
-def _remote(address: str, settings: DeviceSettings, calls_back: bool) -> Hardware:
+def _remote(address: str, settings: DeviceSettings, callbacks: bool) -> Hardware:
     local.take_gpus(GpuSettings(gpus="0"))  # Otherwise Keras picks kernels for a local GPU.
-    remote = client.connect(address, settings, calls_back)
+    remote = client.connect(address, settings, callbacks)
     strategy = tf.distribute.get_strategy()
     return Hardware(
         strategy,

@@ -2,14 +2,14 @@
 
 
 class Hosts:
-    """One host. `cluster.Cluster` gives the same methods their meaning for several."""
+    """A single host. `cluster.Cluster` implements the same methods for several hosts."""
 
     index = 0
     count = 1
 
     @property
     def is_chief(self) -> bool:
-        """The chief alone keeps the run folder."""
+        """Only the chief writes the run folder."""
         return self.index == 0
 
     def gather(self, value: int) -> list[int]:
@@ -30,4 +30,4 @@ class Hosts:
         """Raises a UserError that names a lost peer, if there is one."""
 
     def close(self) -> None:
-        """Lets the others go."""
+        """Waits until every host has finished."""

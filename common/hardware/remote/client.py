@@ -1,110 +1,120 @@
-"""The laptop's end of --remote. It only ever connects outward, so NAT and tunnels work."""
+"""The client's side of --remote. It only connects outward, so it works through NAT and ssh."""
 
 import contextlib
-import json
+import os
 import socket
 import threading
 import time
 
-from common.base import command, console, errors
+from common.base import access, command, console, errors
 from common.base.backend import tf
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings
-from common.hardware.remote import protocol
+from common.hardware.remote import keys, private, protocol
 from common.hardware.remote.link import Link
+from common.hardware.remote.protocol import WORKER
 from common.hardware.remote.ssh import Tunnel
 
-WORKER = "/job:worker/replica:0/task:0/device:"
 TIMEOUT_SECONDS = 5
 
 
 class Connection:
-    """Holds the worker for this process, and ends the process if the worker is lost."""
+    """Reserves the worker for this process, and ends the process if the worker is lost."""
 
-    def __init__(self, address: str, shown: str, tunnel: Tunnel | None = None):
-        self._shown, self._tunnel = shown, tunnel
+    def __init__(self, remote: str, tunnel: Tunnel | None = None):
+        self._remote, self._tunnel = remote, tunnel
         self._closing = threading.Event()
         self._loss = ""
         self._link: Link | None = None
         self.on_loss = lambda: (
-            f"The last checkpoint is whole.\nOnce it is back, resume with: {command.to_resume()}"
+            "The last checkpoint is intact.\n"
+            f"When the worker is back, resume with: {command.to_resume()}"
         )
-        self._socket = self._dial(address)
-        self.offer = self._read_offer()
+        self._address = tunnel.address if tunnel else remote
+        if "/" in self._address and "://" not in self._address:
+            self._address = os.path.abspath(os.path.expanduser(self._address))
+        self._socket = _connect(self._address)
+        try:
+            self.offer = self._read_offer()
+        except BaseException:
+            self.close()
+            raise
         self.device = WORKER + self.offer.device
-        self.name = f"{shown} {self.offer.device}"
-        self.address = address
-        if self._socket.family != socket.AF_UNIX:
-            host, port = self._socket.getpeername()[:2]  # So that gRPC takes the same route.
-            self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.name = f"{remote} {self.offer.device}"
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def join(self, calls_back: bool) -> None:
+    def join(self, callbacks: bool) -> None:
         """Adds the worker's devices to TensorFlow's."""
-        self._link = Link(self.address, self.offer.call_back_port if calls_back else 0)
+        peer = self._socket.getpeername()  # Not the host name, which may have other addresses too.
+        address = access.host_and_port(*peer[:2]) if isinstance(peer, tuple) else self._address
+        self._link = Link(address, self.offer, callbacks)
 
-    def _dial(self, address: str) -> socket.socket:
-        try:
-            if self._tunnel:
-                tunnel = socket.socket(socket.AF_UNIX)
-                tunnel.settimeout(TIMEOUT_SECONDS)
-                tunnel.connect(address)
-                return tunnel
-            return socket.create_connection(protocol.split_address(address), TIMEOUT_SECONDS)
-        except socket.gaierror:
-            cause = "that host name is unknown. Check its spelling"
-        except ConnectionRefusedError:
-            cause = (
-                "nothing listens there. Start `python -m common.worker` on that machine, and "
-                "follow what it prints: without --listen it needs a tunnel"
-            )
-        except OSError as error:
-            cause = f"{error.strerror or 'no answer'}. Check the address and any firewall"
-        raise UserError(f"Cannot reach a worker at {self._shown}: {cause}.")
+    @property
+    def session_target(self) -> str:
+        """The `target` for a `tf.compat.v1.Session` that runs on the worker."""
+        assert self._link
+        return f"grpc://127.0.0.1:{self._link.port}"
+
+    def did_work(self) -> bool:
+        """Whether the worker has been sent an op or a graph to run."""
+        return bool(self._link and self._link.did_work())
 
     def _read_offer(self) -> protocol.Offer:
-        """A worker that is still starting TensorFlow sends empty lines meanwhile."""
         try:
             self._socket.sendall(protocol.GREETING)
-            with self._socket.makefile("rb", buffering=0) as lines:
-                while (line := lines.readline(10_000)) == b"\n":
-                    pass
-            answer = json.loads(line)
-            if "busy" in answer:
-                raise UserError(f"{self._shown} is serving {answer['busy']}. Try again later.")
-            return protocol.Offer(**answer)
+            reply = protocol.receive(self._socket)
+            if "challenge" in reply:
+                keys.prove(self._socket, reply["challenge"], keys.load())
+                reply = protocol.receive(self._socket)
+            elif "refused" in reply:
+                raise UserError(
+                    f"The worker at {self._remote} accepts only the Unix user who started it.\n"
+                    "Connect as that user, or start a worker of your own on another --port."
+                )
+            elif _belongs_to_another_user(self._address, self._socket):
+                raise UserError(
+                    f"{self._remote} belongs to another user of this machine, who would receive "
+                    "your data.\nStart your worker, or your tunnel, on another port."
+                )
+            if "busy" in reply:
+                raise UserError(f"{self._remote} is serving {reply['busy']}. Try again later.")
+            return protocol.Offer(**reply)  # type: ignore[arg-type]
+        except keys.WrongKey:
+            raise UserError(
+                f"The worker at {self._remote} needs its key, and this machine does not have it.\n"
+                f"Set {keys.VARIABLE} to the worker's key, as the worker said when it started."
+            ) from None
         except (OSError, ValueError, TypeError):
             if self._tunnel:
-                self._tunnel.close()
                 raise UserError(
-                    f"The worker started on {self._shown}, but ssh could not forward to it.\n"
-                    "Its sshd must allow forwarding. --run_on needs none."
+                    f"The worker started on {self._remote}, but ssh could not forward to it.\n"
+                    "Allow forwarding in that machine's sshd, or use --run_on, which needs none."
                 ) from None
             raise UserError(
-                f"{self._shown} took the connection, but did not answer as a worker does.\n"
-                "Check the port, and that `python -m common.worker` runs behind it."
+                f"{self._remote} accepted the connection, but did not answer as a worker does.\n"
+                "Check the port, and that `python -m common.worker` runs there, from the same "
+                "version of this project."
             ) from None
 
     def _watch(self) -> None:
-        self._socket.settimeout(protocol.WORKER_SILENCE_SECONDS)
+        self._socket.settimeout(protocol.WORKER_TIMEOUT_SECONDS)
         with contextlib.suppress(OSError):
             while self._socket.recv(64):
                 self._socket.sendall(b"\n")
         if not self._closing.is_set():
             self._lost()
         elif self._link:
-            self._link.cut()  # Or taking leave of a silent worker would never end.
+            self._link.cut()  # Otherwise closing would wait forever for a silent worker.
 
     def _lost(self) -> None:
-        self._loss = f"Lost the worker at {self._shown}. {self.on_loss()}"
+        self._loss = f"Lost the worker at {self._remote}. {self.on_loss()}"
         if not (console.in_notebook() and self._link):
             errors.abort(self._loss)
-        # A kernel holds other work too. With the link cut, TensorFlow's calls fail and do not wait.
-        console.say(f"Error: {self._loss}")
+        console.say(f"Error: {self._loss}")  # A notebook's kernel holds other work, so it stays.
         self._link.cut()
 
     def check(self) -> None:
-        """TensorFlow can notice a loss first. This gives the watcher time to explain it."""
+        """Raises a UserError if the worker is lost. TensorFlow can notice that before we do."""
         time.sleep(protocol.HEARTBEAT_SECONDS)
         if self._loss:
             raise UserError(self._loss)
@@ -121,16 +131,56 @@ class Connection:
             self._tunnel.close()
 
 
-def connect(address: str, settings: DeviceSettings, calls_back: bool = False) -> Connection:
-    """With `calls_back`, the worker may ask this process for tensors, and to run ops."""
+def _connect(address: str) -> socket.socket:
+    try:
+        if not address.startswith("/"):
+            return socket.create_connection(protocol.split_address(address), TIMEOUT_SECONDS)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(TIMEOUT_SECONDS)
+            connection.connect(address)
+            return connection.dup()
+    except socket.gaierror:
+        raise UserError(f"Cannot reach a worker at {address}: that host name is unknown.") from None
+    except (ConnectionRefusedError, FileNotFoundError):
+        cause = "nothing listens there"
+    except OSError as error:
+        cause = f"{error.strerror or error}. Check the address and any firewall"
+    raise UserError(f"Cannot reach a worker at {address}: {cause}.\n{_how_to_start(address)}")
+
+
+def _how_to_start(address: str) -> str:
+    if address.startswith("/"):
+        return "Run `python -m common.worker` beside the GPU, and then the commands that it prints."
+    host, port = protocol.split_address(address)
+    worker = f"python -m common.worker --port={port}"
+    if access.is_loopback(host):
+        return f"Run `{worker}` on the machine with the GPU, and then the commands that it prints."
+    return (
+        f"Use --remote=ssh://{host}, which starts a worker for you. Or set {keys.VARIABLE} to the "
+        f"same secret on both machines, and run this on {host}:\n"
+        f"  {worker} --listen={'::' if ':' in host else '0.0.0.0'}"
+    )
+
+
+def _belongs_to_another_user(address: str, connection: socket.socket) -> bool:
+    """Another user may have taken the port first. Root forwards ports for containers."""
+    if connection.family == socket.AF_UNIX:
+        user: int | None = os.stat(address).st_uid
+    else:
+        user = access.peer_user(connection.getsockname()[:2], connection.getpeername()[:2])
+    return user not in (None, 0, os.geteuid())
+
+
+def connect(address: str, settings: DeviceSettings, callbacks: bool = False) -> Connection:
+    """With `callbacks`, the worker may ask this process for tensors, and to run ops."""
     Link.require_free()
     if settings.gpus not in ("auto", "0", "1") or len(settings.request.ids) > 1:
-        raise UserError("--remote computes on one device. For more, train across hosts.")
-    tunnel = Tunnel(settings) if settings.remote.startswith("ssh://") else None
-    remote = Connection(tunnel.address if tunnel else address, address, tunnel)
+        raise UserError("A remote worker has one device. To use more, use --run_on.")
+    private.require(settings.trust_network, "Computing on a remote worker")
+    remote = Connection(address, Tunnel(settings) if settings.remote.startswith("ssh://") else None)
     try:
         _accept(remote.offer, address, settings)
-        remote.join(calls_back)
+        remote.join(callbacks)
     except BaseException:
         remote.close()
         raise
@@ -156,9 +206,10 @@ def _accept(offer: protocol.Offer, address: str, settings: DeviceSettings) -> No
 
 
 def _order_gates_for_cudnn() -> None:
-    """Keras orders a GRU's gates for cuDNN only in a CUDA build of TensorFlow, unlike a Mac's.
+    """Keras reorders a GRU's gates for cuDNN only if the local TensorFlow is a CUDA build.
 
-    The worker would train with two gates swapped, and the saved model be wrong anywhere else.
+    With another build, such as a Mac's, the worker would train with two gates swapped, and the
+    saved model would be wrong on any other device.
     """
     build = {**tf.sysconfig.get_build_info(), "is_cuda_build": True, "is_rocm_build": False}
     tf.sysconfig.get_build_info = build.copy

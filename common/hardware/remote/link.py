@@ -1,12 +1,11 @@
-"""Adds a worker to this process's TensorFlow, and takes it away again.
+"""Adds a worker's devices to this process's TensorFlow, and removes them again.
 
-`tf.config.experimental_connect_to_cluster` would open this end's port to all, and keep it so, with
-every Python thread frozen, until the worker answered. Here this end starts alone and privately,
-once for the life of the process, and workers come and go.
+`tf.config.experimental_connect_to_cluster` would open a port on this machine to everyone. It would
+keep that port open, with every Python thread frozen, until the worker answered. Instead, this
+process starts a private server once, and then updates its cluster as workers come and go.
 """
 
 import functools
-import subprocess
 import tempfile
 
 from tensorflow.python.eager import context
@@ -14,8 +13,9 @@ from tensorflow.python.eager import context
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
 from common.hardware.remote import private, protocol
+from common.hardware.remote.relay import Relay
 
-_NOWHERE = 1  # A port on which only root could listen.
+_UNUSED_PORT = 1  # Only root could listen on it.
 
 
 class Link:
@@ -25,39 +25,42 @@ class Link:
     def require_free(cls) -> None:
         if cls._in_use:
             raise UserError(
-                "This process has a worker already, or has lost one, and cannot take another.\n"
+                "This process already has a worker, or has lost one, so it cannot use another.\n"
                 "Restart the kernel (or Python) to connect again."
             )
 
-    def __init__(self, worker: str, call_back_port: int):
-        """`worker` is the gateway's address. With no `call_back_port`, it cannot reach this end."""
-        _, laptop = _own_server()
-        command, environ = protocol.python_module("bridge")
-        self._bridge = subprocess.Popen(
-            [*command, worker, *([laptop] if call_back_port else [])],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environ,
-            start_new_session=True,  # No signal from the terminal may cut off a save.
+    def __init__(self, worker: str, offer: protocol.Offer, callbacks: bool):
+        """`worker` is the gateway's address. It can call this process only with `callbacks`."""
+        _, own_server = _own_server()
+        self._relay = Relay(
+            "client", worker=worker, token=offer.token, own_server=own_server if callbacks else ""
         )
-        assert self._bridge.stdout
-        port = int(self._bridge.stdout.readline())
+        (self.port,) = self._relay.ports
         Link._in_use = True
-        context.update_server_def(_cluster(call_back_port or _NOWHERE, worker=port))
+        own_port = offer.callback_port if callbacks else _UNUSED_PORT
+        context.update_server_def(_cluster(own_port, worker=self.port))
+        self._relay.saw_work()  # Connecting names the worker's devices, but is not work.
+        self._did_work = False
+
+    def did_work(self) -> bool:
+        self._did_work = self._did_work or self._relay.saw_work()
+        return self._did_work
 
     def cut(self) -> None:
-        self._bridge.kill()
+        """Makes TensorFlow's calls to the worker fail instead of waiting."""
+        self._relay.process.kill()
 
     def close(self) -> None:
-        if self._bridge.poll() is None:
-            context.update_server_def(_cluster(_NOWHERE))
+        if self._relay.process.poll() is None:
+            self.did_work()
+            context.update_server_def(_cluster(_UNUSED_PORT))
             Link._in_use = False
         self.cut()
-        self._bridge.communicate()
+        self._relay.process.communicate()
 
 
 def _cluster(localhost: int, **others: int) -> tf.train.ServerDef:
-    """Each job's port on loopback, as the other end dials it."""
+    """Each argument is a job's loopback port, on the machine that connects to that job."""
     ports = {"localhost": localhost, **others}
     jobs = tf.train.ClusterSpec({job: [f"127.0.0.1:{port}"] for job, port in ports.items()})
     return tf.train.ServerDef(
@@ -70,12 +73,12 @@ def _cluster(localhost: int, **others: int) -> tf.train.ServerDef:
 
 @functools.cache
 def _own_server() -> tuple[tempfile.TemporaryDirectory[str], str]:
-    """The folder of its socket, which lasts as long as this cache, and its address."""
+    """Returns the folder of the server's socket, which this cache keeps alive, and its address."""
 
     def start(port: int) -> None:
         with quiet():
             context.ensure_initialized()
             context.set_server_def(_cluster(port))
 
-    folder = tempfile.TemporaryDirectory(prefix="recipes-", dir=protocol.SOCKETS)
+    folder = tempfile.TemporaryDirectory(prefix="recipes-", dir=protocol.SOCKET_FOLDER)
     return folder, private.listen(start, f"{folder.name}/client")

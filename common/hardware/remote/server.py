@@ -1,7 +1,7 @@
 """The worker's TensorFlow process, which serves one client and is then replaced.
 
-Its argument is the path to listen on. It prints one line of JSON once it listens, and ends when its
-standard input does.
+Its argument is the path of the socket to listen on. It prints one line of JSON when it is ready,
+and it ends when its stdin is closed.
 """
 
 import json
@@ -25,7 +25,7 @@ def main() -> None:
     with quiet():
         gpus = tf.config.list_physical_devices("GPU")
         details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
-    cards = {"gpus": len(gpus), "capabilities": [d.get("compute_capability") for d in details]}
+    found = {"gpus": len(gpus), "capabilities": [d.get("compute_capability") for d in details]}
     servers = []
 
     def start(port: int) -> None:
@@ -34,7 +34,7 @@ def main() -> None:
             servers.append(tf.distribute.Server(cluster, "worker", 0, config=config))
 
     address = private.listen(start, sys.argv[1])
-    print(json.dumps({"address": address, "tensorflow": tf.__version__, **cards}), flush=True)
+    print(json.dumps({"address": address, "tensorflow": tf.__version__, **found}), flush=True)
     os.dup2(2, 1)  # Nobody reads that pipe any more.
     sys.stdin.read()
     os._exit(0)  # TensorFlow's server has no way to stop.

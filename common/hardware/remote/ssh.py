@@ -1,69 +1,37 @@
-"""--remote=ssh://HOST: a worker started, and reached, through the user's own ssh client."""
+"""--remote=ssh://HOST: starts a worker over ssh, and forwards a Unix socket to it."""
 
 import re
 import secrets
 import shlex
-import shutil
 import subprocess
 import tempfile
 
+from common.base import flags, ssh
 from common.base.errors import UserError
-from common.base.settings.devices import DeviceSettings
+from common.base.settings.devices import DeviceSettings, GpuSettings
 from common.hardware.remote import protocol
 
-_URL = re.compile(r"ssh://(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9A-Fa-f:]+\])(?::(\d{1,5}))?/?")
-_GPU_FLAGS = ("gpus", "gpu_ids", "gpu_wait", "require_gpus", "share_gpus")
 
-
-def ssh_command(
-    settings: DeviceSettings, local_port: int | str, remote_port: int | str
-) -> list[str]:
-    """Each end is the path of a Unix socket, or a TCP port, which any user there could reach.
-
-    No text from a flag can become an option of ssh, or syntax of the remote shell.
-    """
-    url = _URL.fullmatch(settings.remote)
-    if not url:
-        raise UserError(f"--remote={settings.remote} must look like ssh://[USER@]HOST[:PORT].")
-    user, host, port = url.groups()
+def worker_command(settings: DeviceSettings, socket_path: str) -> str:
+    """The command for the remote shell. No text from a flag can become shell syntax."""
     python = re.sub(r"^~/", "./", settings.remote_python)  # The shell starts in the home folder.
     if not re.fullmatch(r"[^-+\\\n][^\\\n]*", python):
         raise UserError(f"--remote_python={python} must be the name or the path of a Python.")
-    worker = [python, "-P", "-m", "common.worker", "--attached"]
-    worker += [f"--{'port' if isinstance(remote_port, int) else 'socket'}={remote_port}"]
-    worker += [f"--{name}={getattr(settings, name)}" for name in _GPU_FLAGS]
-    options = {
-        "ConnectTimeout": 6,
-        "ExitOnForwardFailure": "yes",
-        "ServerAliveInterval": 15,
-        "ControlPath": "none",  # A shared connection would keep the tunnel after we end.
-    }
-    ends = [
-        end if isinstance(end, str) else f"127.0.0.1:{end}" for end in (local_port, remote_port)
-    ]
-    return [
-        *("ssh", "-T", "-L", ":".join(ends)),
-        *(f"-o{name}={value}" for name, value in options.items()),
-        *(["-l", user] if user else []),
-        *(["-p", port] if port else []),
-        *("--", host.strip("[]"), shlex.join(worker)),
-    ]
+    passed_on = [*flags.specs(GpuSettings), "trust_network"]
+    worker = [python, "-P", "-m", "common.worker", "--attached", f"--socket={socket_path}"]
+    return shlex.join([*worker, *(f"--{name}={getattr(settings, name)}" for name in passed_on)])
 
 
 class Tunnel:
-    """The worker ends when its input does, so even a killed client leaves nothing running."""
+    """The worker ends when its stdin closes, so even a killed client leaves nothing running."""
 
     def __init__(self, settings: DeviceSettings):
-        self._folder = tempfile.TemporaryDirectory(prefix="recipes-", dir=protocol.SOCKETS)
+        host = ssh.Host.parse(settings.remote, "remote")
+        self._folder = tempfile.TemporaryDirectory(prefix="recipes-", dir=protocol.SOCKET_FOLDER)
         self.address = f"{self._folder.name}/tunnel"
-        there = f"{protocol.SOCKETS}/recipes-{secrets.token_hex(8)}/worker"
-        command = ssh_command(settings, self.address, there)
-        if not shutil.which("ssh"):
-            raise UserError("--remote=ssh:// needs an ssh client. Install OpenSSH.")
-        # Ctrl-C and a closed terminal reach ssh too, and the tunnel must last until the run has
-        # saved. A session of its own would keep ssh from asking for a password.
-        deaf = ["sh", "-c", 'trap "" HUP INT TERM USR1 USR2; exec "$@"', "sh"]
-        self._ssh = subprocess.Popen(deaf + command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        remote_socket = f"{protocol.SOCKET_FOLDER}/recipes-{secrets.token_hex(8)}/worker"
+        command = worker_command(settings, remote_socket)
+        self._ssh = ssh.start(ssh.tunnel(host, self.address, remote_socket), host, command)
         try:
             ready = any(protocol.READY.encode() in line for line in self._ssh.stdout or ())
         except KeyboardInterrupt:
@@ -71,8 +39,8 @@ class Tunnel:
             raise
         if ready:
             return
-        if self._ssh.wait() == 255:
-            raise UserError(f"ssh could not log in to {settings.remote}. Its reason is above.")
+        if self._ssh.wait() == ssh.LOGIN_FAILED:
+            raise UserError(host.login_failure)
         raise UserError(
             f"The worker did not start on {settings.remote}. Its reason is above.\nRun `make "
             "install` in a checkout there, and pass --remote_python=CHECKOUT/.venv/bin/python."

@@ -7,20 +7,20 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from common.base.backend import Nest, local_cpu, tf
-from common.hardware.remote.client import WORKER
+from common.hardware.remote.protocol import WORKER
 from common.hardware.shards import Placed, rows_in, split
 from common.hardware.step import TrainStep
 
 CALL_SECONDS = 1.0
-MOST_BYTES = 64 << 20  # In one call.
+MAX_BYTES_PER_CALL = 64 << 20
 
 
 class RemoteTrainStep(TrainStep):
     def __init__(self, *arguments: Nest):
         super().__init__(*arguments)
         self._waiting: list[list[bytes]] = []
-        self._spec: Nest = None  # The narrowest that fits every batch so far.
-        self._steps_a_call = 1
+        self._spec: Nest = None  # The narrowest spec that fits every batch so far.
+        self._steps_per_call = 1
         self._sender = ThreadPoolExecutor(1, thread_name_prefix="sender")
         self._sent: Future[None] | None = None
 
@@ -41,14 +41,14 @@ class RemoteTrainStep(TrainStep):
                     for j, spec in enumerate(tf.nest.flatten(self._spec))
                 ]
             outcome = self._step(tf.nest.pack_sequence_as(self._spec, arrays))
-            return i + 1, tally * [1, 1, 0] + outcome  # Only the last learning rate.
+            return i + 1, tally * [1, 1, 0] + outcome  # Sums, except for the learning rate.
 
         steps = tf.shape(serialized)[0]
         start = (0, tf.zeros(3, tf.float64))
         return tf.while_loop(lambda i, _: i < steps, one_step, start, parallel_iterations=1)[1]
 
     def _submit(self, shards: Nest) -> None:
-        for other in self._others:  # Or their calls would overtake one another.
+        for other in self._others:  # Keeps the calls of different steps in order.
             if other is not self:
                 other.wait()
         spec = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), shards)
@@ -59,7 +59,9 @@ class RemoteTrainStep(TrainStep):
             self._spec = spec
         arrays = [tf.make_tensor_proto(a).SerializeToString() for a in tf.nest.flatten(shards)]
         self._waiting.append(arrays)
-        if len(self._waiting) >= min(self._steps_a_call, MOST_BYTES / sum(map(len, arrays))):
+        if len(self._waiting) >= min(
+            self._steps_per_call, MAX_BYTES_PER_CALL / sum(map(len, arrays))
+        ):
             self._send()
 
     def _send(self) -> None:
@@ -77,7 +79,9 @@ class RemoteTrainStep(TrainStep):
             serialized = tf.identity(serialized)
         tally = self._run(serialized, str(self._spec))
         self._note(tally.numpy(), tally)
-        self._steps_a_call = max(1, int(len(batches) * CALL_SECONDS / (time.monotonic() - started)))
+        self._steps_per_call = max(
+            1, int(len(batches) * CALL_SECONDS / (time.monotonic() - started))
+        )
 
     def wait(self) -> None:
         self._send()

@@ -1,4 +1,4 @@
-"""Joining connections, for the processes that stand between the two TensorFlows."""
+"""Asyncio connections, for the processes that forward traffic between two TensorFlow processes."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from common.base import access
 from common.hardware.remote import protocol
 
 
@@ -17,36 +18,35 @@ class Stream(NamedTuple):
     writer: StreamWriter
 
 
-async def dial(address: str) -> Stream:
+Handler = Callable[[Stream], Awaitable[None]]
+
+
+async def connect(address: str) -> Stream:
     """`address` is the path of a Unix socket, or HOST:PORT."""
     if address.startswith("/"):
         return Stream(*await asyncio.open_unix_connection(address))
     return Stream(*await asyncio.open_connection(*protocol.split_address(address)))
 
 
-async def join(one: Stream, other: Stream) -> None:
-    await asyncio.gather(_pump(one.reader, other.writer), _pump(other.reader, one.writer))
-
-
-async def _pump(reader: StreamReader, writer: StreamWriter) -> None:
-    with contextlib.closing(writer), contextlib.suppress(OSError):
-        while data := await reader.read(1 << 20):
-            writer.write(data)
-            await writer.drain()
-
-
-async def port_for(pid: int, serve: Callable[[Stream], Awaitable[None]]) -> asyncio.Server:
-    """A loopback port that hangs up on all but one process. TensorFlow dials nothing but TCP."""
+async def serve(listener: socket.socket, handle: Handler) -> asyncio.Server:
+    """Calls `handle` for each connection. One that breaks or sends nonsense is just closed."""
 
     async def accept(reader: StreamReader, writer: StreamWriter) -> None:
-        with (
-            contextlib.closing(writer),
-            contextlib.suppress(OSError, psutil.Error, asyncio.CancelledError),
-        ):
-            if _comes_from(pid, writer.get_extra_info("socket")):
-                await serve(Stream(reader, writer))
+        ignored = (OSError, ValueError, psutil.Error, asyncio.CancelledError)
+        with contextlib.closing(writer), contextlib.suppress(*ignored):
+            await handle(Stream(reader, writer))
 
-    return await asyncio.start_server(accept, "127.0.0.1", 0)
+    return await asyncio.start_server(accept, sock=listener)
+
+
+async def serve_process(pid: int, handle: Handler) -> asyncio.Server:
+    """Opens a loopback port that only one process can use. TensorFlow connects only over TCP."""
+
+    async def check(stream: Stream) -> None:
+        if _comes_from(pid, stream.writer.get_extra_info("socket")):
+            await handle(stream)
+
+    return await serve(access.listen("127.0.0.1", 0), check)
 
 
 def port_of(server: asyncio.Server) -> int:
@@ -60,3 +60,19 @@ def _comes_from(pid: int, accepted: socket.socket) -> bool:
         for found in psutil.Process(pid).net_connections("tcp")
         if found.raddr
     )
+
+
+async def join(one: Stream, other: Stream, watch: Callable[[bytes], None] | None = None) -> None:
+    """Copies in both directions until either end closes. `watch` sees what `one` sends."""
+    await asyncio.gather(_copy(one, other, watch), _copy(other, one, None))
+
+
+async def _copy(source: Stream, target: Stream, watch: Callable[[bytes], None] | None) -> None:
+    with contextlib.suppress(OSError):
+        with contextlib.closing(target.writer):
+            while data := await source.reader.read(1 << 20):
+                if watch:
+                    watch(data)
+                target.writer.write(data)
+                await target.writer.drain()
+        await target.writer.wait_closed()
