@@ -121,12 +121,12 @@ async def _start(server: Server, settings: Settings, claimed: Choice) -> protoco
     """Starts TensorFlow, and describes the device that it found."""
     await server.start()
     choice = as_tensorflow_sees_it(claimed, server.gpus, server.capabilities)
-    claims.release(gpu.uuid for gpu in claimed.cards if gpu not in choice.cards)
+    claims.release(gpu.uuid for gpu in claimed.gpus if gpu not in choice.gpus)
     if settings.require_gpus or not settings.attached:  # Otherwise the client prints this.
         acquire.announce(choice, settings.request, settings.require_gpus)
-    device, label = ("GPU:0", choice.cards[0].name) if choice.cards else ("CPU:0", "CPU")
+    device, label = ("GPU:0", choice.gpus[0].name) if choice.gpus else ("CPU:0", "CPU")
     why_not_gpu = str(choice.obstacle or choice.reason)
-    bfloat16 = has_bfloat16(server.capabilities[: len(choice.cards)])
+    bfloat16 = has_bfloat16(server.capabilities[: len(choice.gpus)])
     return protocol.Offer(server.tensorflow, device, label, why_not_gpu, choice.cautions, bfloat16)
 
 

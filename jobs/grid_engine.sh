@@ -13,6 +13,6 @@
 #$ -l gpu=1
 #$ -notify
 
-# The warnings would kill this shell, so Python must take its place. A plain `gpu=1` names no
-# card: the recipe claims a free one, and waits if another job is still letting go of it.
+# The -notify signals would kill this shell, so Python replaces it. A plain `gpu=1` does not name
+# a GPU. The recipe claims a free one, and waits if another job is still releasing it.
 exec "${RECIPES_PYTHON:-.venv/bin/python}" -m "recipes.${1:-shakespeare}" --gpu_wait=60 "${@:2}"

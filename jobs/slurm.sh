@@ -14,5 +14,5 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Slurm signals only this shell, so Python must take its place.
+# Slurm signals only this shell, so Python replaces it.
 exec "${RECIPES_PYTHON:-.venv/bin/python}" -m "recipes.${1:-shakespeare}" "${@:2}"

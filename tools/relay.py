@@ -21,8 +21,8 @@ async def relay(listen: str, target: str, round_trip: str = "0") -> None:
         loop.call_later(delay, writer.close)
 
     async def accept(reader: StreamReader, writer: StreamWriter) -> None:
-        far_reader, far_writer = await asyncio.open_connection(*split_address(target))
-        await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
+        target_reader, target_writer = await asyncio.open_connection(*split_address(target))
+        await asyncio.gather(pump(reader, target_writer), pump(target_reader, writer))
 
     server = await asyncio.start_server(accept, *split_address(listen))
     print("relaying", flush=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+from common.base import internals
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings, GpuSettings
@@ -15,7 +16,7 @@ from common.hardware.strategy import mirrored
 
 
 def connect(settings: DeviceSettings, *, for_script: bool = False) -> Hardware:
-    """With `for_script`, it joins no cluster and lets the script configure TensorFlow further."""
+    """With `for_script`, it ignores TF_CONFIG, and the script may configure TensorFlow further."""
     if tf.distribute.has_strategy():
         raise UserError(
             "A tf.distribute strategy is already active, as after devices.setup on several "
@@ -25,9 +26,9 @@ def connect(settings: DeviceSettings, *, for_script: bool = False) -> Hardware:
     membership = read_membership(os.environ) if training and not for_script else None
     if membership and settings.remote:
         raise UserError("--remote cannot be part of a cluster. Unset TF_CONFIG, or leave it out.")
-    if membership and started.has_started():
+    if membership and internals.has_started():
         raise started.too_late("join other hosts")
-    worker = settings.remote or remote_address(os.environ)
+    worker = settings.remote or (None if for_script else remote_address(os.environ))
     if worker and settings.cpu_replicas:
         raise UserError(f"TF_CONFIG names the worker {worker}. Unset it to use --cpu_replicas.")
     local.configure(settings)

@@ -73,10 +73,10 @@ def _from_tf_config(text: str) -> Membership | None:
 
 def _from_slurm(environ: Mapping[str, str]) -> Membership:
     """TensorFlow's SlurmClusterResolver fails without GPUs, so only its parsers are used."""
-    from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver as slurm
+    from common.base import internals  # It imports TensorFlow, which nothing else here needs.
 
-    nodes = slurm.expand_hostlist(environ["SLURM_STEP_NODELIST"])
-    counts = slurm.expand_tasks_per_node(environ["SLURM_STEP_TASKS_PER_NODE"])
+    nodes = internals.slurm_hosts(environ["SLURM_STEP_NODELIST"])
+    counts = internals.slurm_task_counts(environ["SLURM_STEP_TASKS_PER_NODE"])
     # Jobs that share a node get different ports, all below Linux's range for outgoing ones.
     base = 20000 + int(environ["SLURM_JOB_ID"]) % 750 * 16
     addresses = [f"{n}:{base + i}" for n, k in zip(nodes, counts, strict=True) for i in range(k)]

@@ -1,7 +1,8 @@
 """--mode=serve: a bot behind OpenAI's API and a chat page. Nothing here imports TensorFlow.
 
-A recipe gives `serve` one function, from a `Question` to a `Reply`. `app` reads requests by
-`schema`, once `guard` has let them in, and they wait in a `Line` for the thread that has the model.
+A recipe gives `serve` one function, which turns a `Question` into a `Reply`. `guard` decides who
+may connect, `app` has the routes, and `schema` has OpenAI's formats. Requests wait in a
+`RequestQueue` for the thread that runs the model.
 """
 
 import lazy_loader

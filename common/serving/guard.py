@@ -1,13 +1,18 @@
-"""Who may ask. Any page that the user's browser has open can send requests to loopback."""
+"""Decides who may use the server: its owner, or with a key, whoever has that key.
 
+Any page that is open in the owner's browser can also send requests to loopback, as the owner. So
+the Host and Origin headers are checked too.
+"""
+
+import os
 import re
 import secrets
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from common.serving.refusals import Refusal
-from common.serving.settings import is_loopback
+from common.base import access
+from common.serving.schema import ApiError
 
 
 class Guard:
@@ -15,24 +20,42 @@ class Guard:
         self._app, self._key = app, key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._objection(Headers(scope=scope), scope["path"].startswith("/v1/"))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        headers, is_api = Headers(scope=scope), scope["path"].startswith("/v1/")
+        try:
+            if not self._key:
+                _require_owner(scope, headers)
+            _require_same_origin(headers, is_api)
+            if self._key and is_api:
+                _require_key(headers, self._key)
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
+        await self._app(scope, receive, send)
 
-    def _objection(self, headers: Headers, is_api: bool) -> Refusal | None:
-        host = headers.get("host", "").lower()
-        # Another site can point its own name at 127.0.0.1, but it cannot learn a key that way.
-        if not self._key and not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
-            message = "Without a key, this server answers only to localhost and 127.0.0.1."
-            return Refusal(403, "host_not_allowed", message)
-        is_foreign = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
-        if is_foreign or (is_api and headers.get("sec-fetch-site") in ("cross-site", "same-site")):
-            return Refusal(403, "origin_not_allowed", "Other sites' pages may not use this server.")
-        if self._key and is_api and not self._has_key(headers.get("authorization", "")):
-            message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            return Refusal(401, "invalid_api_key", message)
-        return None
 
-    def _has_key(self, authorization: str) -> bool:
-        scheme, _, key = authorization.partition(" ")
-        matches = secrets.compare_digest(key.strip().encode(), self._key.encode())
-        return scheme.lower() == "bearer" and matches
+def _require_owner(scope: Scope, headers: Headers) -> None:
+    if not scope["client"] or access.peer_user(scope["server"], scope["client"]) != os.geteuid():
+        message = (
+            "This server answers only the Unix user who started it. To admit others, start it "
+            "with a key in RECIPES_API_KEY."
+        )
+        raise ApiError(403, "user_not_allowed", message)
+    # Another site can point its own host name at 127.0.0.1, but it cannot learn a key that way.
+    if not access.is_loopback(re.sub(r":\d+$", "", headers.get("host", "").lower()).strip("[]")):
+        message = "Without a key, this server answers only at localhost and 127.0.0.1."
+        raise ApiError(403, "host_not_allowed", message)
+
+
+def _require_same_origin(headers: Headers, is_api: bool) -> None:
+    host = headers.get("host", "").lower()
+    is_foreign = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
+    if is_foreign or (is_api and headers.get("sec-fetch-site") in ("cross-site", "same-site")):
+        raise ApiError(403, "origin_not_allowed", "Pages of other sites may not use this server.")
+
+
+def _require_key(headers: Headers, key: str) -> None:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not secrets.compare_digest(
+        given.strip().encode(), key.encode()
+    ):
+        message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        raise ApiError(401, "invalid_api_key", message)

@@ -1,4 +1,4 @@
-"""What a bot is asked and what it gives back, and where its reply ends."""
+"""The types that a recipe uses to answer a request, and the rules for ending a reply."""
 
 import dataclasses
 import itertools
@@ -11,22 +11,22 @@ from common.data.messages import Message
 
 S = TypeVar("S", bound=Flags)
 
-MOST_TOKENS = 4096  # In a reply, whatever the request and the bot would allow.
+MAX_REPLY_TOKENS = 4096  # This applies even if the request and the recipe allow more.
 
 
 @dataclass(frozen=True)
 class Question:
-    """None leaves a choice to the recipe's flags."""
+    """One chat request. Where a field is None, the recipe's flag applies."""
 
-    messages: Sequence[Message]  # The last is the user's.
+    messages: Sequence[Message]  # The last one is the user's.
     seed: int = 0  # Below 2**31. It is random unless the request gives one.
     temperature: float | None = None
     top_p: float | None = None
     max_tokens: int | None = None
-    stop: Sequence[str] = ()  # The server sees to these, and to `max_tokens`.
+    stop: Sequence[str] = ()  # The server applies these and `max_tokens` itself.
 
     def applied_to(self, settings: S) -> S:
-        """With this request's choices in place of the flags of the same names."""
+        """Returns `settings` with this request's values in place of the flags of the same names."""
         names = ("seed", "temperature", "top_p", "max_tokens")
         chosen = {name: getattr(self, name) for name in names if hasattr(settings, name)}
         return dataclasses.replace(settings, **{n: v for n, v in chosen.items() if v is not None})
@@ -34,7 +34,7 @@ class Question:
 
 class Reply(NamedTuple):
     prompt_tokens: int
-    pieces: Iterable[str]  # One for each token. Make them lazily: a client may leave halfway.
+    pieces: Iterable[str]  # The text of each token. Yield it lazily, as a client may disconnect.
     max_tokens: int  # A reply that gets this long ends there, and counts as cut off.
 
 
@@ -48,22 +48,22 @@ Answer = Callable[[Question], Reply]
 
 
 def text_pieces(ids: Iterable[int], decode: Callable[[list[int]], str]) -> Iterator[str]:
-    """The text that each id adds. A character of several tokens comes whole, with its last."""
-    said: list[int] = []
+    """Yields the text that each token adds. A character of several tokens comes with the last."""
+    tokens: list[int] = []
     shown = 0
     for id_ in ids:
-        said.append(id_)
-        piece = decode(said).rstrip("\N{REPLACEMENT CHARACTER}")[shown:]
+        tokens.append(id_)
+        piece = decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}")[shown:]
         shown += len(piece)
         yield piece
 
 
-def answered(question: Question, answer: Answer) -> Iterator[str | End]:
-    """Some text, which may be empty, for each token. Then the `End`."""
+def reply_events(question: Question, answer: Answer) -> Iterator[str | End]:
+    """Yields some text, which may be empty, for each token, and then an `End`."""
     reply = answer(question)
-    limit = min(question.max_tokens or MOST_TOKENS, reply.max_tokens)
+    limit = min(question.max_tokens or MAX_REPLY_TOKENS, reply.max_tokens)
     overlap = max(map(len, question.stop), default=1) - 1
-    held, tokens = "", 0  # The last characters wait, as they may begin a stop sequence.
+    held, tokens = "", 0  # The last characters are held back, as they may begin a stop sequence.
     for tokens, piece in enumerate(itertools.islice(reply.pieces, limit), 1):
         held += piece
         if stops := [held.index(stop) for stop in question.stop if stop in held]:

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions: the request that is read, and the objects that are sent back."""
+"""OpenAI's chat completions format: requests, responses and errors."""
 
 import secrets
 import time
@@ -6,16 +6,16 @@ import uuid
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from starlette.responses import JSONResponse
 
 from common.data.messages import Message
-from common.serving.refusals import Refusal
-from common.serving.replies import MOST_TOKENS, End, Question
+from common.serving.replies import MAX_REPLY_TOKENS, End, Question
 
 Json = dict[str, object]
-_Tokens = Annotated[int, Field(ge=1, le=MOST_TOKENS)]
+_Tokens = Annotated[int, Field(ge=1, le=MAX_REPLY_TOKENS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=200)]
 
-# To ignore one of these would give another reply than was asked for. Each may have its default.
+# Ignoring one of these fields would give a different reply, so only its default is accepted.
 _UNSUPPORTED: Json = {
     "n": 1,
     "tools": [],
@@ -27,6 +27,21 @@ _UNSUPPORTED: Json = {
     "response_format": {"type": "text"},
     "modalities": ["text"],
 }
+
+
+class ApiError(Exception):
+    """An error, with the status and the body that OpenAI's clients expect."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None):
+        super().__init__(message)
+        kind = "rate_limit_error" if status == 429 else "invalid_request_error"
+        kind = "server_error" if status >= 500 else kind
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+        return JSONResponse(self.body, self.status, headers.get(self.status))
 
 
 class _Text(BaseModel):
@@ -89,18 +104,18 @@ def read(body: bytes) -> ChatRequest:
         error = invalid.errors()[0]
         path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])[1:]
         code = "missing_required_parameter" if error["type"] == "missing" else "invalid_value"
-        raise Refusal(400, code, f"{path or 'The body'}: {error['msg']}.", path or None) from None
+        raise ApiError(400, code, f"{path or 'The body'}: {error['msg']}.", path or None) from None
     for name, default in _UNSUPPORTED.items():
         if getattr(request, name, None) not in (None, default):
             message = f"This server does not support {name}. Leave it out."
-            raise Refusal(400, "unsupported_parameter", message, name)
+            raise ApiError(400, "unsupported_parameter", message, name)
     if request.messages[-1].role != "user":
-        raise Refusal(400, "invalid_value", "The last message must be the user's.", "messages")
+        raise ApiError(400, "invalid_value", "The last message must be the user's.", "messages")
     return request
 
 
 class Completion:
-    """One reply, whole or in chunks."""
+    """Formats one reply, either whole or as a stream of chunks."""
 
     def __init__(self, model: str, request: ChatRequest):
         self._head = {

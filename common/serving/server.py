@@ -1,8 +1,9 @@
-"""Listens, and answers until it is interrupted."""
+"""Starts the web server, and answers requests until it is interrupted."""
 
 import errno
 import json
 import os
+import secrets
 import socket
 import threading
 from pathlib import Path
@@ -10,21 +11,23 @@ from typing import NoReturn
 
 import uvicorn
 
-from common.base import command, console
+from common.base import access, command, console
 from common.base.errors import UserError
 from common.data.messages import Message
 from common.serving import app
-from common.serving.line import Line
-from common.serving.replies import Answer, Question, answered
+from common.serving.replies import Answer, Question, reply_events
+from common.serving.request_queue import RequestQueue
 from common.serving.schema import Json
-from common.serving.settings import ServeSettings, is_loopback
+from common.serving.settings import ServeSettings
 
 
 def serve(answer: Answer, settings: ServeSettings) -> NoReturn:
-    """Calls `answer` on this thread, for one request at a time. Its `UserError` is the client's."""
-    line, model = Line(settings.max_queue), _model(Path(settings.model_dir))
+    """Calls `answer` on this thread, one request at a time. A `UserError` goes to the client."""
+    queue, model = RequestQueue(settings.max_queue), _model(Path(settings.model_dir))
+    new_key = "" if settings.key or access.can_identify_users() else secrets.token_hex(16)
     config = uvicorn.Config(
-        app.build(line, model, settings.key),
+        app.build(queue, model, settings.key or new_key),
+        proxy_headers=False,  # X-Forwarded-For would let a client name another user's socket.
         lifespan="off",
         ws="none",
         log_config=None,
@@ -33,19 +36,19 @@ def serve(answer: Answer, settings: ServeSettings) -> NoReturn:
     )
     server = uvicorn.Server(config)
     with _listen(settings) as listener:
-        list(answered(Question([Message("user", "Hello")], max_tokens=2), answer))  # Traces it.
+        list(reply_events(Question([Message("user", "Hello")], max_tokens=2), answer))  # Warm-up.
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            _announce(listener, settings)
-            line.work(answer)
+            _announce(listener, settings, new_key)
+            queue.run(answer)
         finally:
             server.should_exit = True
             thread.join()
 
 
 def _model(run: Path) -> Json:
-    """OpenAI's four fields, and one for the page to show."""
+    """OpenAI's four fields for a model, and a description for the page."""
     record = run / "run.json"
     saved = json.loads(record.read_bytes())
     return {
@@ -63,27 +66,28 @@ def _unicode(path: str) -> str:
 
 def _listen(settings: ServeSettings) -> socket.socket:
     address, port = settings.listen, settings.port
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        listener = socket.create_server((address, port), family=family)
+        return access.listen(address, port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UserError(
-                f"Port {port} is in use. Stop the program that has it, or take another: "
+                f"Port {port} is in use. Stop the program that has it, or use another port: "
                 f"{command.to_resume(port=port % 65535 + 1)}"
             ) from None
         raise UserError(
             f"Cannot listen on {address} port {port}: {error.strerror}.\n"
             "Give --listen an address of this machine, and --port a number from 1024 up."
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each token goes out at once.
-    return listener
 
 
-def _announce(listener: socket.socket, settings: ServeSettings) -> None:
+def _announce(listener: socket.socket, settings: ServeSettings, new_key: str) -> None:
     host, port = listener.getsockname()[:2]
-    if not is_loopback(host):
+    url = f"http://{access.host_and_port(host, port)}"
+    if not access.is_loopback(host):
         console.warn("other machines can connect. The key and the chats travel unencrypted.")
-    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    if new_key:
+        console.say(
+            "This system cannot tell which user connects, so the server has made a key.\n"
+            f"Open {url}/#key={new_key} to chat. API clients need that key too."
+        )
     console.say(f"Serving {settings.model_dir} at {url}, and its API at {url}/v1. Ctrl-C stops.")

@@ -1,10 +1,10 @@
 """The flags of a recipe that can serve."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass
 
+from common.base import access
 from common.base.errors import UserError
 from common.base.flags import flag
 from common.base.settings.run import RunSettings
@@ -16,16 +16,26 @@ _NEW_KEY = "export RECIPES_API_KEY=$(openssl rand -hex 16)"
 class ServeSettings(RunSettings):
     """Flags of --mode=serve."""
 
-    port: int = flag(8000, "The port. 0 takes any free one.", low=0, high=65535, saved=False)
+    unlisted = ()  # A chatbot uses the dialogue flags that other recipes leave out of --help.
+
+    port: int = flag(
+        8000, "Port to listen on. 0 picks a free port.", low=0, high=65535, saved=False
+    )
     listen: str = flag(
-        "127.0.0.1", "The address to listen on. Any but loopback needs a key.", saved=False
+        "127.0.0.1",
+        "Address to listen on. An address that other hosts can reach needs a key.",
+        saved=False,
     )
     api_key: str = flag(
-        "", "The key that clients must send. Unset: $RECIPES_API_KEY, if any.", saved=False
+        "",
+        "Key that clients must send. Prefer $RECIPES_API_KEY, because other users can see a "
+        "command line. Without a key, only your own Unix user can connect.",
+        saved=False,
     )
     max_queue: int = flag(
-        64, "Requests that may wait. More are refused.", low=1, high=1000, saved=False
-    )
+        64, "Number of requests that may wait. Further requests are refused.",
+        low=1, high=1000, saved=False,
+    )  # fmt: skip
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -35,7 +45,7 @@ class ServeSettings(RunSettings):
             raise UserError(
                 f"The key must be 16 or more ASCII characters, with no space. Make one: {_NEW_KEY}"
             )
-        if not (self.key or is_loopback(self.listen)):
+        if not (self.key or access.is_loopback(self.listen)):
             raise UserError(
                 f"--listen={self.listen} lets other machines in, so it needs a key.\n"
                 f"Make one with `{_NEW_KEY}`, or give --api_key."
@@ -44,10 +54,3 @@ class ServeSettings(RunSettings):
     @property
     def key(self) -> str:
         return self.api_key or os.environ.get("RECIPES_API_KEY", "")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

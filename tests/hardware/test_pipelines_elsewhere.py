@@ -42,7 +42,8 @@ def test_it_trains_and_resumes_as_on_one_device(hosts, tmp_path):
     finish(*(h.python(*command("moved", 7), env=e) for h, e in zip(hosts, environs, strict=True)))
 
     laptop, desktop = hosts
-    worker = desktop.python("-m", "common.worker", f"--listen={desktop.address}", hiding=tmp_path)
+    flags = (f"--listen={desktop.address}", "--trust_network")
+    worker = desktop.python("-m", "common.worker", *flags, hiding=tmp_path)
     remote = re.search(r"--remote=\S+", read_until(worker.stdout, "--remote="))[0]
     assert "from step 7" in finish(laptop.python(*command("moved", 14, remote)))
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from common.base import ssh
 from common.base.errors import UserError
 from common.base.flags import Flags, flag
 
@@ -73,6 +74,10 @@ class DeviceSettings(GpuSettings):
     run_on: str = flag(
         "", "Run the whole command on [USER@]HOST over ssh, and fetch the files that it writes."
     )
+    send: tuple[str, ...] = flag(
+        (),
+        "With --run_on, also send the files that match this path or pattern. It may be repeated.",
+    )
     max_send_gb: float = flag(
         1.0, "With --run_on, ask before sending more than this many gigabytes.", low=0
     )
@@ -123,8 +128,8 @@ class DeviceSettings(GpuSettings):
             raise UserError("--cpu_replicas uses the local CPU. Leave out --remote and GPU flags.")
         if self.mixed_precision and self.precision not in ("auto", "float16"):
             raise UserError("--mixed_precision means --precision=float16. Give one of the two.")
-        if self.run_on and not SSH_HOST.fullmatch(self.run_on):
-            raise UserError(f"--run_on={self.run_on} must look like [USER@]HOST[:PORT].")
+        if self.run_on:
+            ssh.Host.parse(self.run_on, "run_on")
         if self.run_on and self.remote:
             raise UserError(
                 "--run_on and --remote cannot be combined. Use --run_on to run the whole command "

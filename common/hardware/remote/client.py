@@ -12,9 +12,9 @@ from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings
 from common.hardware.remote import keys, private, protocol
 from common.hardware.remote.link import Link
-from common.hardware.remote.protocol import WORKER
 from common.hardware.remote.ssh import Tunnel
 
+WORKER = "/job:worker/replica:0/task:0/device:"  # The prefix of the worker's device names.
 TIMEOUT_SECONDS = 5
 
 
@@ -54,10 +54,6 @@ class Connection:
         """The `target` for a `tf.compat.v1.Session` that runs on the worker."""
         assert self._link
         return f"grpc://127.0.0.1:{self._link.port}"
-
-    def did_work(self) -> bool:
-        """Whether the worker has been sent an op or a graph to run."""
-        return bool(self._link and self._link.did_work())
 
     def _read_offer(self) -> protocol.Offer:
         try:
@@ -150,15 +146,18 @@ def _connect(address: str) -> socket.socket:
 
 def _how_to_start(address: str) -> str:
     if address.startswith("/"):
-        return "Run `python -m common.worker` beside the GPU, and then the commands that it prints."
+        return "Start the worker with `make worker`, and open the ssh tunnel that it prints."
     host, port = protocol.split_address(address)
-    worker = f"python -m common.worker --port={port}"
     if access.is_loopback(host):
-        return f"Run `{worker}` on the machine with the GPU, and then the commands that it prints."
+        return (
+            f"Start the worker with `python -m common.worker --port={port}` (or `make worker`). If "
+            "it runs on another machine, also open the ssh tunnel that it prints."
+        )
+    everywhere = "::" if ":" in host else "0.0.0.0"
     return (
         f"Use --remote=ssh://{host}, which starts a worker for you. Or set {keys.VARIABLE} to the "
-        f"same secret on both machines, and run this on {host}:\n"
-        f"  {worker} --listen={'::' if ':' in host else '0.0.0.0'}"
+        f"same secret on both machines, and start the worker (`make worker`) on {host} like this:\n"
+        f"  python -m common.worker --listen={everywhere} --port={port}"
     )
 
 

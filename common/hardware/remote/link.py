@@ -8,8 +8,7 @@ process starts a private server once, and then updates its cluster as workers co
 import functools
 import tempfile
 
-from tensorflow.python.eager import context
-
+from common.base import internals
 from common.base.backend import quiet, tf
 from common.base.errors import UserError
 from common.hardware.remote import private, protocol
@@ -38,13 +37,7 @@ class Link:
         (self.port,) = self._relay.ports
         Link._in_use = True
         own_port = offer.callback_port if callbacks else _UNUSED_PORT
-        context.update_server_def(_cluster(own_port, worker=self.port))
-        self._relay.saw_work()  # Connecting names the worker's devices, but is not work.
-        self._did_work = False
-
-    def did_work(self) -> bool:
-        self._did_work = self._did_work or self._relay.saw_work()
-        return self._did_work
+        internals.update_server(_cluster(own_port, worker=self.port))
 
     def cut(self) -> None:
         """Makes TensorFlow's calls to the worker fail instead of waiting."""
@@ -52,8 +45,7 @@ class Link:
 
     def close(self) -> None:
         if self._relay.process.poll() is None:
-            self.did_work()
-            context.update_server_def(_cluster(_UNUSED_PORT))
+            internals.update_server(_cluster(_UNUSED_PORT))
             Link._in_use = False
         self.cut()
         self._relay.process.communicate()
@@ -67,7 +59,7 @@ def _cluster(localhost: int, **others: int) -> tf.train.ServerDef:
         cluster=jobs.as_cluster_def(),
         job_name="localhost",
         protocol="grpc",
-        default_session_config=context.context().config,
+        default_session_config=internals.context_config(),
     )
 
 
@@ -77,8 +69,7 @@ def _own_server() -> tuple[tempfile.TemporaryDirectory[str], str]:
 
     def start(port: int) -> None:
         with quiet():
-            context.ensure_initialized()
-            context.set_server_def(_cluster(port))
+            internals.start_server(_cluster(port))
 
     folder = tempfile.TemporaryDirectory(prefix="recipes-", dir=protocol.SOCKET_FOLDER)
     return folder, private.listen(start, f"{folder.name}/client")

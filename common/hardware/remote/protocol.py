@@ -25,7 +25,6 @@ CLUSTER_GREETING = b"RECIPES-CLUSTER 1\n"
 GRPC, CALLBACK = "GRPC", "CALLBACK"
 READY = "worker ready"  # What a worker that was started over ssh prints on stdout.
 
-WORKER = "/job:worker/replica:0/task:0/device:"  # The prefix of the worker's device names.
 SOCKET_FOLDER = "/tmp"  # Not $TMPDIR, because the path of a Unix socket must be short.
 
 HEARTBEAT_SECONDS = 2

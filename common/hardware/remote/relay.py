@@ -10,7 +10,6 @@ import contextlib
 import functools
 import json
 import os
-import re
 import shutil
 import signal
 import socket
@@ -20,9 +19,6 @@ from collections.abc import Sequence
 
 from common.hardware.remote import keys, protocol, streams
 from common.hardware.remote.streams import Stream
-
-# A request to compute names one of the worker's devices, or is one of a Session's run calls.
-_WORK = re.compile(re.escape(protocol.WORKER.encode()) + rb"|MasterService/Run")
 
 
 class Relay:
@@ -39,27 +35,13 @@ class Relay:
             pass_fds=pass_fds,
             start_new_session=True,  # Ctrl-C must not cut the connection before the run has saved.
         )
-        self.ports: list[int] = json.loads(self._ask(protocol.encode(**arguments)))
-
-    def saw_work(self) -> bool:
-        """Whether a client's relay has forwarded a request to compute since the last call."""
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(self._ask(b"\n"))
-        return False
-
-    def _ask(self, line: bytes) -> bytes:
         assert self.process.stdin and self.process.stdout
-        self.process.stdin.write(line)
-        return self.process.stdout.readline()
+        self.process.stdin.write(protocol.encode(**arguments))
+        self.ports: list[int] = json.loads(self.process.stdout.readline())
 
 
 async def _for_client(worker: str, token: str, own_server: str) -> None:
     """Opens one port that leads to `worker`. The worker can call `own_server`, if it is given."""
-    saw_work = False
-
-    def watch(data: bytes) -> None:
-        nonlocal saw_work
-        saw_work = saw_work or bool(_WORK.search(data))
 
     async def connect(purpose: str) -> Stream:
         stream = await streams.connect(worker)
@@ -67,7 +49,7 @@ async def _for_client(worker: str, token: str, own_server: str) -> None:
         return stream
 
     async def forward(stream: Stream) -> None:
-        await streams.join(stream, await connect(protocol.GRPC), watch)
+        await streams.join(stream, await connect(protocol.GRPC))
 
     async def answer_callbacks() -> None:
         """Keeps a spare connection open, since the worker cannot connect through NAT or ssh."""
@@ -75,13 +57,11 @@ async def _for_client(worker: str, token: str, own_server: str) -> None:
             while await (spare := await connect(protocol.CALLBACK)).reader.readline():
                 tasks.create_task(streams.join(spare, await streams.connect(own_server)))
 
-    _reply([streams.port_of(await streams.serve_process(os.getppid(), forward))])
+    _report([await streams.serve_process(os.getppid(), forward)])
     async with asyncio.TaskGroup() as tasks:
         if own_server:
             tasks.create_task(answer_callbacks())
-        while await asyncio.to_thread(sys.stdin.readline):
-            _reply(saw_work)
-            saw_work = False
+        await asyncio.to_thread(sys.stdin.read)
         os._exit(0)
 
 
@@ -104,7 +84,7 @@ async def _for_cluster(
 
     public = await streams.serve(socket.socket(fileno=listener), admit)
     forwarders = (functools.partial(forward, peer) for peer in range(len(addresses)))
-    _reply([streams.port_of(await streams.serve_process(os.getppid(), f)) for f in forwarders])
+    _report([await streams.serve_process(os.getppid(), each) for each in forwarders])
     await asyncio.to_thread(sys.stdin.read)
     public.close()
     shutil.rmtree(os.path.dirname(own_server), ignore_errors=True)
@@ -131,8 +111,8 @@ def _scope(addresses: Sequence[str], index: int) -> str:
     return f"host {index} of {' '.join(addresses)}"
 
 
-def _reply(value: object) -> None:
-    print(json.dumps(value), flush=True)
+def _report(servers: list[asyncio.Server]) -> None:
+    print(json.dumps([streams.port_of(server) for server in servers]), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,9 @@ Batches are therefore sent ahead, about a second's worth at a time, and the work
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from common.base.backend import Nest, local_cpu, tf
-from common.hardware.remote.protocol import WORKER
+from common.base.backend import Nest, tf
+from common.base.internals import local_cpu
+from common.hardware.remote.client import WORKER
 from common.hardware.shards import Placed, rows_in, split
 from common.hardware.step import TrainStep
 

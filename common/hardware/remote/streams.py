@@ -62,17 +62,15 @@ def _comes_from(pid: int, accepted: socket.socket) -> bool:
     )
 
 
-async def join(one: Stream, other: Stream, watch: Callable[[bytes], None] | None = None) -> None:
-    """Copies in both directions until either end closes. `watch` sees what `one` sends."""
-    await asyncio.gather(_copy(one, other, watch), _copy(other, one, None))
+async def join(one: Stream, other: Stream) -> None:
+    """Copies data in both directions until either end closes."""
+    await asyncio.gather(_copy(one, other), _copy(other, one))
 
 
-async def _copy(source: Stream, target: Stream, watch: Callable[[bytes], None] | None) -> None:
+async def _copy(source: Stream, target: Stream) -> None:
     with contextlib.suppress(OSError):
         with contextlib.closing(target.writer):
             while data := await source.reader.read(1 << 20):
-                if watch:
-                    watch(data)
                 target.writer.write(data)
                 await target.writer.drain()
         await target.writer.wait_closed()

@@ -2,14 +2,14 @@
 // document through textContent alone, so nothing that anyone writes can become markup.
 
 const HISTORY_BYTES = 200_000; // Leaves room below the server's limit on a request.
-const RETRY_TEMPERATURE = 0.8; // A search would find the same reply again.
+const RETRY_TEMPERATURE = 0.8; // Without sampling, a retry would give the same reply.
 const GONE = "The server is gone. Start it again, and this page will reconnect.";
 
 const $ = (id) => document.getElementById(id);
 let messages = JSON.parse(sessionStorage.getItem("messages") ?? "[]");
-let inFlight = null; // The AbortController of the reply that is coming.
+let inFlight = null; // The AbortController of the reply in progress.
 
-class Refusal extends Error {}
+class ApiError extends Error {}
 
 function draw() {
   const log = $("log");
@@ -51,9 +51,9 @@ async function call(path, options) {
   const response = await fetch(`v1/${path}`, { ...options, headers, cache: "no-store" });
   $("unlock").hidden = response.status !== 401;
   if (response.status === 401) {
-    throw new Refusal(key ? "That key is wrong." : "This server needs its API key.");
+    throw new ApiError(key ? "That key is wrong." : "This server needs its API key.");
   }
-  if (!response.ok) throw new Refusal((await response.json()).error.message);
+  if (!response.ok) throw new ApiError((await response.json()).error.message);
   return response;
 }
 
@@ -65,7 +65,7 @@ async function checkServer() {
     $("about").textContent = $("about").title = run.description;
     say("");
   } catch (error) {
-    say(error instanceof Refusal ? error.message : GONE);
+    say(error instanceof ApiError ? error.message : GONE);
   }
 }
 
@@ -92,7 +92,7 @@ async function* choices(response) {
     for (const data of events.map((event) => event.slice("data: ".length))) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Refusal(chunk.error.message);
+      if (chunk.error) throw new ApiError(chunk.error.message);
       yield chunk.choices[0];
     }
   }
@@ -100,7 +100,7 @@ async function* choices(response) {
 
 async function getReply(temperature) {
   const body = JSON.stringify({ messages: context(), stream: true, temperature });
-  const reply = { role: "assistant", content: "", note: "Stopped." }; // Until it is whole.
+  const reply = { role: "assistant", content: "", note: "Stopped." }; // Until it is complete.
   const request = (inFlight = new AbortController());
   messages.push(reply);
   draw();
@@ -110,13 +110,13 @@ async function getReply(temperature) {
     const response = await call("chat/completions", { method: "POST", body, signal: request.signal });
     for await (const { delta, finish_reason } of choices(response)) {
       reply.content += delta.content ?? "";
-      if (finish_reason) reply.note = finish_reason === "length" ? "Cut off at its longest." : "";
+      if (finish_reason) reply.note = finish_reason === "length" ? "Cut off at the length limit." : "";
       draw();
     }
   } catch (error) {
     if (!request.signal.aborted) {
       reply.failed = true;
-      reply.note = error instanceof Refusal ? error.message : "The connection was lost.";
+      reply.note = error instanceof ApiError ? error.message : "The connection was lost.";
       checkServer();
     }
   }
@@ -147,7 +147,7 @@ $("prompt").addEventListener("keydown", (event) => {
 $("retry").addEventListener("click", () => getReply(messages.pop().failed ? null : RETRY_TEMPERATURE));
 $("stop").addEventListener("click", stop);
 document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stop());
-window.addEventListener("beforeunload", () => inFlight?.abort()); // Or it would look like a failure.
+window.addEventListener("beforeunload", () => inFlight?.abort()); // This is not a failure.
 
 $("new").addEventListener("click", () => {
   stop();
@@ -163,6 +163,16 @@ $("unlock").addEventListener("submit", async (event) => {
   if ($("unlock").hidden) $("prompt").focus();
 });
 
+// The server may print a link that ends in #key=KEY. Keep the key, and take it off the screen.
+function takeKeyFromLink() {
+  const key = new URLSearchParams(location.hash.slice(1)).get("key");
+  if (!key) return;
+  sessionStorage.setItem("key", key);
+  history.replaceState(null, "", location.pathname);
+}
+window.addEventListener("hashchange", takeKeyFromLink);
+
+takeKeyFromLink();
 draw();
 checkServer();
 setInterval(() => document.hidden || checkServer(), 3000);

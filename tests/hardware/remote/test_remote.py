@@ -15,6 +15,8 @@ OVER_SSH = ("--remote=ssh://root@desktop:2200", "--noxla")
 
 
 def start_worker(desktop, folder, *flags):
+    if any(flag.startswith("--listen") for flag in flags):
+        flags = (*flags, "--trust_network")
     worker = desktop.python("-m", "common.worker", *flags, hiding=folder)
     return worker, re.search(r"--remote=\S+", read_until(worker.stdout, "--remote="))[0]
 
