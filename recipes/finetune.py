@@ -17,7 +17,7 @@ from common import Loss, Recipe, Run, converse, devices, export, flag, keras, se
 from common.data import GenerationSettings, LlamaConfig, Pair, Pretrained, PretrainedBot, Rewording
 from common.data import UNSCORED, Rows, load_chats, training_rows, usual_system, with_system
 from common.nn import AttentionInputs, Cache, KeysValues, packed_causal_mask
-from common.nn import GroupedQueryAttention, PretrainedLayer, RMSNorm, Trapezoid
+from common.nn import GroupedQueryAttention, PretrainedLayer, RMSNorm, TokenEmbedding, Trapezoid
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Llama(keras.Model):
         self.config = config = base.config
         # Frozen weights are not among the model's variables, so checkpoints hold only LoRA's.
         self.pretrained = base.variables(trainable=settings.tuning == "full")
-        self.embedding = self.pretrained.embedding
+        self.embedding = TokenEmbedding(self.pretrained.embedding)
         self.blocks = [Block(config, weights) for weights in self.pretrained.blocks]
         self.norm = RMSNorm(self.pretrained.norm, config.epsilon)
         self.logits = Linear(self.pretrained.head)
@@ -173,7 +173,7 @@ class Llama(keras.Model):
         """
         inputs = AttentionInputs.of(positions, visible, self.config.frequencies)
         lora = self.lora.factors() if self.lora else [{}] * len(self.blocks)
-        x, updated = keras.ops.take(self.embedding, tf.reshape(ids, [-1]), axis=0), []
+        x, updated = self.embedding(ids), []
         for i, block in enumerate(self.blocks):
             x, cached = block(x, inputs, cache[i] if cache else None, lora[i])
             updated.append(cached)

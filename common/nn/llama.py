@@ -30,6 +30,16 @@ class PretrainedLayer(keras.Layer):
         return tf.cast(matmul(x, matrix, transpose_b=True), tf.float32)
 
 
+class TokenEmbedding(PretrainedLayer):
+    def __init__(self, table: keras.Variable):
+        super().__init__()
+        self.table = table
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        # Gathering from the variable itself would make TensorFlow copy it on every later read.
+        return tf.gather(tf.convert_to_tensor(self.table), tf.reshape(ids, [-1]))
+
+
 class RMSNorm(PretrainedLayer):
     """Root mean square normalization (Zhang and Sennrich, 2019)."""
 

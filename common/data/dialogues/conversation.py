@@ -1,4 +1,4 @@
-"""What every reader returns, and the ways to make one."""
+"""The `Conversation` that every format's reader returns, and functions that build one."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -17,18 +17,18 @@ TOOL_ROLES = {"tool", "function", "function_call", "function_response", "observa
 @dataclass(frozen=True, slots=True)
 class Conversation:
     exchanges: list[Exchange]
-    split: str = ""  # If the corpus itself decides.
-    system: str = ""  # The system prompt, which is no turn.
+    split: str = ""  # Set only if the corpus defines its own splits.
+    system: str = ""  # The system prompt. It does not count as a turn.
     repliers: tuple[str, ...] = ()  # Who gives each reply, if the file says.
 
 
 class Unrecognised(UserError):
-    """In a folder, such a file is skipped with a warning."""
+    """A file is not in a dialogue format. In a folder, it is reported and skipped."""
 
-    def __init__(self, file: File, why: str = "is in no dialogue format that is known here"):
+    def __init__(self, file: File, why: str = "is not in a known dialogue format"):
         super().__init__(
             f"{file.path} {why}.\nThe simplest format is a prompt, a tab and a reply on each "
-            "line. docs/data.md shows the others, and --dialogue_format names one."
+            "line. docs/dialogues.md shows the others, and --dialogue_format selects one."
         )
 
 
@@ -43,7 +43,7 @@ def from_turns(turns: Sequence[str | None], split: str = "") -> Conversation:
 
 
 def from_roles(turns: Sequence[Turn], system: str = "") -> Conversation:
-    """Each message is a turn, but for those of the system and of tools."""
+    """Makes each message a turn, except for system messages and tools' messages."""
     instructions = [said for role, said in turns if role.lower() in SYSTEM_ROLES]
     unspoken = SYSTEM_ROLES | TOOL_ROLES
     spoken = [turn for turn in turns if turn[0].lower() not in unspoken]
@@ -51,10 +51,10 @@ def from_roles(turns: Sequence[Turn], system: str = "") -> Conversation:
 
 
 def from_speakers(turns: Sequence[Turn]) -> Conversation:
-    """People's lines. What one of them says in a row is one turn."""
+    """Builds a conversation between people. Consecutive lines of one speaker form one turn."""
     speakers = [speaker.lower() for speaker, _ in turns]
     others, system = set(speakers) - SYSTEM_ROLES, ""
-    # In task-oriented corpora, "system" is the name of the one who answers the user.
+    # In task-oriented corpora, "system" is the speaker who answers the user.
     if len(others) != 1 or not SYSTEM_ROLES.intersection(speakers[1:]):
         instructions = [said for name, said in turns if name.lower() in SYSTEM_ROLES]
         system = "\n".join(filter(None, instructions))
@@ -72,18 +72,18 @@ def _conversation(turns: Sequence[Turn], system: str) -> Conversation:
     return Conversation(exchanges, "", system, tuple(speaker for speaker, _ in turns[1:]))
 
 
-def carries_on(reply: str | None, prompt: str | None) -> bool:
-    """Whether `prompt` is that `reply` again, and so of the same conversation."""
+def continues(reply: str | None, prompt: str | None) -> bool:
+    """Whether `prompt` repeats `reply`, which means that the same conversation continues."""
     return bool(prompt and reply and prompt.split() == reply.split())
 
 
 def chained(exchanges: Iterable[Exchange]) -> list[Conversation]:
-    """Files of pairs do not mark conversations, but there a reply is often the next prompt."""
+    """Groups pairs into conversations, in which each reply is the next pair's prompt."""
     found: list[Conversation] = []
     previous = None
     for exchange in exchanges:
         prompt, reply = exchange
-        if carries_on(previous, prompt):
+        if continues(previous, prompt):
             found[-1].exchanges.append(exchange)
         else:
             found.append(Conversation([exchange]))

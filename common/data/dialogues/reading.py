@@ -160,7 +160,7 @@ def _opened(file: File, other: File | None, format: str) -> tuple[str, Iterable[
 
 
 def _lines(file: File) -> Iterable[str]:
-    """A spreadsheet of one column has quotes around some lines, and may have a header."""
+    """Returns the lines. A CSV of one column quotes some of its lines, and may have a header."""
     if file.name.endswith(".csv"):
         sheet = spreadsheets.opened(file)
         if sheet.sample and not any(any(cells[1:]) for cells in sheet.sample):

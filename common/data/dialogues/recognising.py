@@ -1,4 +1,4 @@
-"""Which format a file of dialogues is in, going by its content."""
+"""Recognises the format of a dialogue file from its content."""
 
 import itertools
 import re
@@ -9,7 +9,7 @@ from common.data.dialogues.formats import records, spreadsheets, subtitles, tran
 from common.data.files import text
 from common.data.files.archives import File
 
-# Two results that are no format: a file that shows no sign of any, and one that fits two.
+# PLAIN is a file that shows no sign of any format. AMBIGUOUS is one that fits two formats.
 PLAIN, AMBIGUOUS = "plain", "ambiguous"
 
 _DOCUMENT = re.compile(r"<\?xml|<!doctype|<html|<aiml|%PDF|\{\\rtf|\[Script Info\]", re.IGNORECASE)
@@ -22,7 +22,7 @@ def require_text(file: File) -> None:
 
 
 def format_of(file: File) -> str:
-    """A value of --dialogue_format; or "table", "parquet", PLAIN or AMBIGUOUS."""
+    """Returns a value of --dialogue_format, or "table", "parquet", PLAIN or AMBIGUOUS."""
     if file.head(4) == b"PAR1":
         return "parquet"
     require_text(file)
@@ -30,7 +30,9 @@ def format_of(file: File) -> str:
     if records.is_json(first):
         return "json"
     if _DOCUMENT.match(first):
-        raise Unrecognised(file, "is a page or a document. Export it as plain text or JSON")
+        raise Unrecognised(
+            file, "is a page or a document, such as HTML or PDF. Export it as plain text or JSON"
+        )
     if file.name.endswith((".yml", ".yaml")) or first in ("categories:", "conversations:"):
         return "yaml"
     if transcripts.END_OF_TURN in first:
@@ -41,7 +43,7 @@ def format_of(file: File) -> str:
     if first.startswith(("```", "//", "#")) and any(map(records.is_json, sample[:5])):
         return "json"
     if file.name.endswith((".json", ".jsonl")) and any(map(records.is_json, sample)):
-        return "json"  # Its reader names the line that is not.
+        return "json"  # The JSON reader then reports the line that is not JSON.
     if subtitles.matches(sample):
         return "subtitles"
     sheet = spreadsheets.opened(file)

@@ -1,4 +1,4 @@
-"""Messages as a model's tokens, by its own chat template and tokenizer."""
+"""Turns messages into a model's tokens, with the model's own chat template and tokenizer."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from common.base.errors import UserError
 from common.data.messages import Message
 from common.data.pretrained import hub
 
-# Put inside what a message spells like a special token. Unicode keeps it for such private use.
+# This noncharacter is put inside text that spells a special token, so that the text stays text.
 _BREAK = "\ufdd0"
 
 
@@ -40,7 +40,8 @@ class ChatFormat:
             if name.endswith("_token") and isinstance(token, dict | str)
         }
         self._template = self._compiled(settings.get("chat_template"))
-        self.ends = {self._tokenizer.token_to_id(self._names.get("eos_token", ""))}  # Of a reply.
+        # The IDs that end a reply.
+        self.ends = {self._tokenizer.token_to_id(self._names.get("eos_token", ""))}
         for name in ("config.json", "generation_config.json"):
             ids = hub.read_json(folder / name, optional=True).get("eos_token_id")
             self.ends.update(ids if isinstance(ids, list) else [ids])
@@ -54,7 +55,7 @@ class ChatFormat:
             raise UserError(
                 f"{self._folder} has no chat template. Give --pretrained the Instruct model."
             )
-        # These tags only mark the replies.
+        # transformers' `generation` tags only mark the replies, and do not change the text.
         source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", source)
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -68,11 +69,11 @@ class ChatFormat:
         raise UserError(f"The chat template of {self._folder} fails: {why}") from None
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """What the model reads before it replies to these."""
+        """Returns the IDs that the model reads before it replies to these messages."""
         return self._encode(self._render(messages, add_generation_prompt=True))
 
     def answered(self, messages: Sequence[Message]) -> tuple[list[int], int]:
-        """The ids up to the end mark of the last message, a reply; and where that reply begins."""
+        """Returns the IDs up to the end token of the final reply, and where that reply starts."""
         prompt, whole = self.prompt(messages[:-1]), self._encode(self._render(messages))
         start = shared_length(prompt, whole)
         ends = [i for i in range(start, len(whole)) if whole[i] in self.ends]
@@ -81,11 +82,11 @@ class ChatFormat:
         return whole[: ends[0] + 1], start
 
     def decoder(self) -> Callable[[int], str | None]:
-        """From each id of a reply to the text that it completes."""
+        """Returns a function that takes a reply's IDs one by one, and returns any new text."""
         return self._tokenizer.decode_stream(skip_special_tokens=True).step
 
     def words(self) -> dict[str, int]:
-        """The id of each token that begins a word and holds only letters, in the order of ids."""
+        """Returns the tokens that start a word and hold only letters, in the order of their IDs."""
         twice = (self._tokenizer.decode([id_, id_]).split() for id_ in range(self.size))
         return {
             parts[0]: id_
@@ -95,7 +96,7 @@ class ChatFormat:
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         def as_text(content: str) -> str:
-            whole = content.encode(errors="replace").decode()  # With no half of a surrogate pair.
+            whole = content.encode(errors="replace").decode()  # Replaces lone surrogates.
             return re.sub(f"(?={self._special})(.)", rf"\1{_BREAK}", whole, flags=re.DOTALL)
 
         listed = [{"role": role, "content": as_text(content)} for role, content in messages]
@@ -112,7 +113,7 @@ class ChatFormat:
             return list(encode(text, add_special_tokens=False).ids)
         ids: list[int] = []
         for part in re.split(f"({self._special})", text):
-            if part in self._specials:  # Unbroken, so the template wrote it.
+            if part in self._specials:  # It has no _BREAK, so the template wrote it.
                 ids.append(self._specials[part])
             else:
                 plain = part.replace(_BREAK, "")
@@ -121,6 +122,6 @@ class ChatFormat:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many ids they begin with in common."""
+    """Returns the length of their common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))

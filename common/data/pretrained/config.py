@@ -1,4 +1,4 @@
-"""The sizes of a Llama-shaped model, from its config.json."""
+"""Reads a Llama's sizes from its config.json, and refuses options that are not implemented."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from common.base.errors import UserError
 
 Json = Mapping[str, Any]
 
-# Options that would change the arithmetic, with the values that are implemented. Any may be absent.
+# The options that change the computation, with their implemented values. Each may be absent.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "model_type": ("llama",),
     "architectures": (["LlamaForCausalLM"],),
@@ -34,15 +34,15 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
 class LlamaConfig:
     vocabulary: int
     width: int
-    hidden: int  # Of the feed-forward layers.
+    hidden: int  # The inner width of the MLP.
     layers: int
     heads: int
     key_heads: int
     head_width: int
     epsilon: float
     is_tied: bool  # The embedding is also the output layer.
-    positions: int  # The most tokens that it can read.
-    frequencies: tuple[float, ...]  # Of the rotary embedding, [head_width / 2].
+    positions: int  # The context length, in tokens.
+    frequencies: tuple[float, ...]  # The rotary embedding's frequencies, [head_width / 2].
 
 
 def parse(config: Json, name: str) -> LlamaConfig:
@@ -54,7 +54,7 @@ def parse(config: Json, name: str) -> LlamaConfig:
             within = f"{rope_key}." if option == "rope_type" else ""
             raise UserError(
                 f"{name} has {within}{option}={options[option]}, which is not implemented.\n"
-                "Give --pretrained a plain Llama-shaped model, such as those of SmolLM2."
+                "Give --pretrained a model with the plain Llama architecture, such as SmolLM2."
             )
     try:
         heads = config["num_attention_heads"]
@@ -80,7 +80,7 @@ def _frequencies(rope: Json, head_width: int) -> np.ndarray:
     plain = float(rope["rope_theta"]) ** -(np.arange(0, head_width, 2) / head_width)
     if rope.get("rope_type", rope.get("type")) != "llama3":
         return plain
-    # Llama 3 slows the frequencies that make few turns within the length it was first trained on.
+    # Llama 3 lowers the frequencies that complete few rotations within its original context.
     turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
     kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return plain * (kept + (1 - kept) / rope["factor"])

@@ -1,7 +1,8 @@
-"""Rough rewordings of the prompts in a short list of answers, such as an FAQ.
+"""Data augmentation for a small FAQ: rough rewordings of its questions.
 
-A model that sees each question in one wording learns to go by its first words. These keep only a
-question's topic steady, so that it learns to go by that. They need not be good sentences.
+A model that sees only one wording of each question learns to answer by the first words. The
+rewordings keep only the topic, so the model learns to answer by topic. They need not be good
+sentences.
 """
 
 import collections
@@ -16,7 +17,7 @@ from common.data.dialogues.chats import Chat
 from common.data.pretrained.base_model import Pretrained
 
 _NEIGHBOURS = 12
-_FILLERS = 1000  # The commonest words. A tokenizer lists those first.
+_FILLERS = 1000  # Filler words are drawn from the most common ones, which a tokenizer lists first.
 
 
 class Thesaurus:
@@ -27,7 +28,7 @@ class Thesaurus:
         self.words = list(ids)
         self._rows = {word: row for row, word in enumerate(ids)}
         vectors = base.weights["embedding"][list(ids.values())]
-        if ids:  # The mean and the strongest directions tell frequency (Mu and Viswanath, 2018).
+        if ids:  # The mean and top components encode word frequency (Mu and Viswanath, 2018).
             vectors -= vectors.mean(axis=0)
             strongest = np.linalg.eigh(vectors.T @ vectors)[1][:, -3:]
             vectors -= vectors @ strongest @ strongest.T
@@ -37,8 +38,8 @@ class Thesaurus:
     def _near(self, word: str) -> list[str]:
         if word not in self._rows:
             return []
-        likeness = self._vectors @ self._vectors[self._rows[word]]
-        return [self.words[row] for row in np.argsort(-likeness, kind="stable")[:_NEIGHBOURS]]
+        similarity = self._vectors @ self._vectors[self._rows[word]]
+        return [self.words[row] for row in np.argsort(-similarity, kind="stable")[:_NEIGHBOURS]]
 
 
 class Rewording:
@@ -53,7 +54,7 @@ class Rewording:
 
     @functools.cached_property
     def _topics(self) -> set[str]:
-        """The words that few pairs have, and so tell them apart."""
+        """The words that occur in few pairs, and therefore tell the pairs apart."""
         pairs = [pair for chat in self._chats for pair in chat.exchanges]
         counts = collections.Counter(w for pair in pairs for w in _lower(_words(" ".join(pair))))
         return {word for word, count in counts.items() if count <= max(2, len(pairs) / 10)}
@@ -71,11 +72,11 @@ class Rewording:
         foreign = self._topics - _lower(_words(f"{prompt} {reply}"))
 
         def one_of(words: Sequence[str]) -> list[str]:
-            """None that would make it another pair's question."""
+            """Draws at most one word, but never a topic word of another pair."""
             fit = [word for word in words if word.lower() not in foreign]
             return [fit[random.integers(len(fit))]] if fit else []
 
-        def or_alike(word: str) -> str:
+        def maybe_replace(word: str) -> str:
             others = one_of(self._thesaurus.near(word.lower())) if random.random() < 0.35 else []
             return others[0] if others else word
 
@@ -85,13 +86,13 @@ class Rewording:
         if random.random() < 0.3:
             random.shuffle(kept)
         added = one_of([word for word in _words(reply.lower()) if word in self._topics])
-        words = [or_alike(word) for word in kept]
-        added = [or_alike(word) for word in added if random.random() < 0.7]
+        words = [maybe_replace(word) for word in kept]
+        added = [maybe_replace(word) for word in added if random.random() < 0.7]
         for _ in range(random.poisson(1.5)):
             added += one_of(self._thesaurus.words[: int(_FILLERS ** random.uniform(0.4, 1))])
         for word in added:
             words.insert(random.integers(len(words) + 1), word)
-        if random.random() < 0.7:  # Opens as another question does.
+        if random.random() < 0.7:  # Start with the opening words of another question.
             other, _ = self._chats[int(random.integers(len(self._chats)))].exchanges[0]
             words[:0] = itertools.takewhile(lambda w: not self._is_topic(w), _words(other)[:4])
         text = " ".join(words) + str(random.choice(["?", "?", ".", ""]))

@@ -1,4 +1,4 @@
-"""What a table's columns, or a record's keys, hold. It goes by their names, not their order."""
+"""Finds the prompt, reply, speaker and scene among a table's columns or a record's keys, by name."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from common.data.dialogues.conversation import Conversation, Turn, from_speakers
 
-# Names that are equally good stand in one string, and the best come first.
+# Each string lists names of equal priority. Earlier strings have higher priority.
 _PROMPTS = (
     "prompt question query frage pregunta pergunta domanda vraag вопрос 问题",
     "input message q request pattern problem",
@@ -33,7 +33,7 @@ _SPEAKERS = (
 _LINES = (
     "utterance text content message line_text spoken_word player_line",
     "dialogue dialog sentence speech value transcript body quote msg said",
-    "line",  # Beside one of the above, it only numbers them.
+    "line",  # Next to one of the names above, this column holds line numbers.
 )
 _SCENES = "scene conversation conv dialogue dialog chat thread session episode season act"
 _SCENES += " film movie"
@@ -42,7 +42,7 @@ _FILLERS = {"text", "raw", "name", "id", "no", "number", "num", "idx", "index", 
 
 
 class PairFields(NamedTuple):
-    prompt: tuple[int, ...]  # Joined, as Alpaca's instruction and input are.
+    prompt: tuple[int, ...]  # Several columns are joined, like Alpaca's instruction and input.
     reply: int
     system: int | None = None
 
@@ -59,13 +59,13 @@ def snake_case(name: str) -> str:
 
 
 def _words(name: str) -> list[str]:
-    """`botReplies` is `bot` and `reply`."""
+    """Splits a name into singular words: `botReplies` gives `bot` and `reply`."""
     words = re.split(r"[\s_-]+", snake_case(name).rstrip(":").removesuffix("(s)"))
     return [re.sub("ies$", "y", word).removesuffix("s") for word in words]
 
 
 def _plain(name: str) -> str:
-    """`user_input` and `input_text` are both `input`."""
+    """Reduces a name to its main word: `user_input` and `input_text` both give `input`."""
     words = [word for word in _words(name) if word not in ("text", "raw")] or ["text"]
     if len(words) == 2 and words[0] in _PARTIES:
         is_speech = words[1] in ("message", "utterance")
@@ -115,7 +115,7 @@ def _script(header: Sequence[str], names: list[str]) -> ScriptFields | None:
 
 
 def scenes(rows: Iterable[Sequence[str]], fields: ScriptFields) -> Iterator[Conversation]:
-    """A conversation for each run of rows that share a scene."""
+    """Yields a conversation for each group of consecutive rows that share a scene."""
 
     def turn(cells: Sequence[str]) -> Turn:
         return "" if fields.speaker is None else cells[fields.speaker], cells[fields.line]
@@ -135,7 +135,7 @@ def scenes(rows: Iterable[Sequence[str]], fields: ScriptFields) -> Iterator[Conv
 
 
 def by_speakers(turns: Sequence[Turn]) -> Iterator[Conversation]:
-    """One conversation, unless the speakers are `Q` and `A`: an answer prompts no question."""
+    """Yields one conversation, or one per question if the speakers are `Q` and `A`."""
     roles = [re.sub(r"[\d\s.]+$", "", speaker.lower()) for speaker, _ in turns]
     asks = [role in ("q", "question", "prompt") for role in roles]
     starts = [i for i in range(1, len(turns)) if asks[i] and not asks[i - 1]]

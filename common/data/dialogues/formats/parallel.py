@@ -1,4 +1,4 @@
-"""Two files, of prompts and of replies, whose lines answer one another."""
+"""Parallel files: line N of one file is a prompt, and line N of the other is its reply."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -8,7 +8,7 @@ from common.data.dialogues.conversation import Conversation, chained
 from common.data.files import text
 from common.data.files.archives import File
 
-SUFFIXES = (".enc", ".dec", ".from", ".to")  # These have no other use.
+SUFFIXES = (".enc", ".dec", ".from", ".to")  # These suffixes always mean parallel files.
 
 _REPLIES = {
     **{"enc": "dec", "from": "to", "src": "tgt", "source": "target", "human": "robot"},
@@ -22,15 +22,15 @@ def key(path: str | Path) -> str:
     return str(path).lower().removesuffix(".gz")
 
 
-def _telling_word(name: str) -> re.Match[str] | None:
+def _side_word(name: str) -> re.Match[str] | None:
     words = [word for word in re.finditer("[a-z]+", name) if word[0] in _OTHER]
     return words[-1] if words else None
 
 
 def partner(path: str | Path) -> str:
-    """The `key` of `train.dec` for `train.enc`, and of `questions.txt` for `answers.txt`."""
+    """Returns the other file's `key`: `train.dec` for `train.enc`, and the reverse."""
     pure = PurePosixPath(key(path))
-    if not (word := _telling_word(pure.name)):
+    if not (word := _side_word(pure.name)):
         return ""
     name = pure.name[: word.start()] + _OTHER[word[0]] + pure.name[word.end() :]
     return str(pure.with_name(name))
@@ -42,7 +42,7 @@ def partner_on_disk(path: Path) -> Path | None:
 
 
 def holds_prompts(file: File) -> bool:
-    word = _telling_word(file.name)
+    word = _side_word(file.name)
     return bool(word and word[0] in _REPLIES)
 
 
@@ -57,6 +57,6 @@ def read(file: File, other: File | None) -> list[Conversation]:
     if any(line.strip() for line in prompts[common:] + replies[common:]):
         raise UserError(
             f"{file.path} has {len(prompts):,} lines and {other.path} has {len(replies):,}, so "
-            f"line {common + 1:,} has no partner.\nAny pair may be out of step: make them match."
+            f"line {common + 1:,} has no partner.\nThe pairs may be misaligned. Give both files the same lines."
         )
     return chained(zip(prompts, replies, strict=False))

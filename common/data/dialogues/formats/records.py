@@ -1,4 +1,4 @@
-"""JSON, JSON Lines, YAML and Parquet. The same records come in any of them, at any depth."""
+"""JSON, JSON Lines, YAML and Parquet. Each can hold the same kinds of records, at any depth."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ from common.data.dialogues.conversation import (
     Conversation,
     Turn,
     Unrecognised,
-    carries_on,
+    continues,
     from_roles,
     from_speakers,
     from_turns,
@@ -41,22 +41,22 @@ def is_json(first_line: str) -> bool:
 
 
 def read_json(file: File) -> tuple[str, list[Conversation]]:
-    """Any number of values, one after another, however they are laid out in lines."""
+    """Reads any number of consecutive JSON values, however they are divided into lines."""
     content = "".join(text.pieces(file))
     decoder, reader = json.JSONDecoder(strict=False), _Reader()
-    strays = []  # Where values of no known kind begin.
+    unknown = []  # The offsets of the values that were not recognised.
     start = _after_space(content, 0)
     while start < len(content):
         try:
             value, end = decoder.raw_decode(content, start)
             if not reader.add(value):
-                strays.append(start)
+                unknown.append(start)
         except (ValueError, RecursionError) as error:
             is_line = start > 0 and content[start - 1] == "\n"
             raise _bad_line(file, content, start if is_line else getattr(error, "pos", 0)) from None
         start = _after_space(content, end)
-    if strays and reader.kinds:
-        raise _bad_line(file, content, strays[0])
+    if unknown and reader.kinds:
+        raise _bad_line(file, content, unknown[0])
     return reader.result(file, "JSON")
 
 
@@ -95,7 +95,7 @@ def _bad_line(file: File, content: str, place: int) -> UserError:
     number = content.count("\n", 0, place) + 1
     return UserError(
         f'{file.path}, line {number}: not a JSON object with "messages", with "prompt" and '
-        '"reply", or of another kind in docs/data.md. Mend or remove that line.'
+        '"reply", or of another kind in docs/dialogues.md. Fix or remove that line.'
     )
 
 
@@ -103,23 +103,23 @@ class _Reader:
     """Gathers the conversations from records of any known kind."""
 
     def __init__(self) -> None:
-        self.kinds: dict[str, None] = {}  # In words, in the order met.
+        self.kinds: dict[str, None] = {}  # Descriptions, in the order they were found.
         self._whole: list[Conversation] = []
         self._pairs: list[Conversation] = []
         self._lines: list[tuple[str, str, str]] = []  # A speaker, a line and its scene.
         self._posts: dict[str, threads.Post] = {}
-        self.unrecognised = 0  # How many records were of no known kind.
+        self.unrecognised = 0  # The number of records that were not recognised.
 
     def result(self, file: File, container: str) -> tuple[str, list[Conversation]]:
         if not self.kinds:
             raise Unrecognised(file, f"is {container}, but with no keys for a prompt and a reply")
         script = fields.scenes(self._lines, ScriptFields(0, 1, (2,)))
-        unread = [Conversation([("", "")])] * self.unrecognised  # So that they are counted.
+        unread = [Conversation([("", "")])] * self.unrecognised  # Reported as dropped.
         found = [*self._whole, *self._pairs, *threads.of(self._posts), *script, *unread]
         return f"{container}, {' and '.join(list(self.kinds)[:3])}", found
 
     def add(self, value: Json) -> bool:
-        """Whether the value is, or holds, something known."""
+        """Adds the dialogues in a value. Returns whether it held any known kind of record."""
         if isinstance(value, list):
             return self._add_list(value)
         if not isinstance(value, dict):
@@ -149,7 +149,7 @@ class _Reader:
         return known > 0
 
     def _add_record(self, record: Record) -> str:
-        """Returns its kind, or nothing."""
+        """Adds a record. Returns its kind, or "" if it is not recognised."""
         named = fields.named(tuple(record))
         system = _text(record.get("system") or record.get("system_prompt"))
         if "messages" in record and _are_messages(messages := record["messages"]):
@@ -190,14 +190,14 @@ class _Reader:
         if isinstance(history := record.get("history"), list) and history:
             turns = [*_turns(history), ("user", asked), ("assistant", exchange[1])]
             self._whole.append(from_roles(turns, system))
-        elif self._pairs and carries_on(self._pairs[-1].exchanges[-1][1], asked):
+        elif self._pairs and continues(self._pairs[-1].exchanges[-1][1], asked):
             self._pairs[-1].exchanges.append(exchange)
         else:
             self._pairs.append(Conversation([exchange], "", system))
         return f"pairs ({' + '.join(names[i] for i in named.prompt)}, then {names[named.reply]})"
 
     def _add_many(self, record: Record, prompt: Json, reply: Json) -> str:
-        """For a prompt that is no single text."""
+        """Adds a record whose prompt is a list or a dict. Returns its kind."""
         if isinstance(prompt, list) and prompt and _are_messages(prompt):
             answer: Json = {"role": "assistant", "content": reply}
             last = _as_list(reply) if _are_messages(reply) else [answer]
@@ -258,7 +258,7 @@ def _has_scenes(item: Json) -> bool:
 
 
 def _are_messages(items: Json) -> bool:
-    """Whether each is one speaker's words. Some, such as a photo or a call, may have none."""
+    """Whether the items are messages with a speaker. Some, such as photos, may have no text."""
     if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
         return False
     lines = [
@@ -270,7 +270,7 @@ def _are_messages(items: Json) -> bool:
 
 
 def _are_turns(items: list[Json], key: str) -> bool:
-    """Unlike a list of whole conversations, which may go by the same key."""
+    """Tells a list of turns from a list of whole conversations, which may have the same key."""
     if all(isinstance(item, dict) for item in items):
         first = items[0]
         is_exchange = isinstance(_fields(first), PairFields) and key != "conversations"
@@ -319,7 +319,7 @@ def _unmangled(said: str) -> str:
 
 
 def _marked(content: str) -> list[Turn]:
-    """The turns of `### Human: ... ### Assistant: ...`, and of Alpaca's template."""
+    """Splits the turns of `### Human: ... ### Assistant: ...`, and of Alpaca's template."""
     _, *parts = _MARKER.split(content)
     turns: list[Turn] = []
     for role, said in zip(parts[::2], parts[1::2], strict=True):
@@ -344,7 +344,7 @@ def _text(value: Json) -> str:
 
 
 def _answer(value: Json) -> str:
-    """The first, where a record offers several."""
+    """Returns the answer, or the first one if a record offers several."""
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         value = value["text"]
     if isinstance(value, list) and value:

@@ -1,4 +1,4 @@
-"""CSV and TSV: a pair on each row, or a script with a speaker's column."""
+"""CSV and TSV: one pair per row, or a script with a column for the speaker."""
 
 import itertools
 import re
@@ -22,8 +22,8 @@ _ROLES = {"user", "human", "bot", "assistant", "system", "agent", "customer", "m
 class Sheet(NamedTuple):
     file: File
     layout: delimited.Layout
-    sample: list[list[str]]  # Its first rows.
-    header: int  # Its place among them, or -1.
+    sample: list[list[str]]  # The first rows.
+    header: int  # The index of the header row in the sample, or -1.
     named: PairFields | ScriptFields | None
 
 
@@ -34,7 +34,7 @@ def opened(file: File) -> Sheet:
         for _, cells in itertools.islice(delimited.rows(file, layout), SAMPLE_ROWS):
             sample.append(cells)
     except UserError:
-        pass  # It may be no table at all. If it is, `read` meets the same fault.
+        pass  # The file may not be a table. If it is one, `read` raises the same error.
     for i, cells in enumerate(sample[:10]):
         if named := fields.named(tuple(cells)):
             return Sheet(file, layout, sample, i, named)
@@ -42,7 +42,7 @@ def opened(file: File) -> Sheet:
 
 
 def read(sheet: Sheet, kind: str = "") -> tuple[str, Iterable[Conversation]]:
-    """The format in words, and the conversations. `kind` is "pairs" or "script", if it is known."""
+    """Returns a description and the conversations. `kind` is "pairs" or "script", if known."""
     unwanted = {"pairs": ScriptFields, "script": PairFields}.get(kind, ())
     chosen = sheet.named
     if chosen is None or isinstance(chosen, unwanted):
@@ -93,7 +93,7 @@ def _rows(sheet: Sheet, width: int) -> Iterator[list[str]]:
 
 
 def _width(sample: list[list[str]]) -> int:
-    """Of the columns that are in use. A rare extra cell is a delimiter that lacks its quotes."""
+    """Counts the columns in use. A rare extra cell comes from a delimiter that was not quoted."""
     filled = [max(i for i, cell in enumerate(cells, 1) if cell) for cells in sample]
     widest = max(filled, default=0)
     if sum(len(cells) >= widest for cells in sample) >= 0.9 * len(sample):
@@ -102,7 +102,7 @@ def _width(sample: list[list[str]]) -> int:
 
 
 def _by_content(sheet: Sheet, kind: str) -> PairFields | ScriptFields:
-    """With no header to go by: the first two columns of text, or names and then one of text."""
+    """Chooses columns without a header: the first two with text, or speakers and then text."""
     width = max(_width(sheet.sample), 2)
     rows = [cells for cells in sheet.sample[sheet.header + 1 :] if len(cells) >= width]
     columns = list(zip(*rows, strict=False))[:width]
@@ -126,15 +126,15 @@ def _by_content(sheet: Sheet, kind: str) -> PairFields | ScriptFields:
 
 
 def _are_codes(cells: Sequence[str]) -> bool:
-    """Numbers, dates and ids."""
+    """Whether most cells are numbers, dates or IDs."""
     return sum(bool(_CODE.fullmatch(cell)) for cell in cells) > 0.8 * len(cells)
 
 
-def _are_numbered(marks: Sequence[str], lines: Sequence[str]) -> bool:
-    """Sentences, each after its own number or time, which is no prompt."""
-    are_marks = all(re.fullmatch(r"[\d:./ TZ-]+", mark) for mark in marks[1:])
+def _are_numbered(stamps: Sequence[str], lines: Sequence[str]) -> bool:
+    """Whether the first column only numbers or timestamps the sentences in the second."""
+    are_stamps = all(re.fullmatch(r"[\d:./ TZ-]+", mark) for mark in stamps[1:])
     are_sentences = sum(line.endswith((".", "?", "!")) for line in lines) > len(lines) / 2
-    return are_marks and are_sentences and len(set(marks)) > max(0.9 * len(marks), 10)
+    return are_stamps and are_sentences and len(set(stamps)) > max(0.9 * len(stamps), 10)
 
 
 def _are_names(cells: Sequence[str]) -> bool:
@@ -142,12 +142,12 @@ def _are_names(cells: Sequence[str]) -> bool:
 
 
 def _are_labels(cells: Sequence[str]) -> bool:
-    """Speakers or topics: a few short names, again and again."""
+    """Whether the cells are a few short names that repeat, such as speakers or topics."""
     return _are_names(cells) and len(set(cells)) <= len(cells) / 3
 
 
 def _take_turns(speakers: Sequence[str], lines: Sequence[str]) -> bool:
-    """Unlike a few short prompts, which are grouped, in lower case, or answered alike."""
+    """Tells speakers from short prompts, which are grouped, lower case or answered alike."""
     changes = sum(first != second for first, second in itertools.pairwise(speakers))
     are_people = all(not name[:1].islower() or name in _ROLES for name in speakers)
     return are_people and changes >= len(speakers) / 2 and len(set(lines)) > 2 * len(set(speakers))

@@ -1,4 +1,4 @@
-"""SRT, WebVTT and SBV. A cue is a turn, unless dashes divide it or its sentence runs on."""
+"""SRT, WebVTT and SBV. A cue is a turn, unless dashes divide it or its sentence continues."""
 
 import html
 import itertools
@@ -23,11 +23,11 @@ def matches(sample: Sequence[str]) -> bool:
 
 def read(lines: Iterable[str]) -> list[Conversation]:
     parts = [part for cue in _cues(lines) for part in _parts(cue)]
-    # Without punctuation, nothing shows that a sentence runs on.
+    # Without punctuation, nothing shows that a sentence continues.
     punctuated = sum(said.endswith(_SENTENCE_ENDS) for _, said, _ in parts) >= len(parts) / 3
     turns: list[tuple[str, list[str]]] = []
     for speaker, said, is_new in parts:
-        if turns and punctuated and not is_new and _runs_on(turns[-1][1][-1], said):
+        if turns and punctuated and not is_new and _continues(turns[-1][1][-1], said):
             turns[-1][1].append(said)
         else:
             turns.append((speaker, [said]))
@@ -36,7 +36,7 @@ def read(lines: Iterable[str]) -> list[Conversation]:
 
 
 def _cues(lines: Iterable[str]) -> Iterator[str]:
-    """What follows each timing, up to a blank line. That leaves out names, notes and styles."""
+    """Yields the text from each timing to the next blank line, without IDs, notes and styles."""
     cue: list[str] = []
     above: list[str] = []
     is_open = False
@@ -44,7 +44,7 @@ def _cues(lines: Iterable[str]) -> Iterator[str]:
         if _TIMING.match(line):
             if is_open and len(cue) > 1 and cue[-1].isdigit():  # No blank line before a number.
                 cue.pop()
-            # Automatic captions roll: each shows the line before it again.
+            # In automatic captions, each cue repeats the previous line.
             rolls = "<c>" in "".join(cue + above)
             shown = {_STYLE.sub("", said) for said in above} if rolls else set()
             yield "\n".join(said for said in cue if said not in shown)
@@ -56,7 +56,7 @@ def _cues(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _parts(cue: str) -> Iterator[tuple[str, str, bool]]:
-    """Each speaker if named, their words, and whether the cue marks them as another's."""
+    """Yields the speaker if named, the words, and whether the cue marks a change of speaker."""
     voiced = ["", *_VOICE.split(cue)]
     for voice, styled in zip(voiced[::2], voiced[1::2], strict=True):
         plain = html.unescape(_STYLE.sub("", styled))
@@ -68,7 +68,7 @@ def _parts(cue: str) -> Iterator[tuple[str, str, bool]]:
                 yield voice, said, bool(i or voice)
 
 
-def _runs_on(before: str, after: str) -> bool:
+def _continues(before: str, after: str) -> bool:
     if before.endswith(("...", "…")):
         return after.startswith(("...", "…"))
     return after[0].islower() and not before.endswith(_SENTENCE_ENDS)

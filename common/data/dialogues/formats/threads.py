@@ -1,4 +1,4 @@
-"""Posts that each name the one they answer, as ConvoKit's utterances do."""
+"""Threads of posts in which each post names its parent, like ConvoKit's utterances."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -24,7 +24,7 @@ def of(posts: Mapping[str, Post]) -> list[Conversation]:
 
 
 def _root(id_: str, posts: Mapping[str, Post], known: dict[str, str]) -> str:
-    """An unnamed thread goes by its first post. `known` spares walking it again."""
+    """Returns the ID of a thread's first post. `known` caches the results."""
     path = set()
     while id_ not in known and id_ not in path:
         path.add(id_)

@@ -1,4 +1,4 @@
-"""Plain text: a script with speakers' names, a turn on each line, or a conversation on each."""
+"""Plain text: a script with speakers' names, one turn per line, or one conversation per line."""
 
 import collections
 import itertools
@@ -23,7 +23,7 @@ _PREFIX = re.compile(
     rf"|<[@+]?({_NAME})>|([QA]\d*)[.)](?=\s))\s*"
 )
 _CAPITALS = re.compile(r"([A-Z][A-Z.' -]{0,30}[A-Z\d])(?: ?\([^()]*\))?$")  # As in a screenplay.
-_RULE = re.compile(r"([-=*_#~])\1{2,}")
+_SEPARATOR = re.compile(r"([-=*_#~])\1{2,}")
 _HEADING = re.compile(
     r"[\[(#=*\s-]*(?:(?:SCENE|Scene|ACT|Act|Episode|Conversation|Dialogue)"
     r"(?: ?:| #?[\dIVX]+\b)|(?:INT|EXT)[./])"
@@ -49,7 +49,7 @@ def is_script(sample: Sequence[str]) -> bool:
 
 
 def has_prefixes(lines: Iterable[str]) -> bool:
-    """For a file that is known to be a script: whether it is text, and not a table."""
+    """Whether a script is plain text with names before its lines, as opposed to a table."""
     sample = list(itertools.islice(filter(None, map(str.strip, lines)), 1000))
     return sum(bool(_PREFIX.match(line)) for line in sample) > 1 or _is_screenplay(sample)
 
@@ -84,9 +84,9 @@ def script(lines: Iterable[str]) -> Iterator[Conversation]:
     speakers = roles if is_two_sided else counts.keys()
 
     scenes: list[list[list[tuple[str, list[str]]]]] = [[[]]]  # Scenes of blocks of turns.
-    current: list[str] = []  # A line with no name carries on the turn above it.
+    current: list[str] = []  # A line with no name continues the turn above it.
     for line, match in zip(stripped, matches, strict=True):
-        if _RULE.fullmatch(line) or _HEADING.match(line):
+        if _SEPARATOR.fullmatch(line) or _HEADING.match(line):
             scenes.append([[]])
             current = []
         elif match and _speaker(match) in speakers:
@@ -103,22 +103,22 @@ def script(lines: Iterable[str]) -> Iterator[Conversation]:
 
 
 def turn_a_line(lines: Iterable[str]) -> Iterator[Conversation]:
-    """Conversations end at a rule such as `===`, or failing any, at a blank line."""
+    """Conversations end at a separator such as `===`, or at blank lines if the file has none."""
     stripped = [line.strip() for line in lines]
-    rules = {"==="} if "===" in stripped else set(filter(_RULE.fullmatch, stripped))
+    separators = {"==="} if "===" in stripped else set(filter(_SEPARATOR.fullmatch, stripped))
     scenes: list[list[list[str]]] = [[[]]]
     for line in stripped:
-        if line in rules:
+        if line in separators:
             scenes.append([[]])
         elif line:
             scenes[-1][-1].append(line)
-        elif not rules:
+        elif not separators:
             scenes[-1].append([])
     return map(from_turns, _divided(scenes))
 
 
 def _divided(scenes: list[list[list[T]]]) -> list[list[T]]:
-    """Blank lines part the blocks. They end conversations, unless they only space the turns."""
+    """Ends a conversation at each blank line, unless a blank line follows most turns."""
     blocks = [block for scene in scenes for block in scene if block]
     if blocks and statistics.median(map(len, blocks)) > 1:
         return blocks
@@ -126,7 +126,7 @@ def _divided(scenes: list[list[list[T]]]) -> list[list[T]]:
 
 
 def conversation_a_line(lines: Iterable[str]) -> Iterator[Conversation]:
-    """DailyDialog. Some copies have columns of ids or labels beside the turns."""
+    """Reads DailyDialog. Some copies have columns of IDs or labels beside the turns."""
     for line in lines:
         turns = line.strip().split(END_OF_TURN)
         turns[0] = re.sub(r"^(?:[\w-]*\d\t)+(?=.*\S)", "", turns[0])

@@ -1,4 +1,4 @@
-"""WhatsApp's "Export chat". A date is spelled as the phone's language has it, so none is parsed.
+"""WhatsApp's "Export chat". Dates are in the phone's language, so they are matched but not parsed.
 
 03/01/24, 09:00 - Ann: Hello          Android
 [03.01.24, 9:00:05 AM] Ann: Hello     iPhone
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from common.data.dialogues.conversation import Conversation, from_speakers
 
-_DAY = r"[^\W\d]{3,4}\.? \d\d?|\d\d? [^\W\d]{3,4}"  # Old phones leave out the present year.
+_DAY = r"[^\W\d]{3,4}\.? \d\d?|\d\d? [^\W\d]{3,4}"  # Old phones leave out the current year.
 _DATE = rf"(?:\d{{1,4}}[^\d:\t]{{1,14}}\d{{1,4}}(?:[^\d:\t]{{1,4}}\d{{1,4}})?|{_DAY})"
 _TIME = r"\d{1,2}(?:[:.]|\s?h\s?)\d\d(?:[:.]\d\d)?"
 _WORDS = r"(?:[^\W\d]{2,10}[.,]?\s){0,2}"  # A weekday or a month.
@@ -20,7 +20,7 @@ _STAMP = re.compile(
 # A notice has no sender, but may quote a colon: Ann changed the subject to "Trip: May".
 _SENDER = re.compile(r'((?:[^\s:"\u201c\u201e\xab]+\s){0,6}[^\s:"\u201c\u201e\xab]+)\s?:(?:\s|$)')
 _DIRECTION_MARKS = re.compile("[\u200e\u200f\u202a-\u202e\u2066-\u2069]")
-_APP_SAYS = re.compile(r":\s\u200e")  # An iPhone puts this mark before all that nobody typed.
+_APP_SAYS = re.compile(r":\s\u200e")  # An iPhone puts this mark before text that the app wrote.
 # <This message was edited>, in any language.
 _EDITED = re.compile(r"\s<[^\W\d](?:[^<>\s]{0,20}\s){2,6}[^<>\s]{1,20}>$")
 _ATTACHED = re.compile(r"^.*\.\w{3,4} • .*|\s(?:<\w+: \d{8}-[^<>]*>|(?:image|video|GIF) omitted)$")
@@ -48,7 +48,7 @@ def matches(sample: Sequence[str]) -> bool:
 
 def read(lines: Iterable[str]) -> list[Conversation]:
     messages: list[tuple[str, list[str]]] = []
-    current: list[str] = []  # A line with no date carries on the message above it.
+    current: list[str] = []  # A line with no date continues the message above it.
     for marked in lines:
         line = _DIRECTION_MARKS.sub("", marked)
         if not (stamp := _STAMP.match(line)):
