@@ -15,6 +15,7 @@ from .llama import (
     KeysValues as KeysValues,
     PretrainedLayer as PretrainedLayer,
     RMSNorm as RMSNorm,
+    TokenEmbedding as TokenEmbedding,
     packed_causal_mask as packed_causal_mask,
 )
 from .members import MemberDense as MemberDense

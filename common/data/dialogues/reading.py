@@ -10,6 +10,7 @@ from common.base.errors import UserError
 from common.data.catalogue import cornell
 from common.data.dialogues.conversation import Conversation, Unrecognised, from_turns
 from common.data.dialogues.formats import (
+    fields,
     parallel,
     records,
     spreadsheets,
@@ -68,13 +69,22 @@ def _without_metadata(files: list[File]) -> list[File]:
     is_convokit = any(file.name == "utterances.jsonl" for file in files)
     kept = []
     for file in files:
-        if len(files) > 1 and _DOCUMENTATION.fullmatch(file.name):
+        if len(files) > 1 and _is_documentation(file):
             report_skipped(file.path, "is named like documentation. Rename it to have it read")
         elif is_convokit and file.name.removesuffix(".json") in _CONVOKIT_METADATA:
             report_skipped(file.path, "holds the metadata of a ConvoKit corpus")
         else:
             kept.append(file)
     return kept
+
+
+def _is_documentation(file: File) -> bool:
+    """A README or a licence, unless its first line is a pair, a header or JSON."""
+    if not _DOCUMENTATION.fullmatch(file.name):
+        return False
+    first = text.first_line(file)
+    is_header = fields.named(tuple(re.split("[,;|]", first.replace('"', ""))))
+    return not ("\t" in first or is_header or records.is_json(first))
 
 
 def _read_files(files: list[File], partners: dict[str, File], format: str) -> list[Reading]:

@@ -90,7 +90,7 @@ def test_a_zip_reads_as_its_folder(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["licensing.csv", "license.csv", "License-faq.tsv", "readme_first.csv", "licences.txt"]
+    "name", ["licensing.csv", "license.csv", "License-faq.tsv", "readme_first.csv", "license.txt"]
 )
 def test_dialogues_are_read_even_if_named_like_documentation(tmp_path, name):
     files = {"Billing.csv": table(PAIRS[:1]), name: table([("question", "answer"), *PAIRS[1:]])}

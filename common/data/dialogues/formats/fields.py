@@ -1,4 +1,4 @@
-"""Finds the prompt, reply, speaker and scene among a table's columns or a record's keys, by name."""
+"""Finds the prompt, reply, speaker and scene by name, in a table's columns or a record's keys."""
 
 import functools
 import itertools

@@ -57,6 +57,7 @@ def read(file: File, other: File | None) -> list[Conversation]:
     if any(line.strip() for line in prompts[common:] + replies[common:]):
         raise UserError(
             f"{file.path} has {len(prompts):,} lines and {other.path} has {len(replies):,}, so "
-            f"line {common + 1:,} has no partner.\nThe pairs may be misaligned. Give both files the same lines."
+            f"line {common + 1:,} has no partner.\n"
+            "The pairs may be misaligned. Give both files the same number of lines."
         )
     return chained(zip(prompts, replies, strict=False))
