@@ -14,13 +14,15 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .DEFAULT_GOAL := help
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
-	serve train-finetune test-transformers \
+	install-estimator serve train-finetune test-transformers \
 	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote benchmark-tables lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "  %-24s%s\n", $$1, $$2 }' Makefile
 
 install: $(ENV) ## Build .venv, with CUDA where there is an NVIDIA driver
+
+install-estimator: $(ESTIMATOR_ENV) ## Build .venv-estimator, with TensorFlow 2.15
 
 train-shakespeare: $(ENV) ## Train the character RNN
 	@$(PY) -m recipes.shakespeare $(ARGS)

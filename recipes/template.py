@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from common import Recipe, Run, RunSettings, console, devices, flag, keras, tf, to_json
-from common.data import Example, load_labelled, read_labelled, shuffled_rows
+from common.data import Example, load_labelled, shuffled_rows
 from common.nn import Dropout, Trapezoid
 
 
@@ -106,8 +106,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 
 
 def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, float]:
-    source = settings.eval_data
-    test = read_labelled(source, settings.encoding) if source else run.test_split(load_labelled)
+    test = run.test_split(load_labelled)
     labels = run.asset("labels.json", parse=json.loads)
     with hardware.scope():
         model = build_model(labels, settings)

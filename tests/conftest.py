@@ -44,6 +44,7 @@ tf.config.list_logical_devices()
 @pytest.fixture(autouse=True)
 def private_folders(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
     monkeypatch.setenv("RECIPES_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
 
 

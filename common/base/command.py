@@ -5,7 +5,7 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from common.base import arguments
@@ -48,6 +48,11 @@ def with_flags(*flags: str) -> str:
     return shlex.join([python(), *program(), *flags])
 
 
+def run_by(other: Sequence[str]) -> str:
+    """The running command's flags, given to another program."""
+    return shlex.join([python(), *other, *([] if _calls else sys.argv[1:])])
+
+
 def to_resume(**changes: object) -> str:
     """The running command with `changes`, less any request to start over."""
     if _calls:
@@ -58,8 +63,9 @@ def to_resume(**changes: object) -> str:
         for word, name in zip(sys.argv[1:], names, strict=True)
         if name not in ("clean", "noclean") and not (name in changes and "=" in word)
     ]
-    kept += [f"--{name}={value}" for name, value in changes.items()]  # The last one counts.
-    return with_flags(*kept, *(["--noclean"] if "flagfile" in names else []))
+    kept += ["--noclean"] if "flagfile" in names else []
+    # If a flag is given twice, the last one counts.
+    return with_flags(*kept, *(f"--{n}" if v is True else f"--{n}={v}" for n, v in changes.items()))
 
 
 def _call(keywords: Mapping[str, object]) -> str:

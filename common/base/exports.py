@@ -5,18 +5,21 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from common.base import atomic
+from common.base import atomic, console
 from common.base.errors import UserError
 
 MANIFEST = ".exported.json"  # The checksums of the files that we wrote.
 
 
 @contextlib.contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """Yields an empty folder to fill. Its files then replace those of our last export there."""
+def replacing(target: Path, customizable: Collection[str] = ()) -> Iterator[Path]:
+    """Yields an empty folder to fill. Its files then replace those of our last export there.
+
+    If the user has added or edited a `customizable` file, it is kept. Other clashes are refused.
+    """
     recorded = _recorded(target)
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target, prefix=".exporting-") as name:
@@ -29,12 +32,16 @@ def replacing(target: Path) -> Iterator[Path]:
             for name, sums in recorded.items()
             if (target / name).is_file() and _checksum(target / name) in sums
         }
-        if theirs := sorted(name for name in new.keys() - ours if os.path.lexists(target / name)):
+        clashes = {name for name in new.keys() - ours if os.path.lexists(target / name)}
+        if theirs := sorted(clashes.difference(customizable)):
             raise UserError(
                 f"This export would overwrite {', '.join(theirs)} in {target}, which was added or "
                 "changed after the last export. Nothing was written.\n"
                 "Move that away, or choose another --export_dir."
             )
+        for name in sorted(clashes):
+            console.say(f"Keeping your own {target / name}.")
+            del new[name]
         # Both versions are recorded first, so that an interrupted export can be repeated.
         both = {name: ours.get(name, []) + new.get(name, []) for name in ours.keys() | new}
         atomic.write(target / MANIFEST, json.dumps(both))

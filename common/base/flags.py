@@ -51,6 +51,7 @@ class Spec:
     fixed: bool = False  # It cannot change after a run has begun.
     inherited: bool = True  # A run that starts from another, with --init_from, takes its value.
     path: bool = False  # It may name a file or folder that the run reads.
+    reading: bool = False  # It says how to read a file, so it is fixed for the run's own data.
     formerly: Value | None = None  # Its value in runs that were saved before the flag existed.
 
 
@@ -63,6 +64,7 @@ class _SpecKeywords(TypedDict, total=False):
     fixed: bool
     inherited: bool
     path: bool
+    reading: bool
     formerly: Value
 
 

@@ -18,13 +18,17 @@ def as_private_as(sources: Iterable[str | Path], into: str | Path = ".") -> Iter
 
     `into` is the folder that will hold the files, which decides their group.
     """
-    mask = mask_for(sources, into)
-    before = os.umask(_OWNER_ONLY)
-    os.umask(before | mask)
+    before = os.umask(current_mask() | mask_for(sources, into))
     try:
         yield
     finally:
         os.umask(before)
+
+
+def current_mask() -> int:
+    mask = os.umask(_OWNER_ONLY)  # The umask can be read only by setting it.
+    os.umask(mask)
+    return mask
 
 
 def mask_for(sources: Iterable[str | Path], into: str | Path = ".") -> int:

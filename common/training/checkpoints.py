@@ -34,9 +34,10 @@ class State:
     best_loss: float | None = None
     best_step: int = 0
     loop: int = 0  # Which of the recipe's calls of `Run.batches` this is from.
-    first_loss: float | None = None  # Of that loop.
+    first_loss: float | None = None  # The first loss of that loop.
     sound_step: int = 0  # The last whose weights were seen to do no worse than that.
     models: dict[str, str] = dataclasses.field(default_factory=dict)  # Each group's model's name.
+    first_batch: list[list[float]] | None = None  # A digest of that loop's first batch.
 
 
 class Checkpoint(NamedTuple):

@@ -1,15 +1,12 @@
 """Writing a SavedModel that loads on any machine, with none of this project's code."""
 
 import contextlib
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from common.base import console
-from common.base.backend import Nest, local_cpu, tf
-from common.base.errors import UserError
+from common.base import console, exports
+from common.base.backend import Nest, keras, tf
+from common.base.internals import local_cpu
 from common.base.settings.run import RunSettings
 from common.nn import recurrent
 
@@ -42,20 +39,15 @@ def save(
     `uses` lists the variables and lookup tables that they read. `files` go beside the model.
     """
     target = folder(settings)
-    if target.is_file() or (any(target.glob("*")) and not (target / "saved_model.pb").exists()):
-        raise UserError(f"{target} holds something else. Choose another --export_dir.")
     module = tf.Module()
-    module.uses = [getattr(item, "_value", item) for item in uses]  # Unwraps Keras's variables.
+    module.uses = [item.value if isinstance(item, keras.Variable) else item for item in uses]
     for name, function in functions.items():
         setattr(module, name, function)
     signatures = {"serving_default": next(iter(functions.values())), **functions}
-    target.mkdir(parents=True, exist_ok=True)
-    with scope(), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+    with scope(), exports.replacing(target) as scratch:
         options = tf.saved_model.SaveOptions(experimental_io_device=local_cpu())
-        tf.saved_model.save(module, scratch, signatures, options)
+        tf.saved_model.save(module, str(scratch), signatures, options)
         for name, content in (files or {}).items():
-            Path(scratch, name).write_bytes(content)
-        shutil.copytree(scratch, target, dirs_exist_ok=True, copy_function=os.replace)
-        os.chmod(target, Path(target, "variables").stat().st_mode)  # Not the scratch folder's.
+            (scratch / name).write_bytes(content)
     console.say(f"Exported a SavedModel to {target}.")
     return target

@@ -10,9 +10,9 @@ from common.base.flags import Value, Values
 from common.base.settings.devices import DeviceSettings
 from common.base.settings.run import RunSettings
 from common.hardware.hosts import Hosts
-from common.training.folder import PATH_FLAGS, RunFolder
+from common.training.folder import RunFolder
 
-# Hosts must agree on these, although they are not saved. Each host has its own PATH_FLAGS.
+# Hosts must agree on these, although they are not saved. Each host has its own paths.
 _SHAPE_THE_STEP = ("accumulate", "precision", "mixed_precision", "clean")
 
 
@@ -24,15 +24,20 @@ def overlay(below: Values, above: Values) -> dict[str, Value]:
 
 def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict[str, Value]:
     """Fills in from the run folder whatever the command leaves out."""
-    saved = _recorded(cls, folder.read_record().settings)
+    automatic = folder.read_record().automatic
+    saved = _recorded(cls, folder.saved_settings())
+    # A value that asks for an automatic default gets the one that the run has resolved.
+    given = {name: v for name, v in given.items() if name not in automatic or automatic[name] != v}
     training = given.get("mode", "train") == "train"
     # Outside training, the seed and the batch size are free: they shape no weights.
     exempt = () if training else flags.specs(RunSettings)
     if changes := _changes(cls, saved, {n: v for n, v in given.items() if n not in exempt}):
         raise UserError(
             f"{folder.path} was trained with {changes}.\n"
-            "Leave that flag out to go on with it, or choose another --model_dir for a new run."
+            "Leave that flag out to use this run, or choose another --model_dir for a new run."
         )
+    if training or _names_own_data(saved, given):
+        _require_same_reading(cls, saved, given, folder)
     if training:
         del saved["data"]  # Unset means the standard set. `Run.start` compares the contents.
     elif "data" in given:
@@ -45,10 +50,10 @@ def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict
 def with_inherited(cls: type[RunSettings], given: Values, source: RunFolder) -> dict[str, Value]:
     """Fills in the flags that the recipe adds to those of every recipe: they are the model's."""
     specs, general = flags.specs(cls), flags.specs(RunSettings)
-    saved = _recorded(cls, source.any_record().settings)
+    saved = _recorded(cls, source.saved_settings())
     inherited = {n: v for n, v in saved.items() if n not in general and specs[n].inherited}
     for name, value in inherited.items():
-        if not isinstance(value, str) and not specs[name].low <= value <= specs[name].high:
+        if isinstance(value, int | float) and not specs[name].low <= value <= specs[name].high:
             raise UserError(
                 f"--init_from={source.path}, a run of {source.any_record().recipe}, does not fit "
                 f"this model: it has --{name}={value}.\nName a run of this model, or leave it out."
@@ -64,7 +69,41 @@ def with_inherited(cls: type[RunSettings], given: Values, source: RunFolder) -> 
 def _recorded(cls: type[RunSettings], recorded: Values) -> dict[str, Value]:
     specs = flags.specs(cls)
     former = {name: spec.formerly for name, spec in specs.items() if spec.formerly is not None}
-    return former | {name: value for name, value in recorded.items() if name in specs}
+    known = {name: value for name, value in recorded.items() if name in specs}
+    return former | {name: tuple(v) if isinstance(v, list) else v for name, v in known.items()}
+
+
+def path_flags(settings: RunSettings) -> list[str]:
+    """The flags that name input files: those declared so, and any with an absolute path."""
+    specs, general = flags.specs(type(settings)), flags.specs(RunSettings)
+
+    def is_path(value: object) -> bool:
+        return (
+            isinstance(value, str) and len(value) > 1 and value[0] == "/" and os.path.exists(value)
+        )
+
+    own = [name for name in specs if name not in general and specs[name].saved]
+    return [n for n in specs if specs[n].path or (n in own and is_path(getattr(settings, n)))]
+
+
+def _names_own_data(saved: Values, given: Values) -> bool:
+    """Whether a command other than training reads a file that the run has read."""
+    named = str(given.get("eval_data") or given.get("data") or "")
+    if not named:
+        return given["mode"] == "eval"
+    return os.path.abspath(os.path.expanduser(named)) in (saved["data"], saved["eval_data"])
+
+
+def _require_same_reading(
+    cls: type[RunSettings], saved: Values, given: Values, folder: RunFolder
+) -> None:
+    for name, spec in flags.specs(cls).items():
+        if spec.reading and name in given and saved.get(name, given[name]) != given[name]:
+            raise UserError(
+                f"{folder.path} read its data with --{name}={saved[name]}, so its weights do not "
+                f"fit --{name}={given[name]}. Nothing was changed.\nLeave that flag out to use "
+                "this run. To train with it, add --clean or choose another --model_dir."
+            )
 
 
 def _changes(cls: type[RunSettings], saved: Values, given: Values) -> str:
@@ -90,7 +129,6 @@ def require_agreement(hosts: Hosts, values: Mapping[str, object]) -> None:
 
 def shared_by_hosts(settings: RunSettings) -> dict[str, object]:
     specs, local = flags.specs(type(settings)), flags.specs(DeviceSettings)
-    names = [
-        name for name, spec in specs.items() if spec.saved and name not in (*local, *PATH_FLAGS)
-    ]
+    own = (*local, *path_flags(settings))
+    names = [name for name, spec in specs.items() if spec.saved and name not in own]
     return {name: getattr(settings, name) for name in (*names, *_SHAPE_THE_STEP)}

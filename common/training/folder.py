@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import io
+import itertools
 import json
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,19 +13,20 @@ from pathlib import Path
 
 import filelock
 
-from common.base import atomic, command, console, mirrored
+from common.base import atomic, command, console, mirrored, privacy
 from common.base.errors import UserError
 from common.base.flags import Value
 from common.hardware.hosts import Hosts
+from common.training import migrations
 from common.training.checkpoints import Checkpoints
 
-FORMAT = 2
-PATH_FLAGS = ("data", "eval_data", "data_dir", "init_from", "pretrained")
+FORMAT = 3
 
-# All that a run writes but its assets, which its record lists, and that record.
+# Everything that a run writes, except run.json and the assets that it lists.
 _OUTPUTS = (
     "results.json",
     "flags.txt",
+    "examples.npz",
     "checkpoints/step-*.npz*",
     "events/**/events.out.tfevents.*",
     "events/plugins/profile/*/*",
@@ -48,10 +51,16 @@ class Record:
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # Of assets, by SHA-256.
     precision: str = "float32"
     emulated: bool = False  # That precision was asked for on devices that lack it.
+    split: dict[str, str] = dataclasses.field(default_factory=dict)  # Each split's fingerprint.
+    paths: list[str] = dataclasses.field(default_factory=migrations.PATH_FLAGS.copy)
+    # The flags that the recipe resolved, each with the value that asked for that, such as 0.
+    automatic: dict[str, Value] = dataclasses.field(default_factory=dict)
+    program: list[str] = dataclasses.field(default_factory=list)  # As in ["-m", "recipes.x"].
+    fallback: bool = True  # If the data is built in, it replaced a missing standard data set.
 
     def with_paths(self, moved: Callable[[str], str]) -> "Record":
         """Under --run_on, the file holds each path as the user's own machine has it."""
-        paths = {name: moved(str(v)) for name, v in self.settings.items() if name in PATH_FLAGS}
+        paths = {name: moved(str(v)) for name, v in self.settings.items() if name in self.paths}
         return dataclasses.replace(self, settings=self.settings | paths, data=moved(self.data))
 
 
@@ -60,6 +69,7 @@ class RunFolder:
         self.path, self.recipe = path, recipe
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.events = path / "events"
+        self.examples = path / "examples.npz"
         self._record = path / "run.json"
 
     def is_trained(self) -> bool:
@@ -77,12 +87,25 @@ class RunFolder:
         if record.recipe != self.recipe:
             raise UserError(
                 f"{self.path} holds a run of {record.recipe}, not of {self.recipe}. "
-                "Choose another --model_dir."
+                f"Choose another --model_dir, or use that recipe: {_command_of(record)}"
             )
         return record
 
+    def saved_settings(self) -> dict[str, Value]:
+        """The run's flags, migrated to the current format."""
+        record, assets = self.any_record(), self.path / "assets"
+        if record.format == FORMAT:
+            return record.settings
+        try:
+            return migrations.settings(record.recipe, record.settings, assets)
+        except (OSError, ValueError, LookupError, TypeError):
+            raise UserError(
+                f"A file in {assets} is missing or damaged. Restore it from a copy of the run "
+                "folder, or train a new run in another --model_dir."
+            ) from None
+
     def any_record(self) -> Record:
-        """Whichever recipe's it is."""
+        """The record as it was written, whichever recipe wrote it."""
         try:
             fields = json.loads(self._record.read_bytes())
             if fields["format"] > FORMAT:
@@ -100,7 +123,11 @@ class RunFolder:
     def write_record(self, record: Record) -> None:
         record = record.with_paths(mirrored.original)
         atomic.write(self._record, json.dumps(dataclasses.asdict(record), indent=2) + "\n")
-        lines = [f"--{name}={value}\n" for name, value in record.settings.items()]
+        lines = [
+            f"--{name}={each}\n"
+            for name, value in record.settings.items()
+            for each in (value if isinstance(value, list | tuple) else [value])
+        ]
         atomic.write(self.path / "flags.txt", "".join(lines).encode(errors="surrogateescape"))
 
     def asset_path(self, name: str) -> Path:
@@ -108,9 +135,28 @@ class RunFolder:
 
     def clear(self) -> None:
         """Deletes what a run wrote, and nothing else. The record stays until it is replaced."""
-        if self._record.exists():
-            for path in [*self._outputs(), *map(self.asset_path, self.any_record().assets)]:
-                path.unlink(missing_ok=True)
+        for path in self._files():
+            path.unlink(missing_ok=True)
+
+    def copy_aside(self, suffix: str) -> Path:
+        """Copies what the run wrote to a new folder beside this one, and returns that folder."""
+        here = self.path.resolve()
+        names = (f"{here.name}-{suffix}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        target = next(path for path in map(here.with_name, names) if not path.exists())
+        for path in (self._record, *filter(Path.exists, self._files())):
+            copy = target / path.relative_to(self.path)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(path, copy)
+        return target
+
+    def restrict(self, mask: int) -> None:
+        """Takes these permissions away from the files that the run has written."""
+        privacy.restrict([self._record, *self._files()], mask)
+
+    def _files(self) -> list[Path]:
+        if not self._record.exists():
+            return []
+        return [*self._outputs(), *map(self.asset_path, self.any_record().assets)]
 
     def _outputs(self) -> list[Path]:
         found = (path for pattern in _OUTPUTS for path in sorted(self.path.glob(pattern)))
@@ -139,8 +185,8 @@ class RunFolder:
         packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w") as archive:
             if self.is_trained():
-                assets = filter(Path.exists, map(self.asset_path, self.any_record().assets))
-                for path in (self._record, *assets, *self.checkpoints.paths()):
+                assets = [self.examples, *map(self.asset_path, self.any_record().assets)]
+                for path in (self._record, *filter(Path.exists, assets), *self.checkpoints.paths()):
                     archive.write(path, path.relative_to(self.path))
         return packed.getvalue()
 
@@ -173,3 +219,10 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+def _command_of(record: Record) -> str:
+    """The running command, given to the recipe that made the record."""
+    script = f"{record.recipe}.py"
+    usual = [script] if Path(script).exists() else ["-m", f"recipes.{record.recipe}"]
+    return command.run_by(record.program or usual)

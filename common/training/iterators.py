@@ -7,6 +7,7 @@ again. So an idle iterator is kept on each part that reshuffles: its state has t
 
 from collections.abc import Iterator, Sequence
 
+from common.base import internals
 from common.base.backend import Nest, tf
 
 _FAIL, _IGNORE = 2, 1  # What TensorFlow does on saving an iterator with state outside it.
@@ -18,7 +19,9 @@ class SavedIterator:
         options = tf.data.Options()
         options.experimental_warm_start = False  # Nothing may be read before a restore is whole.
         parts = list(_parts(dataset))
-        self._idle = [iter(part.with_options(options)) for part in parts if _reshuffles(part)]
+        self._idle = [
+            iter(part.with_options(options)) for part in parts if internals.reshuffles(part)
+        ]
         self._can_restore = not any(map(_hangs_when_restored, parts))
         self._iterator = iter(dataset.with_options(options))
         self.has_outside_state = False  # As of the last `save`.
@@ -48,7 +51,7 @@ class SavedIterator:
     def restore(self, states: Sequence[bytes]) -> None:
         for iterator, state in zip([self._iterator, *self._idle], states, strict=False):
             tf.raw_ops.DeserializeIterator(
-                resource_handle=iterator._iterator_resource,
+                resource_handle=internals.iterator_resource(iterator),
                 serialized=tf.io.parse_tensor(state, tf.variant),
             )
 
@@ -56,7 +59,7 @@ class SavedIterator:
         policy = _IGNORE if self.has_outside_state else _FAIL
         try:
             state = tf.raw_ops.SerializeIterator(
-                resource_handle=iterator._iterator_resource, external_state_policy=policy
+                resource_handle=internals.iterator_resource(iterator), external_state_policy=policy
             )
         except tf.errors.FailedPreconditionError:
             if self.has_outside_state:
@@ -68,16 +71,11 @@ class SavedIterator:
 
 def _parts(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     yield dataset
-    for part in dataset._inputs():
+    for part in internals.dataset_inputs(dataset):
         yield from _parts(part)
-
-
-def _reshuffles(part: tf.data.Dataset) -> bool:
-    return bool(vars(part).get("_reshuffle_each_iteration") or vars(part).get("_rerandomize"))
 
 
 def _hangs_when_restored(part: tf.data.Dataset) -> bool:
     """`sample_from_datasets` then waits for ever on those of its inputs that had run out."""
-    if vars(part).get("_stop_on_empty_dataset", True):
-        return False
-    return any(each.cardinality() != tf.data.INFINITE_CARDINALITY for each in part._data_inputs)
+    inputs = internals.inputs_sampled_until_all_end(part)
+    return any(each.cardinality() != tf.data.INFINITE_CARDINALITY for each in inputs)

@@ -16,13 +16,13 @@ from common.base.settings.run import RunSettings
 from common.hardware.prefetch import prefetched
 from common.hardware.shards import Placed
 from common.hardware.step import TrainStep
-from common.training import pipeline, signals
+from common.training import pipeline, probes, signals
 from common.training.checkpoints import Checkpoint, Metrics, State
 from common.training.divergence import Watch
 from common.training.folder import RunFolder
 from common.training.meter import Meter
 from common.training.summaries import Summaries
-from common.training.variables import Variables
+from common.training.variables import Mismatch, Variables
 
 
 class Loop:
@@ -53,6 +53,8 @@ class Loop:
         self._saved_step = self._reported_step = self.state.step
         self._calls_before = 0
         self._has_diverged = False
+        self._some_batch: Nest = None  # For the probes.
+        self.first_step = self.state.step
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         values = dict(checkpoint.values)
@@ -60,11 +62,39 @@ class Loop:
         self.state = State(**checkpoint.progress)
         unsaved = self._variables.load(values)
         if self.state.loop < self._number:
-            self.state.loop, self.state.first_loss = self._number, None
+            self.state.loop, self.state.first_loss, self.state.first_batch = (
+                self._number,
+                None,
+                None,
+            )
             return
         self._position = position
         for step in unsaved:
             console.warn(f"the checkpoint has nothing for {step.model.name}, which starts afresh.")
+
+    def require_same_batches(self, batch_at: Callable[[int], Nest]) -> None:
+        """A function of the step must give the first batch that the run was trained on."""
+        recorded = self.state.first_batch
+        if (
+            not recorded
+            or self.state.loop != self._number
+            or isinstance(batch_at, pipeline.Pipeline)
+        ):
+            return
+        first = probes.digest(batch_at(0))
+        if probes.agree(first, np.array(recorded), 1e-5):
+            return
+        if np.array_equal(first, probes.digest(batch_at(0))):  # Random batches prove nothing.
+            raise Mismatch("The data is no longer read or encoded as it was in training.")
+
+    def _placed(self, batch_at: Callable[[int], Nest], step: int) -> Placed:
+        batch = batch_at(step)
+        placed = self._step.place(batch, self._settings.seed, step)
+        if self._some_batch is None:
+            self._some_batch = batch
+        if step == 0 and not self._pipeline:
+            self.state.first_batch = probes.digest(batch).tolist()
+        return placed
 
     def batches(
         self,
@@ -83,12 +113,14 @@ class Loop:
         self.finished = state.loop > self._number or is_done()
         if self.finished:
             if state.loop == self._number:
-                console.say(f"This run ended at step {state.step}. Raise --train_steps to go on.")
+                console.say(
+                    f"This run ended at step {state.step}. Raise --train_steps to continue it."
+                )
             return
         self._take_up(batch_at)
 
         steps = range(state.step, total_steps)
-        feed = prefetched(lambda i: self._step.place(batch_at(i), settings.seed, i), steps)
+        feed = prefetched(lambda step: self._placed(batch_at, step), steps)
         meter = Meter(self._step, self._summaries, steps, unit, self._variables.steps)
         saved_at = self._clock()
         with (
@@ -179,6 +211,7 @@ class Loop:
         state, values = self.state, self._variables.snapshot()
         if not all(np.isfinite(value).all() for value in values.values()):
             raise self._diverged()
+        values |= self._variables.probed(self._some_batch)
         if self._pipeline:
             values |= self._pipeline.position(state.step)
         self._summaries.flush()

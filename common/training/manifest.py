@@ -1,38 +1,74 @@
-"""What a run is of: its flags, its data and its assets, which `run.json` records."""
+"""A run's identity, which `run.json` records: its flags, its data, its split and its assets."""
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from common.base import atomic, flags
+from common.base import atomic, command, flags, mirrored
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings
 from common.base.settings.run import RunSettings
-from common.data.splits import Splits
+from common.data.splits import Splits, Used
 from common.hardware.hosts import Hosts
+from common.training import flag_sources, held_out
 from common.training.folder import Record, RunFolder
 
 T = TypeVar("T")
 
 
-class Manifest:
-    """Nothing reaches the folder before `write`, so that no mistake until then costs an old run."""
+class StandardDataArrived(Exception):
+    """The run was trained on built-in data, because the standard data set was missing then."""
 
-    def __init__(self, settings: RunSettings, folder: RunFolder, hosts: Hosts, data: Splits[T]):
+
+class Manifest:
+    """Nothing reaches the folder before `write`, so a mistake until then costs no earlier run."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        folder: RunFolder,
+        hosts: Hosts,
+        data: Splits[T],
+        inherited: Sequence[Used],
+    ):
         self._folder, self._hosts = folder, hosts
         self.is_new = settings.clean or not folder.is_trained()
         self._new_assets: dict[str, bytes] = {}
-        if not self.is_new:
-            require_same_data(folder, data, settings.data)
-        if len(set(hosts.from_all(data.fingerprint.encode()))) > 1:
-            raise UserError("The hosts differ in their data. Give them all the same --data.")
-        saved = _saved_flags(settings) | {"data": data_flag(data, settings.data)}
-        self._record = Record(folder.recipe, saved, _name(data, settings.data), data.fingerprint)
+        self._examples = held_out.packed([data.used, *inherited]) if data.used else b""
+        source = data_flag(data, settings.data)
+        self._record = record = Record(
+            folder.recipe,
+            _saved_flags(settings) | {"data": source},
+            _name(data, settings.data),
+            data.fingerprint,
+            split=data.identity(),
+            paths=flag_sources.path_flags(settings),
+            program=[] if command.is_call() else list(map(mirrored.original, command.program())),
+            fallback=source == "builtin" and not settings.data,
+        )
+        self._flags_before = {} if self.is_new else folder.saved_settings()
         if not self.is_new:
             before = folder.read_record()
-            self._record.assets, self._record.checksums = before.assets, before.checksums
-            self._record.precision, self._record.emulated = before.precision, before.emulated
+            if before.fallback and before.settings["data"] == "builtin" and not source:
+                raise StandardDataArrived
+            require_same_data(folder, data, settings)
+            record.assets, record.checksums = before.assets, before.checksums
+            record.precision, record.emulated = before.precision, before.emulated
+            record.automatic = before.automatic
+        if len(set(hosts.from_all(data.fingerprint.encode()))) > 1:
+            raise UserError("The hosts differ in their data. Give them all the same --data.")
+
+    def resolve(self, asked: RunSettings, resolved: RunSettings) -> None:
+        before = _saved_flags(asked)
+        for name, value in _saved_flags(resolved).items():
+            if value != before[name]:
+                self._record.settings[name], self._record.automatic[name] = value, before[name]
+
+    def changed_flags(self) -> set[str]:
+        """The flags that this command changes in a stored run."""
+        now = self._record.settings
+        return {name for name, value in self._flags_before.items() if now.get(name, value) != value}
 
     def note_precision(self, precision: str, emulated: bool) -> None:
         self._record.precision, self._record.emulated = precision, emulated
@@ -53,10 +89,12 @@ class Manifest:
             self._record.assets = list(self._new_assets)
             self._record.checksums = {n: _checksum(made) for n, made in self._new_assets.items()}
         self._folder.write_record(self._record)
+        if self._examples:
+            atomic.write(self._folder.examples, self._examples)
         while self._new_assets:
             name, content = self._new_assets.popitem()
             atomic.write(self._folder.asset_path(name), content)
-        self.is_new = False
+        self.is_new, self._examples = False, b""
 
 
 def _saved_flags(settings: RunSettings) -> dict[str, flags.Value]:
@@ -79,15 +117,28 @@ def _name(data: Splits[T], given: str) -> str:
     return data.name or data_flag(data, given) or "the recipe's own data"
 
 
-def require_same_data(folder: RunFolder, data: Splits[T], given: str) -> None:
-    record, name = folder.read_record(), _name(data, given)
+def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings) -> None:
+    record, name = folder.read_record(), _name(data, settings.data)
+    new_run = (
+        f"or choose another --model_dir. There, --init_from={folder.path} starts from this run's "
+        "weights."
+    )
     if record.fingerprint != data.fingerprint:
         now = "that data has changed" if record.data == name else f"this is {name}"
         flag = f"--data={record.settings['data']}" if record.settings["data"] else "that data"
         raise UserError(
             f"{folder.path} was trained on {record.data}, but {now}.\n"
-            f"Give it {flag} as it was, or choose another --model_dir. "
-            f"There, --init_from={folder.path} starts from this run's weights."
+            f"Give it {flag} as it was, {new_run}"
+        )
+    if not held_out.has_same_split(folder, data, bool(settings.eval_data)):
+        saved = folder.saved_settings()
+        now = _saved_flags(settings) | {"data": saved["data"]}
+        changed = [f"--{name}" for name, value in saved.items() if now.get(name, value) != value]
+        raise UserError(
+            f"This command would read or split the data differently from the run in {folder.path}"
+            + (f": it changes {', '.join(changed)}.\n" if changed else ".\n")
+            + f"To score another file, use --mode=eval --eval_data=FILE. To resume, give the flags "
+            f"that the run began with, {new_run}"
         )
 
 
@@ -97,7 +148,7 @@ def read_asset(
     parse: Callable[[bytes], T],
     remake: Callable[[], bytes] | None = None,
 ) -> T:
-    """A damaged asset is made again, if that gives the very bytes that the run had."""
+    """A damaged asset is made again, if that gives the same bytes that the run had."""
     path, checksum = folder.asset_path(name), folder.any_record().checksums.get(name)
     content = path.read_bytes() if path.is_file() else None
     if checksum and (content is None or _checksum(content) != checksum):
@@ -110,7 +161,7 @@ def read_asset(
     try:
         return parse(content)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError):
-        if checksum:  # The file is sound, so the fault is in the code.
+        if checksum:  # The file is intact, so the fault is in the code.
             raise
         raise _damaged(folder, name, remakable=False) from None
 
@@ -118,7 +169,7 @@ def read_asset(
 def _damaged(folder: RunFolder, name: str, remakable: bool) -> UserError:
     path = folder.asset_path(name)
     other_way = (
-        "run its training command again, which makes it anew from the data"
+        "run its training command again, which rebuilds it from the data"
         if remakable and not folder.any_record().settings.get("init_from")
         else "train a new run in another --model_dir"
     )

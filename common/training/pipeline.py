@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from common.base import console
-from common.base.backend import Nest, local_cpu, tf
+from common.base import console, internals
+from common.base.backend import Nest, tf
 from common.base.errors import UserError
+from common.base.internals import local_cpu
 from common.hardware.prefetch import DEPTH
 from common.training.iterators import SavedIterator
 
@@ -134,5 +135,5 @@ def _check(dataset: tf.data.Dataset) -> None:
             raise UserError(
                 "The tf.data pipeline gives single rows. End it with `.batch(settings.batch_size)`."
             )
-    if not dataset._variant_tensor.device.startswith(local_cpu().partition("/device:")[0]):
+    if not internals.dataset_device(dataset).startswith(local_cpu().partition("/device:")[0]):
         raise UserError("Build the tf.data pipeline outside `hardware.scope()`, on this machine.")

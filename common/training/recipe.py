@@ -1,4 +1,4 @@
-"""A recipe's two ways in, from a shell and from Python, to `mode(settings, hardware, run)`."""
+"""Runs a recipe's `mode(settings, hardware, run)`, from the command line or from Python."""
 
 import contextlib
 import os
@@ -6,20 +6,23 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
-from common.base import command, console, errors, flags, scheduler
+from common.base import command, console, errors, flags, privacy, scheduler
 from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import Value, Values
 from common.base.settings.run import RunSettings
 from common.hardware import connect as connecting, precision
+from common.hardware.gpus.diagnosis import diagnose
 from common.hardware.hardware import Hardware
 from common.jobs import entry
 from common.training import flag_sources, results, signals, source
 from common.training.flag_sources import overlay
 from common.training.folder import RunFolder
+from common.training.manifest import StandardDataArrived
 from common.training.run import Run
+from common.training.variables import Mismatch
 
 S = TypeVar("S", bound=RunSettings)
 
@@ -50,7 +53,7 @@ class Recipe(Generic[S]):
         """Runs the command line. A mistake of the user's ends it with a message."""
         console.tolerate_any_text()
         with errors.reported():
-            given = flags.parse(self.settings, sys.argv, self._help())
+            given = flags.parse(self.settings, sys.argv, self._help(), self._unused_flags())
             if given.get("run_on"):
                 entry.for_recipe(self.name)
             if given.get("mode", "train") == "train":
@@ -79,6 +82,10 @@ class Recipe(Generic[S]):
             lines.append(f"--preset={name} is {spelled}")
         return "\n".join(lines)
 
+    def _unused_flags(self) -> list[str]:
+        is_used = {"export_dir": "export" in self.modes, "preset": bool(self.presets)}
+        return ["split_version", *(name for name in is_used if not is_used[name])]
+
     def _run(self, given: Values) -> object:
         given = self._completed(given)
         settings = self._settings_from(overlay({}, given))
@@ -89,26 +96,53 @@ class Recipe(Generic[S]):
             folder.require_trained()
         hardware = self._connect(settings)
         with _closing(hardware), contextlib.ExitStack() as stack:
-            hosts, origin = hardware.hosts, None
+            mask = self._keep_private(settings, folder, stack)
             if training:
                 first = {"clean": settings.clean, "init_from": bool(settings.init_from)}
-                flag_sources.require_agreement(hosts, first)
-                folder = stack.enter_context(folder.opened_for_training(hosts, settings.clean))
+                flag_sources.require_agreement(hardware.hosts, first)
+                opened = folder.opened_for_training(hardware.hosts, settings.clean)
+                folder = stack.enter_context(opened)
+                folder.restrict(mask)
+            try:
+                return self._in_folder(given, folder, hardware)
+            except StandardDataArrived:
+                if hardware.hosts.is_chief:
+                    console.say(
+                        "The standard data set is now available, so training starts over on it. "
+                        f"The run on built-in data is kept in {folder.copy_aside('builtin')}."
+                    )
+            return self._in_folder({**given, "clean": True}, folder, hardware)
+
+    def _keep_private(self, settings: S, folder: RunFolder, stack: contextlib.ExitStack) -> int:
+        """Until `stack` closes, new files are as private as the inputs. Returns that umask."""
+        inputs = [getattr(settings, name) for name in flag_sources.path_flags(settings)]
+        values = (getattr(settings, name) for name in flags.specs(type(settings)))
+        inputs += [value for value in values if isinstance(value, str) and os.path.isfile(value)]
+        inputs += [] if settings.data else [os.environ.get("RECIPES_RAW_DATA", "")]
+        inputs += (
+            [] if settings.clean else folder.checkpoints.paths() or [folder.path / "estimator"]
+        )
+        mask = privacy.mask_for(inputs, folder.path)
+        for target in (folder.path, settings.export_dir or folder.path):
+            stack.enter_context(privacy.as_private_as(inputs, target))
+        return mask
+
+    def _in_folder(self, given: Values, folder: RunFolder, hardware: Hardware) -> object:
+        """Completes the flags from the run folder or from --init_from, and calls the mode."""
+        settings, origin = self._settings_from(overlay({}, given)), None
+        with contextlib.ExitStack() as stack:
             if folder.is_trained() and not settings.clean:
                 given = flag_sources.with_saved(self.settings, given, folder)
-                if (
-                    training
-                    and settings.asked_precision == "auto"
-                    and isinstance(hardware, Hardware)
-                ):
+                keeps_precision = settings.mode == "train" and settings.asked_precision == "auto"
+                if keeps_precision and isinstance(hardware, Hardware):
                     record = folder.read_record()
                     hardware = precision.resumed(hardware, record.precision, record.emulated)
             elif settings.init_from:
                 path = Path(settings.init_from).expanduser()
-                origin = stack.enter_context(source.opened(path, self.name, hosts))
+                origin = stack.enter_context(source.opened(path, self.name, hardware.hosts))
                 given = flag_sources.with_inherited(self.settings, given, origin)
             settings = self._settings_from(overlay({}, given))
-            flag_sources.require_agreement(hosts, flag_sources.shared_by_hosts(settings))
+            flag_sources.require_agreement(hardware.hosts, flag_sources.shared_by_hosts(settings))
             return self._call(settings, hardware, Run(settings, folder, hardware, origin))
 
     def _call(self, settings: S, hardware: Hardware, run: Run) -> object:
@@ -119,11 +153,15 @@ class Recipe(Generic[S]):
             if settings.mode != "train":
                 return result
             if settings.export_dir and hardware.hosts.is_chief:
-                self.modes["export"](settings, hardware, run)
+                self.modes["export"](cast(S, run.settings), hardware, run)
+        except Mismatch as error:
+            raise UserError(f"{error}\n{_ways_to_go_on(settings)}") from None
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
             raise UserError(_out_of_room(settings, str(error))) from None
-        except tf.errors.OpError:
+        except tf.errors.OpError as error:
             hardware.check_connections()
+            if diagnosis := diagnose(error):
+                raise UserError(diagnosis) from None
             raise
         return results.read(run.folder) if (run.folder.path / results.FILE).exists() else result
 
@@ -166,7 +204,7 @@ def _closing(hardware: Hardware) -> Iterator[None]:
         hardware.close()
         raise
     except BaseException:
-        if hardware.hosts.count == 1:  # Of several, the others may never come to take leave.
+        if hardware.hosts.count == 1:  # Closing waits for other hosts, which may be stuck.
             hardware.close()
         raise
     hardware.close()
@@ -177,17 +215,32 @@ def _check_choice(name: str, value: str, choices: Mapping[str, object]) -> None:
         raise UserError(f"--{name}={value} is unknown. This recipe has: {', '.join(choices)}.")
 
 
+def _ways_to_go_on(settings: RunSettings) -> str:
+    folder = Path(settings.model_dir)
+    if settings.mode != "train":
+        return f"Undo the change to use {folder}, or train the new model in another --model_dir."
+    new = f"{folder}-2"
+    return (
+        f"Nothing in {folder} was changed. Undo your change to resume that run, or:\n"
+        f"  train a new run beside it:  {command.to_resume(model_dir=new)}\n"
+        f"  replace it:                 {command.to_resume(clean=True)}\n"
+        f"If the shapes are unchanged, --init_from={folder} starts the new run from its weights."
+    )
+
+
 def _out_of_room(settings: RunSettings, message: str) -> str:
     if "No space left" in message or "quota" in message:
         return (
             f"The disk is full. Free some space for {settings.model_dir}, "
-            f"then go on with: {command.to_resume()}"
+            f"then resume with: {command.to_resume()}"
         )
-    sizes = ("batch_size", "seq_length", "max_length", "rnn_units", "num_layers", "hidden_units")
-    now = " ".join(f"--{n}={getattr(settings, n)}" for n in sizes if hasattr(settings, n))
+    specs = flags.specs(type(settings))
+    own = [n for n in specs if n not in flags.specs(RunSettings) and specs[n].fixed]
+    sizes = ["batch_size", *(name for name in own if type(getattr(settings, name)) is int)]
+    now = " ".join(f"--{name}={getattr(settings, name)}" for name in sizes)
     return (
-        "The device ran out of memory. --accumulate computes each batch in parts, to the same "
+        "The device ran out of memory. --accumulate computes each batch in parts, with the same "
         f"result: {command.to_resume(accumulate=2 * settings.accumulate)}\n"
-        "On a GPU, --mixed_precision or more --gpus help too. "
-        f"Or train a new run in another --model_dir. Lower one of {now} for it."
+        "On a GPU, --mixed_precision or more --gpus help too. Or train a smaller model or batch "
+        f"in another --model_dir. This run has {now}."
     )

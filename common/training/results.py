@@ -1,17 +1,19 @@
 """The end of training: `results.json`, and the table of scores."""
 
 import json
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from common.base import atomic, command, console, mirrored
+from common.training import hparams
 from common.training.folder import RunFolder
 
 FILE = "results.json"
-Scores = Mapping[
-    str, object
-]  # Numbers, which the table shows, or anything else that JSON can hold.
+TRAINED = "training_examples"  # The key for scores on a split that was trained on.
+Scores = Mapping[str, object]  # The table shows the numbers. Other values go only in the file.
 
 
 def to_json(value: object, indent: int | None = None) -> str:
@@ -23,6 +25,31 @@ def write(folder: RunFolder, results: Mapping[str, object], devices: tuple[str, 
     """`results` has `step`, `best_step`, `finished`, `train`, `validation` and `test`."""
     whole = {**results, "data": mirrored.original(folder.read_record().data), "devices": devices}
     atomic.write(folder.path / FILE, to_json(whole, indent=2) + "\n")
+    hparams.write(folder, json.loads(to_json(whole)))
+
+
+def by_split(validation: Scores, test: Scores, held_out: Collection[str]) -> dict[str, Scores]:
+    """A score counts as a validation or test score only if that split was held out."""
+    given = {"validation": validation, "test": test}
+    trained = {k: v for name in given.keys() - held_out for k, v in given[name].items()}
+    found = {name: scores if name in held_out else {} for name, scores in given.items()}
+    return found | ({TRAINED: trained} if trained else {})
+
+
+def change_in_loss(folder: RunFolder, results: Mapping[str, object], devices: Sequence[str]) -> str:
+    """How the validation loss differs from that recorded for the same weights, beyond rounding."""
+    try:
+        old, new = json.loads((folder.path / FILE).read_bytes()), json.loads(to_json(results))
+        before, now = old["validation"]["loss"], new["validation"]["loss"]
+    except (FileNotFoundError, ValueError, KeyError):
+        return ""
+    if any(old[key] != new[key] for key in ("step", "best_step")):
+        return ""
+    hardware = f"{old['devices']} {devices} {old.get('precision')} {new['precision']}"
+    is_rounded = re.search(r"GPU|\bfloat16", hardware)
+    if math.isclose(before, now, rel_tol=3e-2 if is_rounded else 1e-3, abs_tol=1e-6):
+        return ""
+    return f"the validation loss was {before:.4f}, and is now {now:.4f}"
 
 
 def read(folder: RunFolder) -> dict[str, object]:
@@ -33,10 +60,10 @@ def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
     """Prints the scores and a sample, and suggests the flags in `then`."""
     results = json.loads((folder.path / FILE).read_bytes())
     print(f"\nStep {results['best_step']} of {results['step']}, on {results['data']}")
-    splits = {split: _numbers(results[split]) for split in ("validation", "test")}
-    if "baseline" in results:
-        splits["trivial guess"] = _numbers(results["baseline"])
-    if names := splits["validation"] | splits["test"]:
+    titles = {TRAINED: "training data", "validation": "validation", "test": "test"}
+    titles["baseline"] = "trivial guess"
+    splits = {title: _numbers(results[key]) for key, title in titles.items() if results.get(key)}
+    if names := [*dict.fromkeys(n for t, s in splits.items() if t != "trivial guess" for n in s)]:
         print(f"  {'':24}{''.join(title.rjust(15) for title in splits)}")
     for name in names:
         cells = (f"{scores[name]:12.4f}" if name in scores else "" for scores in splits.values())
@@ -46,12 +73,12 @@ def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
     print(f"\n{console.printable(sample)}\n" if sample else "", flush=True)
     if 2 * results["best_step"] < results["step"]:
         console.say(
-            "The later steps did no better on new data, so these earlier weights are used.\n"
-            "For those that know the training data best, pass --checkpoint=last."
+            "The validation loss did not improve after this step, so its weights are used.\n"
+            "To use the final weights instead, pass --checkpoint=last."
         )
     if then:
-        elsewhere = str(folder.path) != f"runs/{folder.recipe}"
-        where = [f"--model_dir={folder.path}"] if elsewhere else []
+        is_default = str(folder.path) == f"runs/{folder.recipe}"
+        where = [] if is_default else [f"--model_dir={folder.path}"]
         console.say(f"Try next: {command.with_flags(*then.split(), *where)}")
 
 

@@ -9,28 +9,28 @@ from typing import TypeVar, overload
 
 import numpy as np
 
-from common.base import console
+from common.base import console, flags
 from common.base.backend import Nest, keras, tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
-from common.data.splits import Splits
+from common.data import splits
+from common.data.splits import Loader, Splits
 from common.hardware import precision
 from common.hardware.hardware import Hardware
 from common.hardware.shards import Placed
 from common.hardware.step import TrainStep
-from common.training import results, source
+from common.training import held_out, probes, results, source
 from common.training.checkpoints import Metrics
 from common.training.folder import RunFolder
 from common.training.loop import Loop
 from common.training.manifest import Manifest, data_flag, read_asset, require_same_data
 from common.training.pipeline import Pipeline
-from common.training.results import Scores, to_json
+from common.training.results import Scores
 from common.training.summaries import Summaries
-from common.training.variables import Variables, restore_model
-
-__all__ = ["Run", "to_json"]
+from common.training.variables import Mismatch, Variables, restore_model
 
 T = TypeVar("T")
+S = TypeVar("S", bound=RunSettings)
 
 
 class Run:
@@ -50,27 +50,41 @@ class Run:
         self._batches: Callable[[], Generator[Placed, None, None] | None] = lambda: None
         self._failure: Exception | None = None  # Of the save on a `break`, which cannot raise.
         self._assets_grew = self._is_finished = False
-        self._note = ""
+        self._note, self._held_out = "", Splits.held_out
+        if source:
+            self._inherited = held_out.used_by(source)
+        else:
+            self._inherited = [] if settings.clean else held_out.used_by(folder)[1:]
 
     def start(self, data: Splits[T]) -> None:
         """Names the run's data, so that a resume on other data is refused, and seeds all draws."""
-        self._manifest = Manifest(self.settings, self.folder, self._hardware.hosts, data)
-        self._note = data.note
+        self._manifest = self._manifest_of(data)
+        self._note, self._held_out = data.note, data.held_out
         keras.utils.set_random_seed(self.settings.seed)
 
     @property
     def manifest(self) -> Manifest:
         """For a recipe that never calls `start`, the name of --data stands for its contents."""
         if not self._manifest:
-            data = Splits(Path(self.settings.data).name, "", "")
-            self._manifest = Manifest(self.settings, self.folder, self._hardware.hosts, data)
+            self._manifest = self._manifest_of(Splits(Path(self.settings.data).name, "", ""))
         return self._manifest
 
+    def _manifest_of(self, data: Splits[T]) -> Manifest:
+        return Manifest(self.settings, self.folder, self._hardware.hosts, data, self._inherited)
+
+    def resolve(self, settings: S) -> S:
+        """Stores the values that the recipe has chosen for automatic flags, and returns them."""
+        self.manifest.resolve(self.settings, settings)
+        self.settings = settings
+        return settings
+
     def test_split(self, load: Callable[..., Splits[T]]) -> T:
-        """The test split of --data, or else of the very data that the run was trained on."""
+        """What --mode=eval scores: the run's test split, or the new examples of another file."""
+        if isinstance(load, Loader):
+            return held_out.to_score(load, self.settings, self.folder)
         data = load(self.settings)
         if data_flag(data, self.settings.data) == self.folder.read_record().settings["data"]:
-            require_same_data(self.folder, data, self.settings.data)
+            require_same_data(self.folder, data, self.settings)
         return data.test
 
     @overload
@@ -103,7 +117,7 @@ class Run:
         """A file that belongs with the weights, such as a vocabulary, after `parse`.
 
         A new run calls `make`. With --init_from it takes the source's file, and `extend` may add
-        to its end: weights then grow to match, and keep their values for the entries of old.
+        to its end: weights then grow to match, and keep their values for the old entries.
         """
         training = self.settings.mode == "train"
         if self._manifest and (made := self._manifest.new_asset(name)) is not None:
@@ -154,7 +168,9 @@ class Run:
         if not callable(feed):
             raise TypeError("`run.batches` takes a tf.data.Dataset, or a function of the step.")
         every = evaluate_every or max(math.ceil(total / 10), 20)
-        batches = self._train(step, lambda loop: loop.batches(feed, total, every, unit, until))
+        batches = self._train(
+            step, feed, lambda loop: loop.batches(feed, total, every, unit, until)
+        )
         self._batches = weakref.ref(batches)  # Weak, so that a `break` closes it at once.
         return batches
 
@@ -167,11 +183,14 @@ class Run:
         return self.settings.total_steps(max(per_epoch, 1))
 
     def _train(
-        self, step: TrainStep, batches_of: Callable[[Loop], Iterator[Placed]]
+        self,
+        step: TrainStep,
+        feed: Callable[[int], Nest],
+        batches_of: Callable[[Loop], Iterator[Placed]],
     ) -> Generator[Placed, None, None]:
         if self._loops and not self._loop.finished:  # It stopped at --max_minutes.
             return
-        loop = self._open_loop(step)
+        loop = self._open_loop(step, feed)
         self._hardware.listeners.append(self._variables.add)
         try:
             yield from batches_of(loop)
@@ -187,7 +206,7 @@ class Run:
         finally:
             self._hardware.listeners.remove(self._variables.add)
 
-    def _open_loop(self, step: TrainStep) -> Loop:
+    def _open_loop(self, step: TrainStep, feed: Callable[[int], Nest]) -> Loop:
         settings, variables = self.settings, self._variables
         for each in (step, *self._hardware.steps):
             variables.add(each)
@@ -197,9 +216,17 @@ class Run:
         if self.manifest.is_new or settings.asked_precision != "auto":
             taken = self._hardware.precision
             self.manifest.note_precision(taken, not precision.is_native(self._hardware, taken))
-        self.manifest.write()
+        if self.manifest.is_new:
+            self.manifest.write()
         loop = Loop(settings, self.folder, step, self._summaries, variables, len(self._loops))
+        if not self._changes_own_flags():
+            loop.require_same_batches(feed)
+        elif loop.state.first_batch and not isinstance(feed, Pipeline):
+            loop.state.first_batch = probes.digest(feed(0)).tolist()
         self._loops.append(loop)
+        if loop.state.step >= self._total_steps:  # `finish` still checks the scores.
+            return loop
+        self.manifest.write()
         weights = {id(w): w for each in variables.steps for w in each.model.trainable_variables}
         size = sum(math.prod(weight.shape) for weight in weights.values())
         steps = console.count(self._total_steps, "step")
@@ -209,6 +236,10 @@ class Run:
         flagfile = (self.folder.path / "flags.txt").read_text(errors="replace")
         self._summaries.text("train", loop.state.step, "settings", flagfile)
         return loop
+
+    def _changes_own_flags(self) -> bool:
+        """A flag that the recipe declares, and does not fix, may change batches and scores."""
+        return bool(self.manifest.changed_flags() - flags.specs(RunSettings).keys())
 
     def _restore_best(self) -> None:
         if self.folder.checkpoints.paths():
@@ -231,7 +262,7 @@ class Run:
 
     @property
     def step(self) -> int:
-        """The number of the batch in hand, from 1, over all the processes that the run has had."""
+        """The number of the current batch. It starts at 1, and continues after a resume."""
         return self._loop.state.step
 
     @property
@@ -251,10 +282,11 @@ class Run:
             raise TypeError('Give each picture a name, as in images={"samples": pixels}.')
         scores = {name: float(value) for name, value in validation.items() if value is not None}
         self._loop.record_validation(scores)
+        split = "validation" if "validation" in self._held_out else results.TRAINED
         if scores:
             words = "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
-            console.say(f"step {self.step}  validation  {words}")
-        self._summaries.scalars("validation", self.step, scores)
+            console.say(f"step {self.step}  {split.replace('_', ' ')}  {words}")
+        self._summaries.scalars(split, self.step, scores)
         if sample:
             self._summaries.text("validation", self.step, "sample", sample)
         for name, pixels in (images or {}).items():
@@ -291,12 +323,16 @@ class Run:
             "train": {"loss": total / count if count else state.train_loss},
             "precision": self._hardware.precision,
             "timings": loop.timings,
-            "validation": validation or {},
-            "test": test or {},
+            **results.by_split(validation or {}, test or {}, self._held_out),
             **({"baseline": baseline} if baseline else {}),
             **(more or {}),
             **({"note": self._note} if self._note else {}),
         }
+        only_scored = all(each.first_step == each.state.step for each in self._loops)
+        change = only_scored and results.change_in_loss(self.folder, outcome, self._hardware.names)
+        if change and not self._changes_own_flags():
+            raise Mismatch(f"The saved weights no longer give their recorded score: {change}.")
+        self.manifest.write()
         results.write(self.folder, outcome, self._hardware.names)
         if self._hardware.hosts.is_chief:
             results.show(self.folder, sample, then)
@@ -306,7 +342,8 @@ class Run:
     def guarding(self) -> Iterator[None]:
         """Around a mode: finishes a run that it leaves open, and lets go of the files."""
         try:
-            yield
+            with splits.excluding(self._inherited):
+                yield
             self._end_loop()
             if self._loops and not self._is_finished:
                 self.finish()

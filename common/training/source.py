@@ -11,7 +11,9 @@ from common.base.backend import keras
 from common.base.errors import UserError
 from common.hardware.hosts import Hosts
 from common.hardware.saver import Saver
+from common.training import migrations
 from common.training.folder import RunFolder
+from common.training.migrations import Weights
 
 
 def check_paths(source: Path, target: Path) -> None:
@@ -37,16 +39,21 @@ def load_weights(
     """With `may_grow`, a weight that is larger than the source's keeps its first values there."""
     record = source.any_record()
     if not source.checkpoints.paths():
-        raise UserError(f"--init_from={source.path} is a run of {record.recipe}, unlike this one.")
+        raise UserError(
+            f"--init_from={source.path} is a run of {record.recipe}, another kind of model."
+        )
     checkpoint = source.checkpoints.chosen(best)
     for group, model in models.items():
         saver, values = Saver({group: model.variables}), dict(checkpoint.values)
         if group != "model" and not any(name.startswith(f"{group}/") for name in values):
             console.warn(f"--init_from has nothing for {model.name}, which starts afresh.")
             continue
-        if may_grow:
-            fresh = saver.snapshot()
-            values |= {name: _grown(values[name], fresh[name]) for name in values.keys() & fresh}
+        fresh = saver.snapshot() if may_grow else {}
+
+        def misfit_of(old: Weights, saver: Saver = saver, fresh: Weights = fresh) -> str:
+            return saver.misfit(_all_grown(old, fresh))
+
+        values = _all_grown(migrations.weights(values, misfit_of), fresh)
         if misfit := saver.misfit(values):
             raise UserError(
                 f"--init_from={source.path}, a run of {record.recipe}, does not fit this model: "
@@ -54,6 +61,10 @@ def load_weights(
             )
         saver.restore(values)
     console.say(f"Starting from step {checkpoint.progress['step']} of {source.path}.")
+
+
+def _all_grown(old: Weights, fresh: Weights) -> dict[str, np.ndarray]:
+    return {**old, **{name: _grown(old[name], fresh[name]) for name in old.keys() & fresh.keys()}}
 
 
 def _grown(old: np.ndarray, fresh: np.ndarray) -> np.ndarray:

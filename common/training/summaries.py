@@ -9,7 +9,8 @@ import numpy as np
 from tensorboard.plugins.pr_curve import metadata as pr_curve
 
 from common.base import console
-from common.base.backend import local_cpu, tf
+from common.base.backend import tf
+from common.base.internals import local_cpu
 
 
 class Summaries:

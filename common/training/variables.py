@@ -9,22 +9,29 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from common.base.backend import keras
+from common.base.backend import Nest, keras
+from common.base.errors import UserError
 from common.hardware import models
 from common.hardware.saver import Saver
 from common.hardware.step import TrainStep
-from common.training import migrations
+from common.training import migrations, probes
 from common.training.checkpoints import Checkpoint
+from common.training.probes import Probe
 
 Values = Mapping[str, np.ndarray]
+
+
+class Mismatch(UserError):
+    """The saved weights belong to another model, or to another reading of the data."""
 
 
 class Variables:
     def __init__(self) -> None:
         self.steps: list[TrainStep] = []
         self.models: dict[str, keras.Model] = {}  # By group.
-        self._savers: dict[str, Saver] = {}  # By the group that each step is sure to have.
-        self._unclaimed: dict[str, np.ndarray] = {}  # Saved by steps that are yet to be made.
+        self._savers: dict[str, Saver] = {}  # By the suffix of each step's groups.
+        self._probes: dict[str, Probe] = {}  # By group.
+        self._unclaimed: dict[str, np.ndarray] = {}  # Saved by steps that are not made yet.
 
     def add(self, step: TrainStep) -> None:
         """Takes the step on, and restores it if the checkpoint that was loaded has its values."""
@@ -42,22 +49,37 @@ class Variables:
 
     def load(self, values: Values) -> list[TrainStep]:
         """Restores the steps. Returns those that `values` have nothing for."""
-        lead = self.steps[0].variables["step"]
-        self._unclaimed = migrations.with_state_unpacked(values, lead)
+        state = [each for each in self.steps[0].variables["step"] if each.shape.rank]
+        parts = [(each.shape[-1], each.dtype.as_numpy_dtype) for each in state]
+        self._unclaimed = dict(migrations.with_state_unpacked(values, parts))
         pairs = zip(self.steps, self._savers, strict=True)
         return [step for step, suffix in pairs if not self._claim(suffix)]
 
     def _claim(self, suffix: str) -> bool:
-        groups = tuple(f"{kind}{suffix}/" for kind in ("model", "optimizer", "step"))
-        names = [name for name in self._unclaimed if name.startswith(groups)]
-        if names:
-            self._savers[suffix].restore({name: self._unclaimed.pop(name) for name in names})
-        return bool(names)
+        group = f"model{suffix}"
+        prefixes = (f"{group}/", f"optimizer{suffix}/", f"step{suffix}/", f"{probes.GROUP}{group}/")
+        names = [name for name in self._unclaimed if name.startswith(prefixes)]
+        values = {name: self._unclaimed.pop(name) for name in names}
+        if values:
+            _restore(self._savers[suffix], values)
+        if group in self.models and (probe := _verified(self.models[group], group, values)):
+            self._probes[group] = probe
+        return bool(values)
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        values = dict(self._unclaimed)
+        values = {n: v for n, v in self._unclaimed.items() if not n.startswith(probes.GROUP)}
         for saver in self._savers.values():
             values |= saver.snapshot()
+        return values
+
+    def probed(self, batch: Nest) -> dict[str, np.ndarray]:
+        """Records what each model computes with its current weights."""
+        values = {n: v for n, v in self._unclaimed.items() if n.startswith(probes.GROUP)}
+        for group, model in self.models.items():
+            if group not in self._probes:
+                step = next(step for step in self.steps if step.model is model)
+                self._probes[group] = Probe.capture(step, batch)
+            values |= self._probes[group].record(group)
         return values
 
     def names(self) -> dict[str, str]:
@@ -67,7 +89,7 @@ class Variables:
         """Restores the models alone."""
         for group, model in self.models.items():
             if any(name.startswith(f"{group}/") for name in values):
-                Saver({group: model.variables}).restore(values)
+                _restore(Saver({group: model.variables}), values)
 
 
 def restore_model(model: keras.Model, checkpoint: Checkpoint) -> None:
@@ -81,11 +103,27 @@ def restore_model(model: keras.Model, checkpoint: Checkpoint) -> None:
             raise ValueError(
                 "Several of this run's models have this one's shape. Give each its own `name=`."
             )
-    savers[fitting[0] if fitting else "model"].restore(values)
+    group = fitting[0] if fitting else "model"
+    _restore(savers[group], values)
     models.answer_in_float32(model)
+    _verified(model, group, values)
+
+
+def _restore(saver: Saver, values: Values) -> None:
+    values = migrations.weights(values, saver.misfit)
+    if misfit := saver.misfit(values):
+        raise Mismatch(f"The checkpoint does not fit this model: {misfit}.")
+    saver.restore(values)
+
+
+def _verified(model: keras.Model, group: str, values: Values) -> Probe:
+    probe = Probe.stored(model, group, values)
+    if mismatch := probe.mismatch(group, values):
+        raise Mismatch(f"The model has changed since it was trained: {mismatch}.")
+    return probe
 
 
 def _given_name(model: keras.Model) -> str:
-    """Nothing for a name that Keras made up, as its number varies from process to process."""
+    """It is empty for a name that Keras made up, whose number varies from process to process."""
     stem = re.sub(r"_\d+$", "", model.name).replace("_", "")
     return "" if stem == type(model).__name__.lower() else model.name

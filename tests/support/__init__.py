@@ -20,7 +20,7 @@ TINY = {
     "chatbot": [
         *(f"--data={SAMPLES}/dialogues.tsv", "--rnn_units=16", "--embedding_dim=8"),
         *("--vocab_size=320", "--max_length=24", "--batch_size=8", "--beam_width=2"),
-        "--dropout=0.1",
+        *("--dropout=0.1", "--hold_out=always"),
     ],
     "census": [
         *(f"--data={SAMPLES}/orders.csv", "--label=returned"),

@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import shutil
@@ -10,7 +9,7 @@ import pytest
 from common.hardware.hosts import Hosts
 from common.training.checkpoints import Checkpoint, Checkpoints
 from common.training.folder import RunFolder
-from tests.support import ROOT, TINY, checkpoints, contents, results
+from tests.support import TINY, checkpoints, contents, results
 
 
 @pytest.fixture
@@ -50,10 +49,10 @@ def test_a_folder_that_is_no_run_is_left_alone(recipe, tmp_path, name, flags):
 
 
 def test_a_newer_format_is_refused(shakespeare, folder):
-    (folder / "run.json").write_text('{"format": 3, "anything": "else"}')
+    (folder / "run.json").write_text('{"format": 4, "anything": "else"}')
     before = contents(folder)
     for flag in ("--mode=sample", "--clean"):
-        assert "has format 3" in shakespeare(flag, status=1).err
+        assert "has format 4" in shakespeare(flag, status=1).err
     assert contents(folder) == before
 
 
@@ -104,18 +103,6 @@ def test_a_full_disk_stops_the_run_and_spares_the_checkpoints(recipe, folder, tm
         assert "from step 20" in recipe(*flags).err
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-@pytest.mark.parametrize("name", TINY)
-@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_released_run_still_scores_the_same_and_resumes(recipe, tmp_path, name, version):
-    """The fixtures were written by the first release of each format. Never write them again."""
-    folder = shutil.copytree(ROOT / f"tests/fixtures/format-{version}" / name, tmp_path / "run")
-    assert json.loads((folder / "run.json").read_text())["format"] == version
-    flags = [name, TINY[name][0], f"--model_dir={folder}"]
-    scores = recipe(*flags, "--mode=eval").json
-    assert scores["loss"] == pytest.approx(results(folder)["test"]["loss"], abs=1e-4)
-    assert "from step 20" in recipe(*flags, "--train_steps=21").err
 
 
 def test_a_save_removes_what_a_killed_one_left(tmp_path):

@@ -20,7 +20,7 @@ from tests.support import TINY, assert_same_values, python
         ("--cell=rnn", "not one of lstm, gru"),
         ("--mode=chat", "This recipe has: train, eval, sample, export"),
         ("--preset=huge", "This recipe has: quick, gpu"),
-        ("--gpus=0,1", "--gpu_ids names cards"),
+        ("--gpus=0,1", "use --gpu_ids"),
         ("--gpu_ids=0,0", "each once"),
         ("--data=nowhere.txt", "does not exist"),
         ("--mode=sample", "no trained model"),

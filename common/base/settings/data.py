@@ -1,40 +1,62 @@
 """The flags that say where the data is and how to read it."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from common.base.errors import UserError
 from common.base.flags import Flags, flag
 
-FIRST_RELEASE = "1.0"  # The format of a run that release 1.0 began: it reads and splits as then.
 DIALOGUE_FORMATS = (
     *("auto", "pairs", "lines", "script", "whatsapp", "subtitles", "json", "yaml", "dailydialog"),
-    FIRST_RELEASE,
 )
 
 
 @dataclass(frozen=True)
 class DataSettings(Flags):
-    """The data."""
+    """Data."""
+
+    unlisted: ClassVar[tuple[str, ...]] = ("dialogue_format", "hold_out")
 
     data: str = flag(
-        "", "A file, folder or archive; tfds:NAME; or builtin. Unset: the standard data set."
+        "",
+        "The training data: a file, a folder, an archive, tfds:NAME or builtin. "
+        "The default is the recipe's standard data set.",
+        path=True,
     )
-    eval_data: str = flag("", "The file that --mode=eval scores. In training, the test set.")
+    eval_data: str = flag(
+        "", "A file to use as the test set, in training or with --mode=eval.", path=True
+    )
     encoding: str = flag(
-        "", "That of --data and --eval_data, such as cp1251. Unset: Unicode or Windows-1252."
+        "",
+        "Text encoding of data files that are not UTF-8 and have no byte-order mark, such as "
+        "cp1252.",
     )
     dialogue_format: str = flag(
-        "auto", "For a chatbot, if its files fit several: a pair a row, a turn a line, and so on.",
-        choices=DIALOGUE_FORMATS, formerly=FIRST_RELEASE,
-    )  # fmt: skip
-    hold_out: str = flag(
-        "auto", "For a chatbot, whether to keep pairs back to score. auto: not of a small set.",
-        choices=("auto", "always", "never"), fixed=True,
-    )  # fmt: skip
-    data_dir: str = flag(
-        "", "The TFDS cache. Unset: $TFDS_DATA_DIR, then ~/tensorflow_datasets.", short="dd"
+        "auto", "Format of the dialogue files. auto detects it.", choices=DIALOGUE_FORMATS
     )
-    download_if_missing: bool = flag(True, "Download the data set if need be.", saved=False)
+    hold_out: str = flag(
+        "auto",
+        "Whether to hold out dialogue pairs for validation and testing. auto trains on the whole "
+        "of a small set, such as an FAQ.",
+        choices=("auto", "always", "never"),
+        fixed=True,
+    )
+    split_version: int = flag(
+        2,
+        "Version of the rules that split the data. A stored run keeps the version it began with.",
+        low=1,
+        high=2,
+        fixed=True,
+    )
+    data_dir: str = flag(
+        "",
+        "The TensorFlow Datasets cache. The default is $TFDS_DATA_DIR or ~/tensorflow_datasets.",
+        short="dd",
+        path=True,
+    )
+    download_if_missing: bool = flag(
+        True, "Download the standard data set if it is not in the cache.", saved=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,5 +70,5 @@ class DataSettings(Flags):
 
     @property
     def may_fall_back(self) -> bool:
-        """Whether built-in data may stand in for a standard set that is not at hand."""
+        """Whether built-in data may replace a standard data set that is not available."""
         return True

@@ -11,35 +11,54 @@ from common.base.settings.devices import DeviceSettings
 
 @dataclass(frozen=True)
 class RunSettings(DataSettings, DeviceSettings):
-    """Flags of every recipe."""
+    """Training and the run folder."""
 
-    mode: str = flag("train", "What to do.", saved=False)
-    preset: str = flag("", "A named set of flags. Flags that you give overrule it.", saved=False)
-    model_dir: str = flag("", "The run folder. Unset: runs/NAME.", short="md", saved=False)
+    mode: str = flag("train", "What to do. The modes are listed above.", saved=False)
+    preset: str = flag(
+        "", "A named set of flag values. Flags that you give override it.", saved=False
+    )
+    model_dir: str = flag("", "The run folder. The default is runs/NAME.", short="md", saved=False)
     export_dir: str = flag(
-        "", "Where to write a SavedModel, with --mode=export or after training.",
-        short="ed", saved=False,
-    )  # fmt: skip
-    checkpoint: str = flag("best", "Which weights to use.", choices=("best", "last"), saved=False)
-    clean: bool = flag(False, "Start over in place of resuming.", saved=False)
+        "",
+        "Folder to export the model to, with --mode=export or after training.",
+        short="ed",
+        saved=False,
+    )
+    checkpoint: str = flag(
+        "best",
+        "Use the weights with the lowest validation loss, or the latest ones.",
+        choices=("best", "last"),
+        saved=False,
+    )
+    clean: bool = flag(False, "Delete the run and start over, instead of resuming.", saved=False)
     init_from: str = flag(
-        "", "Start a new run from the weights of the one in this folder.", fixed=True, formerly=""
+        "", "Start a new run from the weights in this run folder.", fixed=True, path=True
     )
 
     train_steps: int = flag(
-        0, "Steps in all. Given alone, it lifts --train_epochs.", low=0, high=10**9
+        0,
+        "Total number of training steps. If only this flag is set, --train_epochs is ignored.",
+        low=0,
+        high=10**9,
     )
     train_epochs: float = flag(
-        0.0, "Passes over the data. Given alone, it lifts --train_steps.",
-        short="te", low=0, high=10**6,
-    )  # fmt: skip
-    batch_size: int = flag(
-        32, "Rows a step, over all devices.", short="bs", low=1, high=2**18, fixed=True
+        0.0,
+        "Number of passes over the data. If only this flag is set, --train_steps is ignored.",
+        short="te",
+        low=0,
+        high=10**6,
     )
-    learning_rate: float = flag(0.001, "The peak learning rate.", low=1e-12)
-    seed: int = flag(0, "Seeds all that is random.", low=0, high=2**31 - 1, fixed=True)
-    max_minutes: float = flag(0.0, "Then save and stop, ready to resume.", low=0, saved=False)
-    checkpoint_secs: float = flag(60.0, "Save at least this often.", low=0, saved=False)
+    batch_size: int = flag(
+        32, "Global batch size, shared by all devices.", short="bs", low=1, high=2**18, fixed=True
+    )
+    learning_rate: float = flag(0.001, "Peak learning rate.", low=1e-12)
+    seed: int = flag(0, "Random seed.", low=0, high=2**31 - 1, fixed=True)
+    max_minutes: float = flag(
+        0.0, "Save and stop after this many minutes. The same command resumes.", low=0, saved=False
+    )
+    checkpoint_secs: float = flag(
+        60.0, "Longest time between checkpoints, in seconds.", low=0, saved=False
+    )
     profile: bool = flag(False, "Trace ten steps for TensorBoard's profiler.", saved=False)
 
     @property

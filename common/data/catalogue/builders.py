@@ -75,7 +75,9 @@ class AdultCensus(tfds.core.GeneratorBasedBuilder):
         people = itertools.dropwhile(lambda row: not adult.is_row(row[1]), rows)  # After a title.
         for key, (number, cells) in enumerate(people):
             if len(cells) != len(adult.COLUMNS) or not adult.is_row(cells):
-                raise UserError(f"{file.path}, line {number}: no row of Adult. Get another copy.")
+                raise UserError(
+                    f"{file.path}, line {number}: this is not a row of Adult. Get another copy."
+                )
             row = dict(zip(adult.COLUMNS, cells, strict=True))
             row[adult.LABEL] = row[adult.LABEL].rstrip(".")
             yield key, row | {name: int(row[name]) for name in adult.NUMERIC}

@@ -3,12 +3,14 @@
 import html
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from common.base.errors import UserError
 from common.data.files import text
 from common.data.files.archives import File
 
 SEPARATOR = "+++$+++"
+ENCODING = "cp1252"
 LINES, CONVERSATIONS = "movie_lines.txt", "movie_conversations.txt"
 
 _TAG = re.compile(r"</?(?:[ubi]|pre|html)>", re.IGNORECASE)
@@ -32,7 +34,8 @@ def find(files: list[File]) -> tuple[File, File] | None:
 
 
 def _records(file: File, width: int) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(text.lines(file), 1):
+    lines = text.lines(replace(file, encoding=file.encoding or ENCODING))
+    for number, line in enumerate(lines, 1):
         fields = [field.strip() for field in line.split(SEPARATOR, width - 1)]
         if len(fields) == width:
             yield number, fields
@@ -48,7 +51,9 @@ def conversations(lines: File, index: File) -> Iterator[tuple[int, list[str | No
     said = {f[0]: html.unescape(_TAG.sub("", f[4])) for _, f in _records(lines, 5)}
     for number, (_, _, film, ids) in _records(index, 4):
         if not re.fullmatch(r"m\d+", film):
-            raise UserError(f"{index.path}, line {number}: {film!r} is no film. Remove that line.")
+            raise UserError(
+                f"{index.path}, line {number}: {film!r} is not a film ID. Remove that line."
+            )
         yield int(film[1:]), [said.get(id_) for id_ in re.findall(r"L\d+", ids)]
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 import pooch
 import requests
 
+from common.base.errors import UserError
+
 TIMEOUT_SECONDS = 5
 
 pooch.get_logger().setLevel("WARNING")
@@ -23,4 +25,8 @@ def download(url: str, sha256: str, target: Path) -> None:
     except requests.RequestException:
         raise Unavailable("the download failed (no connection)") from None
     except ValueError:
-        raise Unavailable(f"the download does not have the checksum {sha256[:12]}") from None
+        raise UserError(
+            f"The download from {url} does not have the expected checksum ({sha256[:12]}), so it "
+            "was discarded. A proxy or a login page may have answered instead.\n"
+            "Try again on another network, or pass --data=builtin to train on the built-in data."
+        ) from None

@@ -11,7 +11,7 @@ from common.data.catalogue.download import Unavailable
 
 @dataclass(frozen=True)
 class Settings(flags.Flags):
-    """Fetching."""
+    """Data."""
 
     data_dir: str = flags.flag("", "The TFDS cache. The compute nodes must be able to read it.")
 
@@ -19,7 +19,7 @@ class Settings(flags.Flags):
 def main() -> None:
     with errors.reported():
         settings = Settings(**flags.parse(Settings, sys.argv, __doc__))
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Preparing data needs no card.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Preparing data needs no GPU.
         failures = []
         for data in standard.ALL:
             try:

@@ -12,9 +12,10 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import DatasetBuilder
 
-from common.base import console
-from common.base.backend import local_cpu, tf
+from common.base import console, privacy
+from common.base.backend import tf
 from common.base.errors import UserError
+from common.base.internals import local_cpu
 from common.base.scheduler import batch_scheduler
 from common.base.settings.data import DataSettings
 from common.data.catalogue import builders  # noqa: F401 (Registers them with TFDS.)
@@ -78,7 +79,7 @@ def prepared_or_none(
 
 def how_to_supply(standard: Standard, error: Unavailable) -> str:
     return (
-        f"{standard.title} is not at hand: {error}.\nTo supply it, get {standard.url}, put "
+        f"{standard.title} is not available: {error}.\nTo supply it, get {standard.url}, put "
         f"{' and '.join(standard.files)} in DIR/{standard.folder}/, and set {RAW_DATA}=DIR."
     )
 
@@ -177,5 +178,9 @@ def _prepare(builder: DatasetBuilder, raw: Path | None) -> None:
     console.say(f"Preparing {builder.name} in {builder.data_dir_root}, for this and later runs.")
     tfds.disable_progress_bar()
     config = tfds.download.DownloadConfig(manual_dir=raw, try_download_gcs=False)
-    with tf.device(local_cpu()), contextlib.redirect_stdout(io.StringIO()):  # TFDS chats there.
+    with (
+        privacy.as_private_as([raw or ""], builder.data_dir_root),
+        tf.device(local_cpu()),
+        contextlib.redirect_stdout(io.StringIO()),  # TFDS prints its progress there.
+    ):
         builder.download_and_prepare(download_config=config)

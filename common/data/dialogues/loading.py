@@ -1,51 +1,94 @@
 """From the data flags to conversations, or their prompts and replies, in three splits."""
 
+import itertools
 import os
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from tensorflow_datasets.core import DatasetBuilder
 
-from common.base import console, garbage
+from common.base import garbage
 from common.base.errors import UserError
-from common.base.settings.data import FIRST_RELEASE, DataSettings
+from common.base.settings.data import DataSettings
+from common.data import splits
 from common.data.catalogue import chatterbot, standard
 from common.data.dialogues import cleaning, reading, splitting
-from common.data.dialogues.cleaning import MAX_CHARACTERS
 from common.data.dialogues.conversation import Conversation, from_turns
 from common.data.dialogues.reading import Reading
 from common.data.dialogues.splitting import Pair, pairs_in
-from common.data.splits import Splits, fingerprint
-
-__all__ = ["BUILTIN", "MAX_CHARACTERS", "Pair", "load_conversations", "load_pairs", "read_pairs"]
+from common.data.splits import Examples, Splits, fingerprint
 
 BUILTIN = "built-in data (the English dialogues of chatterbot-corpus)"
+NOTHING_HELD_OUT = (
+    "Every pair is trained on, so none is held out for scoring. For held-out scores, give "
+    "--eval_data, or train a new run with --hold_out=always."
+)
 
 
+def _selected(conversations: list[Conversation], mask: np.ndarray) -> list[Conversation]:
+    """Keeps the marked pairs. A conversation is cut in two where a pair is left out."""
+    marks, kept = iter(mask.tolist()), []
+    for each in conversations:
+        start = 0
+        for is_kept, run in itertools.groupby(itertools.islice(marks, len(each.exchanges))):
+            part = slice(start, start := start + len(list(run)))
+            if is_kept and part == slice(0, len(each.exchanges)):
+                kept.append(each)
+            elif is_kept:
+                kept.append(
+                    replace(each, exchanges=each.exchanges[part], repliers=each.repliers[part])
+                )
+    return kept
+
+
+PAIRS: Examples[list[Pair]] = Examples(
+    "pair",
+    lambda path, settings: read_pairs(path, settings.dialogue_format, settings.encoding),
+    lambda pairs, _: splits.keys_of("\0".join(pair).casefold() for pair in pairs),
+    splits.selected,
+)
+_CONVERSATIONS: Examples[list[Conversation]] = Examples(
+    "pair",
+    lambda path, settings: read_to_score(path, settings.dialogue_format, settings.encoding),
+    lambda conversations, basis: PAIRS.keys(pairs_in(conversations), basis),
+    _selected,
+)
+
+
+@splits.loads(PAIRS)
 @garbage.uncollected()  # Millions of pairs hold no cycles.
 def load_pairs(settings: DataSettings) -> Splits[list[Pair]]:
-    whole = load_conversations(settings)
-    train, validation, test = map(pairs_in, (whole.train, whole.validation, whole.test))
-    return Splits(train, validation, test, whole.name, whole.flag, whole.fingerprint, whole.note)
+    whole = _load(settings)
+    parts = {name: pairs_in(getattr(whole, name)) for name in splits.NAMES}
+    return replace(whole, **parts)  # type: ignore[arg-type, return-value]
 
 
 @garbage.uncollected()
 def load_conversations(settings: DataSettings) -> Splits[list[Conversation]]:
     """The same splits as `load_pairs`, with each pair still in its conversation."""
+    return replace(_load(settings), keys={})
+
+
+def _load(settings: DataSettings) -> Splits[list[Conversation]]:
     name, flag, found = _source(settings)
-    as_released = settings.dialogue_format == FIRST_RELEASE
-    conversations = _cleaned(found, name, as_released)
-    parts = splitting.split(conversations, settings.hold_out, as_released)
-    some = conversations[:: len(conversations) // splitting.SMALL_SET + 1]
-    train, validation, test = parts or (conversations, some, some)
-    if settings.eval_data:
-        test = read_to_score(settings.eval_data, settings.dialogue_format, settings.encoding)
+    conversations = _cleaned(found, name)
+    parts = splitting.split(conversations, settings.hold_out)
+    sample = conversations[:: len(conversations) // splitting.SMALL_SET + 1]
+    train, validation, test = parts or (conversations, sample, sample)
     pairs = pairs_in(train + validation)
-    starts = range(0, len(pairs), 10_000)  # Joined, they give the same digest far sooner.
+    starts = range(0, len(pairs), 10_000)  # Joined, they give the same digest much sooner.
     sides = ("\0".join(map("\0".join, pairs[start : start + 10_000])) for start in starts)
-    note = "" if parts else _nothing_held_out(len(pairs_in(some)), bool(settings.eval_data))
-    if note:
-        console.say(note)
-    return Splits(train, validation, test, name, flag, fingerprint(sides), note)
+    data = Splits(train, validation, test, name, flag, fingerprint(sides))
+    if not parts:
+        note = "" if settings.eval_data else NOTHING_HELD_OUT
+        data = replace(data, note=note, held_out=("test",) if settings.eval_data else ())
+    if settings.eval_data:
+        # A corpus's own test split stays out of training, so that its scores can be compared.
+        spare = [each for each in test if not each.split] if parts else []
+        train = train + spare if settings.split_version > 1 else train
+        data = replace(data, train=train, test=_CONVERSATIONS.read(settings.eval_data, settings))
+    return splits.separated(data, _CONVERSATIONS, settings)
 
 
 @garbage.uncollected()
@@ -55,8 +98,7 @@ def read_pairs(source: str | Path, format: str = "auto", encoding: str = "") -> 
 
 
 def read_to_score(source: str | Path, format: str, encoding: str) -> list[Conversation]:
-    format = "auto" if format == FIRST_RELEASE else format  # No fingerprint depends on these.
-    return _cleaned(reading.read(source, format, encoding), str(source), as_released=False)
+    return _cleaned(reading.read(source, format, encoding), str(source))
 
 
 def _source(settings: DataSettings) -> tuple[str, str, Reading]:
@@ -73,17 +115,9 @@ def _source(settings: DataSettings) -> tuple[str, str, Reading]:
     return path, path, reading.read(path, settings.dialogue_format, settings.encoding)
 
 
-def _cleaned(found: Reading, name: str, as_released: bool) -> list[Conversation]:
-    blanks = frozenset() if as_released else cleaning.no_values(found.conversations)
+def _cleaned(found: Reading, name: str) -> list[Conversation]:
+    blanks = cleaning.no_values(found.conversations)
     return cleaning.clean(found.conversations, name, found.format, blanks)
-
-
-def _nothing_held_out(pairs: int, has_test: bool) -> str:
-    scores = "The validation scores" if has_test else "The validation and test scores"
-    return (
-        f"{scores} are taken from {console.count(pairs, 'training pair')}: none is held out.\n"
-        "They show how well those are learned. A new run with --hold_out=always scores on others."
-    )
 
 
 def _from_tfds(builder: DatasetBuilder) -> Reading:

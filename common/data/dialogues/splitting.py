@@ -21,7 +21,7 @@ def pairs_in(conversations: Iterable[Conversation]) -> list[Pair]:
     return cast(list[Pair], [pair for each in conversations for pair in each.exchanges])
 
 
-def split(conversations: list[Conversation], hold_out: str, as_released: bool) -> Parts | None:
+def split(conversations: list[Conversation], hold_out: str) -> Parts | None:
     """None where every pair is to be trained on. `hold_out` is a value of that flag."""
     if hold_out == "never":
         return None
@@ -29,9 +29,7 @@ def split(conversations: list[Conversation], hold_out: str, as_released: bool) -
     if all(own):
         return own
     total, parts = _size(conversations), _by_content(conversations)
-    if as_released and parts:
-        return parts
-    # One running conversation, such as a chat or a film, is no list of answers to be learned.
+    # One running conversation, such as a chat or a film, is not a list of answers to learn.
     is_running = not parts and max(len(each.exchanges) for each in conversations) >= 20
     if hold_out == "auto" and total < SMALL_SET and not is_running:
         return None

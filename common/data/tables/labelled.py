@@ -4,8 +4,9 @@ import os
 
 from common.base.errors import UserError
 from common.base.settings.data import DataSettings
+from common.data import splits
 from common.data.catalogue import chatterbot
-from common.data.splits import Splits, fingerprint
+from common.data.splits import Examples, Splits, fingerprint
 from common.data.tables.loading import FEWEST_ROWS, one_file
 from common.data.tables.reading import read_table, require_columns
 
@@ -13,8 +14,15 @@ BUILTIN = "built-in data (sentences of chatterbot-corpus, labelled by their lang
 LANGUAGES = ("dutch", "english", "french", "german", "italian", "portuguese", "spanish", "swedish")
 
 Example = tuple[str, str]  # A text and its label.
+TEXTS: Examples[list[Example]] = Examples(
+    "text",
+    lambda path, settings: read_labelled(path, settings.encoding),
+    lambda examples, _: splits.keys_of(" ".join(text.casefold().split()) for text, _ in examples),
+    splits.selected,
+)
 
 
+@splits.loads(TEXTS)
 def load_labelled(settings: DataSettings) -> Splits[list[Example]]:
     """--data is a table with the columns `text` and `label`."""
     if settings.data in ("", "builtin"):
@@ -28,10 +36,12 @@ def load_labelled(settings: DataSettings) -> Splits[list[Example]]:
     if len(examples) < FEWEST_ROWS:
         raise UserError(f"{name} has {len(examples)} texts. Training needs {FEWEST_ROWS}.")
     tenth = len(examples) // 10
-    source = settings.eval_data
-    test = read_labelled(source, settings.encoding) if source else examples[:tenth]
+    test, validation, train = examples[:tenth], examples[tenth : 2 * tenth], examples[2 * tenth :]
+    if settings.eval_data:
+        train = train + test if settings.split_version > 1 else train
+        test = read_labelled(settings.eval_data, settings.encoding)
     contents = fingerprint(part for example in examples for part in example)
-    return Splits(examples[2 * tenth :], examples[tenth : 2 * tenth], test, name, data, contents)
+    return splits.separated(Splits(train, validation, test, name, data, contents), TEXTS, settings)
 
 
 def read_labelled(source: str, encoding: str = "") -> list[Example]:

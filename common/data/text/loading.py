@@ -1,18 +1,51 @@
 """Plain text, split 90/5/5 in order."""
 
+import itertools
 import os
+import re
+from collections.abc import Iterator
 
+import numpy as np
 from tensorflow_datasets.core import DatasetBuilder
 
 from common.base.errors import UserError
 from common.base.settings.data import DataSettings
+from common.data import splits
 from common.data.catalogue import standard
 from common.data.files.text import read_text
-from common.data.splits import Splits, fingerprint
+from common.data.splits import Examples, Splits, fingerprint
 
 BUILTIN = "built-in data (the English prose of Python's own reference)"
+COPIED = 100  # A passage counts as a copy if this many characters from its start are the same.
+_PASSAGE_END = re.compile(
+    r"\n+|[.!?] +|\u3002"
+)  # A passage is a line, a sentence or a part of one.
 
 
+def _starts(text: str) -> Iterator[int]:
+    ends = (match.end() for match in _PASSAGE_END.finditer(text))
+    for start, end in itertools.pairwise(itertools.chain([0], ends, [len(text)])):
+        yield from range(start, end, 10 * COPIED)
+
+
+def _passage_keys(text: str, basis: str) -> np.ndarray:
+    """The passages near the end share the key of the last one that is long enough."""
+    starts = np.fromiter(_starts(text), int)
+    last = starts[starts <= len(text) - COPIED].max(initial=0)
+    return splits.keys_of(text[start : start + COPIED] for start in map(int, starts.clip(max=last)))
+
+
+def _selected(text: str, mask: np.ndarray) -> str:
+    bounds = itertools.pairwise(itertools.chain(_starts(text), [len(text)]))
+    return "".join(text[start:end] for start, end in itertools.compress(bounds, mask))
+
+
+PASSAGES: Examples[str] = Examples(
+    "passage", lambda path, settings: read_text(path, settings.encoding), _passage_keys, _selected
+)
+
+
+@splits.loads(PASSAGES)
 def load_text(settings: DataSettings) -> Splits[str]:
     data = settings.data
     if not data and (tfds := standard.prepared_or_none(standard.SHAKESPEARE, settings, BUILTIN)):
@@ -27,8 +60,14 @@ def load_text(settings: DataSettings) -> Splits[str]:
         name = data = os.path.abspath(os.path.expanduser(data))
         parts = _split(read_text(data, settings.encoding))
     train, validation, test = parts
-    test = read_text(settings.eval_data, settings.encoding) if settings.eval_data else test
-    return Splits(train, validation, test, name, data, fingerprint([train, validation]))
+    contents = fingerprint([train, validation])
+    if settings.eval_data:
+        if settings.split_version > 1:  # The last twentieth validates, and all the rest trains.
+            train, validation = train + validation, test
+        test = read_text(settings.eval_data, settings.encoding)
+    return splits.separated(
+        Splits(train, validation, test, name, data, contents), PASSAGES, settings
+    )
 
 
 def _split(text: str) -> tuple[str, str, str]:

@@ -1,13 +1,10 @@
 import itertools
 import json
 
-import numpy as np
 import pytest
 
 from common.base.errors import UserError
-from common.base.settings.data import FIRST_RELEASE
 from common.base.settings.run import RunSettings
-from common.data.dialogues.lengths import within_length
 from common.data.dialogues.loading import load_conversations, load_pairs
 
 
@@ -27,10 +24,10 @@ def test_no_conversation_nor_a_copy_of_it_is_in_two_splits(tmp_path):
 FAQ = [(f"Question {i}?", f"Answer {i}.") for i in range(30)]
 
 
-def test_a_small_set_is_trained_on_whole_and_the_scores_say_so(tmp_path, capsys):
+def test_a_small_set_is_trained_on_whole_and_holds_nothing_out(tmp_path):
     data = load(tmp_path, FAQ)
     assert data.train == data.validation == data.test == FAQ
-    assert "scores are taken from 30 training pairs" in capsys.readouterr().err
+    assert data.held_out == ()
 
 
 def test_a_small_set_can_still_be_held_out_from(tmp_path):
@@ -56,30 +53,3 @@ def test_conversations_are_split_as_their_pairs_are(tmp_path):
     (talk,) = load_conversations(settings).test
     assert talk.exchanges == load_pairs(settings).test
     assert talk.system == f"Be {FAQ.index(talk.exchanges[0])}."
-
-
-@pytest.mark.parametrize(
-    ("line", "fingerprint"),
-    [
-        ("Question {i}?\tAnswer {i}.", "c52d73904fb8e34f"),
-        ("Question {i}?\tNULL", "04eee6d293ebc49f"),
-        ("03/01/24, 09:{i:02} - Ann: Line {i}", "52a438e2c53281b9"),
-        ('{{"instruction": "Answer.", "input": "{i}?", "output": "{i}."}}', "1551bcb0268af176"),
-    ],
-)
-def test_a_run_of_the_first_release_gets_what_it_read_then(tmp_path, line, fingerprint):
-    """That release computed these fingerprints."""
-    (tmp_path / "f").write_text("\n".join(line.format(i=i) for i in range(30)))
-    data = load_pairs(RunSettings(data=str(tmp_path / "f"), dialogue_format=FIRST_RELEASE))
-    assert data.fingerprint == fingerprint
-
-
-@pytest.mark.parametrize(
-    ("replies", "advice"),
-    [([5] * 29 + [40], "=40 "), ([5] * 900 + [70] * 299 + [500], "=70 "), ([5] * 999 + [70], "")],
-)
-def test_a_length_limit_that_costs_much_names_the_one_needed(capsys, replies, advice):
-    lengths = np.array(replies)
-    assert (within_length(lengths * 0, lengths, 32, 2048) == (lengths == 5)).all()
-    said = capsys.readouterr().err
-    assert f"pass --max_length{advice}" in said if advice else "pass" not in said
