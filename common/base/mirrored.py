@@ -1,8 +1,8 @@
-"""Paths as a job under --run_on sees them: the user's own, below the root of a mirror."""
+"""Translates paths for a job under --run_on, which finds the user's files below a mirror folder."""
 
 import os
 
-ROOT = "RECIPES_MIRROR"  # The variable that holds that root. Only such a job has it.
+ROOT = "RECIPES_MIRROR"  # This variable holds that folder. Only such a job has it.
 
 
 def is_active() -> bool:
@@ -17,6 +17,6 @@ def original(path: str) -> str:
 
 
 def copy_of(path: str) -> str:
-    """Where to find, on this machine, a path that was saved."""
+    """Where a saved path is found on this machine."""
     copy = os.environ.get(ROOT, "") + path
     return copy if os.path.isabs(path) and os.path.exists(copy) else path

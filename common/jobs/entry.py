@@ -1,88 +1,93 @@
-"""The ways in. Each returns at once without --run_on, and otherwise ends as the job there does."""
+"""The entry points of --run_on.
 
-import ast
+Without that flag, each returns at once. With it, each runs the job and exits with its status.
+"""
+
 import contextlib
 import json
 import os
-import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from common.base import command, console, errors, flags, mirrored
+from common.base import arguments, command, console, flags, mirrored
 from common.base.errors import UserError
 from common.base.flags import Values
 from common.base.settings.devices import DeviceSettings
 
-_OURS = ("run_on", "remote_python", "max_send_gb")
-
-
-def ahead_of_tensorflow() -> None:
-    """A recipe imports TensorFlow before it reads its flags, so its first import of ours looks."""
-    if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(sys.argv):
-        return
-    if any(re.search("/dev/(stdin|fd/)|/proc/self/", word) for word in sys.argv):
-        return  # A flagfile that is a pipe can be read only once.
-    if (script := _main_file()) and (name := _recipe_name(script)):
-        with errors.reported():
-            for_recipe(name)
+_RUN_ON_FLAGS = ("run_on", "remote_python", "max_send_gb", "send")
 
 
 def for_recipe(name: str, script: Path | None = None) -> None:
-    """Also for a sweep, where `script` is the recipe. The default run folder is runs/NAME."""
-    words = flags.expanded(sys.argv[1:])  # A flagfile may name data too.
-    if not (given := _given(words)):
+    """The default run folder is runs/NAME. A sweep passes its recipe's file as `script`."""
+    words = arguments.expanded(sys.argv[1:])  # A flagfile may name data too.
+    if not (given := _run_on_flags(words)):
         return
-    folder = _value(words, "model_dir", "md") or f"runs/{name}"
-    implied = [f"--model_dir={folder}", *_saved_data(folder, words)]
-    identity = [word for word in _split(words, _OURS)[1] if word not in ("--clean", "--noclean")]
-    _run(given, words, identity, script or _main_file(), command.to_resume(), implied)
+    folder = arguments.value(words, "model_dir", "md") or f"runs/{name}"
+    flagfiles, _ = arguments.split(sys.argv[1:], ["flagfile"])
+    implied = [f"--model_dir={folder}", *flagfiles, *_remembered_inputs(folder, words)]
+    _, others = arguments.split(words, _RUN_ON_FLAGS)
+    identity = [word for word in others if word not in ("--clean", "--noclean")]
+    _run(given, script or _main_file(), words, identity, command.to_resume(), implied)
 
 
 def for_launch(script_argv: Sequence[str]) -> None:
-    words = flags.expanded(sys.argv[1 : -len(script_argv)])
-    if given := _given(words):
-        identity = [*_split(words, _OURS)[1], *script_argv]
-        again = command.with_flags(*sys.argv[1:])
-        _run(given, [*words, *script_argv], identity, Path(script_argv[0]), again)
+    """For `python -m common.launch`. `script_argv` is the end of its command line."""
+    typed = sys.argv[1 : -len(script_argv)]
+    words = arguments.expanded(typed)
+    if given := _run_on_flags(words):
+        _run(
+            given,
+            Path(script_argv[0]),
+            words=[*words, *script_argv],
+            identity=[*arguments.split(words, _RUN_ON_FLAGS)[1], *script_argv],
+            resume_command=command.with_flags(*sys.argv[1:]),
+            implied=arguments.split(typed, ["flagfile"])[0],
+            tf_version=arguments.value(words, "tf_version"),
+        )
 
 
 def for_script(given: Values) -> None:
-    """For `devices.setup`: the script starts again there, where the same call lets it go on."""
+    """For `devices.setup`. The script starts again on the remote host, where this call returns."""
     if not given.get("run_on") or mirrored.is_active():
         return
     is_interactive = sys.flags.interactive or "IPython" in sys.modules
     script = None if is_interactive else _main_file()
-    _run(given, sys.argv[1:], sys.argv[1:], script, command.with_flags(*sys.argv[1:]))
+    _run(given, script, sys.argv[1:], sys.argv[1:], command.with_flags(*sys.argv[1:]))
 
 
 def _run(
     given: Values,
+    script: Path | None,
     words: Sequence[str],
     identity: Sequence[str],
-    script: Path | None,
-    again: str,
+    resume_command: str,
     implied: Sequence[str] = (),
+    tf_version: str = "",
 ) -> None:
-    from common.jobs import job, session
+    from common.jobs import plan, session  # Only now, so that a local run starts no slower.
 
     settings = DeviceSettings(**given)  # type: ignore[arg-type]
     if script is None:
         raise UserError(
-            "run_on moves a whole command to the other machine, which a notebook or a prompt is "
-            f'not.\nPass remote="ssh://{settings.run_on}" to compute there from here, or save the '
-            "code as a script and run that."
+            "run_on runs a whole script on the remote host, so it does not work in a notebook or "
+            f'at a Python prompt.\nPass remote="ssh://{settings.run_on}" to compute there from '
+            "here, or save the code as a script and run that."
         )
-    program = command.program()
-    python = settings.remote_python if "remote_python" in given else ""
     console.tolerate_any_text()
-    words, identity = [*program, *words], [*program, *identity]
-    limit = settings.max_send_gb
-    sys.exit(
-        session.run(
-            job.Job(settings.run_on, python, limit, words, identity, script, again, implied)
-        )
+    job = plan.Job(
+        host=settings.run_on,
+        script=script,
+        words=[*command.program(), *words],
+        identity=[*command.program(), *identity],
+        resume_command=resume_command,
+        implied=implied,
+        send=settings.send,
+        max_send_gb=settings.max_send_gb,
+        python=settings.remote_python if "remote_python" in given else "",
+        tf_version=tf_version,
     )
+    sys.exit(session.run(job))
 
 
 def _main_file() -> Path | None:
@@ -90,48 +95,29 @@ def _main_file() -> Path | None:
     return Path(path) if os.path.isfile(path) else None
 
 
-def _recipe_name(script: Path) -> str:
-    """Empty unless this is a recipe: a flag of that name in any other program is its own."""
-    try:
-        nodes = ast.walk(ast.parse(script.read_bytes()))
-    except (OSError, SyntaxError, ValueError):
-        return ""
-    calls = {ast.unparse(node.func): node for node in nodes if isinstance(node, ast.Call)}
-    if not {"recipe.main", "cli.main"} & calls.keys():
-        return ""
-    for keyword in calls["Recipe"].keywords if "Recipe" in calls else ():
-        if keyword.arg == "name" and isinstance(keyword.value, ast.Constant):
-            return str(keyword.value.value)
-    return script.stem
-
-
-def _given(words: Sequence[str]) -> Values:
-    if mirrored.is_active() or not _value(words, "run_on"):
+def _run_on_flags(words: Sequence[str]) -> Values:
+    """Returns nothing if the command is to run on this machine."""
+    if mirrored.is_active() or not arguments.value(words, "run_on"):
         return {}
-    return flags.parse(DeviceSettings, ["", *_split(words, (*_OURS, "remote"))[0]], "")
+    ours, _ = arguments.split(words, (*_RUN_ON_FLAGS, "remote"))
+    return flags.parse(DeviceSettings, ["", *ours], "")
 
 
-def _split(words: Sequence[str], names: Collection[str]) -> tuple[list[str], list[str]]:
-    """The flags with these names, each as --name=value, and all the other words."""
-    ours, others, rest = [], [], iter(words)
-    for word in rest:
-        if word.startswith("-") and word.lstrip("-").partition("=")[0] in names:
-            ours.append(word if "=" in word else f"{word}={next(rest, '')}")
-        else:
-            others.append(word)
-    return ours, others
+def _remembered_inputs(folder: str, words: Sequence[str]) -> list[str]:
+    """Flags for the inputs that the run folder remembers, and this command reads without naming.
 
-
-def _value(words: Sequence[str], *names: str) -> str:
-    return ["", *_split(words, names)[0]][-1].partition("=")[2]
-
-
-def _saved_data(folder: str, words: Sequence[str]) -> list[str]:
-    """The data and the base model that a run remembers, where this command reads them unnamed."""
-    modes = {"train": ["eval_data"], "eval": ["data", "eval_data"]}
-    names = [*modes.get(_value(words, "mode") or "train", []), "pretrained"]
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        saved = json.loads(Path(folder, "run.json").expanduser().read_bytes())["settings"]
-        unnamed = [name for name in names if name in saved and not _value(words, name)]
-        return [f"--{name}={saved[name]}" for name in unnamed]
+    A run saves the paths of its inputs as absolute paths.
+    """
+    mode = arguments.value(words, "mode") or "train"
+    not_read = {"init_from", "data_dir"}
+    not_read |= {"train": {"data"}, "eval": set()}.get(mode, {"data", "eval_data"})
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        record = json.loads(Path(folder, "run.json").expanduser().read_bytes())
+        saved = record["settings"]
+        return [
+            f"--{name}={saved[name]}"
+            for name in record.get("paths", saved)
+            if os.path.isabs(str(saved.get(name)))
+            and not (name in not_read or arguments.value(words, name))
+        ]
     return []

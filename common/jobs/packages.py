@@ -1,9 +1,10 @@
-"""What the job's environment needs: this project's packages and the script's, as they are here."""
+"""Lists the packages for the job's environment: this project's and the script's."""
 
 import ast
 import contextlib
 import importlib.metadata
 import json
+import os
 import re
 import sys
 import tomllib
@@ -11,14 +12,27 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from common.base import console
+from common.base.errors import UserError
 
 PROJECT = "tf-recipes"
 SOURCE = Path(__file__).parents[2]  # A checkout, or site-packages.
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-aarch64")
+_LEGACY_KERAS, _BACKEND = "TF_USE_LEGACY_KERAS", "KERAS_BACKEND"
+_ESTIMATOR_TF, _ESTIMATOR_PYTHON = "2.15", "3.11"
+
+
+def keras_variables() -> dict[str, str]:
+    """The environment variables that choose a Keras, which the job inherits."""
+    return {name: os.environ[name] for name in (_LEGACY_KERAS, _BACKEND) if name in os.environ}
+
+
+def python_version(tf_version: str) -> str:
+    """A version of Python that the job's TensorFlow is known to have a build for."""
+    return _ESTIMATOR_PYTHON if tf_version == _ESTIMATOR_TF else f"3.{sys.version_info.minor}"
 
 
 def imports_of(script: Path) -> tuple[set[Path], set[str]]:
-    """The script with the user's own modules that it leads to, and the others that they import."""
+    """Returns the script with the user's modules that it uses, and their third-party imports."""
     files, outside, pending = {script}, set(), [script]
     while pending:
         file = pending.pop()
@@ -32,11 +46,22 @@ def imports_of(script: Path) -> tuple[set[Path], set[str]]:
                 files |= found
             elif not level and not any(_module_files(base, top) for base in bases):
                 outside.add(top)
-    return files, outside - {*sys.stdlib_module_names, "recipes"}
+    return files, (outside | _keras_modules(files)) - {*sys.stdlib_module_names, "recipes"}
+
+
+def _keras_modules(files: Iterable[Path]) -> set[str]:
+    """The modules that Keras will import because of a variable, which the code may set itself."""
+    lines = [f"{name}={value}" for name, value in keras_variables().items()]
+    for file in files:
+        with contextlib.suppress(OSError):
+            lines.append(file.read_text(errors="replace"))
+    text = "\n".join(lines)
+    modules = set(re.findall(rf"{_BACKEND}\W+(jax|torch)\b", text))
+    return modules | ({"tf_keras"} if re.search(rf"{_LEGACY_KERAS}\W+(1|[Tt]rue)", text) else set())
 
 
 def _imports(file: Path) -> Iterator[tuple[int, str]]:
-    with contextlib.suppress(OSError, SyntaxError, ValueError):  # Python will say so when it runs.
+    with contextlib.suppress(OSError, SyntaxError, ValueError):  # The job will report it.
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from ((0, alias.name) for alias in node.names)
@@ -46,32 +71,49 @@ def _imports(file: Path) -> Iterator[tuple[int, str]]:
 
 
 def _module_files(base: Path, name: str) -> list[Path]:
-    """Of `a.b.c`, those of `a`, `a.b` and `a.b.c`."""
+    """For the name `a.b.c`, returns the files of `a`, `a.b` and `a.b.c`."""
     parts = name.split(".")
     stems = [base.joinpath(*parts[: i + 1]) for i in range(len(parts))]
     paths = (path for stem in stems for path in (Path(f"{stem}.py"), stem / "__init__.py"))
     return [path for path in paths if path.is_file()]
 
 
-def requirements(modules: Iterable[str]) -> dict[str, str]:
-    """A line for pip, by the name of its package."""
-    ours = {_name(line): line for line in _declared()}
+def requirements(modules: Iterable[str], tf_version: str = "") -> dict[str, str]:
+    """Maps each package to its line for pip. The versions are those that are installed here."""
     tensorflow = next(filter(None, map(_version, _TENSORFLOWS)), "")
-    if tensorflow:  # This environment is the model. The Estimator's lacks some of ours on purpose.
-        wanted = {name: f"{name}=={_version(name)}" for name in ours if _version(name)}
+    wants_estimator = tf_version == _ESTIMATOR_TF and not tensorflow.startswith(_ESTIMATOR_TF)
+    wanted = {_name(line): line for line in (_estimator() if wants_estimator else _declared())}
+    if tensorflow and not wants_estimator:  # The Estimator's environment lacks some on purpose.
+        wanted = {name: f"{name}=={_version(name)}" for name in wanted if _version(name)}
         wanted["tensorflow"] = f"tensorflow=={tensorflow}"
-    else:
-        wanted = dict(ours)
-    modules = set(modules) - {"tensorflow", *ours}
+
+    modules = set(modules) - {"tensorflow", *wanted}
     providers = importlib.metadata.packages_distributions() if modules else {}
-    for name in {_name(package) for module in modules for package in providers.get(module, ())}:
-        if _is_from_an_index(name):
-            wanted[name] = f"{name}=={_version(name)}"
-        else:  # A package of that name in the index would be a stranger's.
-            console.warn(f"{name} did not come from an index, so it is not installed there.")
-    if modules - providers.keys():
+    needed = {_name(package) for module in modules for package in providers.get(module, ())}
+    for name in needed - wanted.keys():
+        if not _is_from_an_index(name):  # A package of that name in the index may be a stranger's.
+            console.warn(f"{name} did not come from a package index, so the job will lack it.")
+        else:  # The versions that suit this TensorFlow may not suit the Estimator's.
+            wanted[name] = name if wants_estimator else f"{name}=={_version(name)}"
+    if absent := modules - providers.keys():
         wanted = {name: line for name, line in _listed().items() if not _version(name)} | wanted
+    for name in absent & {"jax", "torch"}:
+        wanted.setdefault(name, name)
+    if "tf_keras" in absent:  # Each release of it works with one release of TensorFlow.
+        release = re.search(r"==(\d+\.\d+)", wanted.get("tensorflow", ""))
+        wanted["tf-keras"] = f"tf-keras~={release[1]}.0" if release else "tf-keras"
     return wanted
+
+
+def _estimator() -> list[str]:
+    path = SOURCE / "requirements/estimator.txt"
+    if not path.is_file():
+        raise UserError(
+            f"Building an environment for --tf_version={_ESTIMATOR_TF} needs a checkout of this "
+            "project.\nRun the command from one, or name a Python on the remote host that has that "
+            "TensorFlow: --remote_python=PATH."
+        )
+    return path.read_text().splitlines()
 
 
 def _declared() -> list[str]:
@@ -87,7 +129,7 @@ def _declared() -> list[str]:
 
 
 def _listed() -> dict[str, str]:
-    """The plain lines of the working folder's requirements.txt, for what only the job imports."""
+    """The plain lines of the working folder's requirements.txt, for packages missing here."""
     path = Path("requirements.txt")
     lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
     plain = (line.partition("#")[0].strip() for line in lines)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.sshd import has_openssh, start_sshd
 
-# A job that leaves for the desktop as a recipe does, and needs no TensorFlow there.
+# A job that moves to the desktop as a recipe does, and needs no TensorFlow there.
 PRELUDE = """\
 import json, os, signal, sys, time
 from pathlib import Path
@@ -50,7 +50,7 @@ class Desk:
             server="UseDNS no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             f'SetEnv "HOME={self.home}" CUDA_VISIBLE_DEVICES=-1\n',
             client="Port 2200\nLogLevel ERROR\nIdentityAgent none\nRequestTTY force\n",
-            options="-oServerAliveInterval=3",  # To drop sooner.
+            options="-oServerAliveInterval=3",  # A dropped connection is noticed sooner.
         )
 
     def write(self, files):

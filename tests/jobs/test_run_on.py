@@ -44,7 +44,7 @@ def test_a_command_runs_there_with_its_text_data_streams_and_status(desk):
     assert output.read_text() == "outsidenamed"
     assert (desk.project / "made.bin").read_bytes() == bytes(range(256))
     assert f"see {desk.project}/made.bin" in err
-    assert "Sending 5 files (" in err and "Fetched 2 files (" in err
+    assert "Fetched 2 files (" in err
     assert "secrets): .env" in err and "git): big.bin, logs" in err
     sent = {".gitignore", "job.py", "lib/helper.py", "named.bin"}
     assert files_in(desk.mirror) == {*sent, "made.bin"}
@@ -62,7 +62,7 @@ def test_no_local_file_is_lost(desk):
             Path(name).write_text("job")
         os.remove("removed.txt")
     """)
-    process = desk.start()
+    process = desk.start("--send=*.txt")
     wait_until((desk.project / "early.txt").exists)  # It comes while the job still runs.
     desk.write(dict.fromkeys(("edited.txt", "early.txt", "new.txt"), "mine"))
     desk.release("go")
@@ -79,10 +79,10 @@ def test_no_local_file_is_lost(desk):
     (desk.project / "updated.txt").unlink()
     desk.write({"model.keras": "retrained here"})
     desk.script("print(Path('edited.txt').read_text(), *sorted(os.listdir()))")
-    edited, *listed = desk.run()[0].split()
+    edited, *listed = desk.run("--send=*ed.txt")[0].split()
     assert edited == "mine" and "removed.txt" in listed
     assert not {"updated.txt", "model.keras"} & set(listed)
-    assert "Sending 0 files" in desk.run()[1]
+    assert "Sending 0 files" in desk.run("--send=*ed.txt")[1]
 
 
 @slow
@@ -104,7 +104,7 @@ def test_the_same_command_attaches_and_never_starts_a_second_job(desk):
     desk.release("first")
     read_until(process.stdout, "waiting for second")
     desk.laptop.unplug()
-    assert "The job goes on without it" in desk.finish(process, 1)[1]
+    assert "The job keeps running" in desk.finish(process, 1)[1]
     desk.release("second")
     wait_until(lambda: list(desk.home.glob(".tf-recipes/work/*/jobs/*/status")))
     link = ["ip", "-n", desk.laptop.namespace, "link", "set", "cable", "up"]
@@ -185,13 +185,14 @@ def test_a_large_copy_is_asked_about_and_a_terminal_stays_one(desk):
     desk.script("print(str([os.isatty(s) for s in range(3)]) + input('you> ').upper())")
     with (desk.project / "huge").open("wb") as file:
         file.truncate(2 * 10**9)
-    _, err = desk.run(status=1)
+    _, err = desk.run("--send=huge", status=1)
     assert "(2.0 GB)" in err and "largest: huge" in err and "--max_send_gb=3" in err
     assert not desk.mirror.exists()
 
     (desk.project / "huge").unlink()
+    desk.write({"wanted.txt": "", "unwanted.txt": ""})
     for answer, status, expected in (
-        ("n", 1, "Nothing was sent"),
+        ("c\nn\ny\nn", 1, "Nothing was sent"),  # It asks about each file, and then the size.
         ("y", 0, "[True, True, True]HELLO"),
     ):
         keyboard, terminal = pty.openpty()
@@ -208,6 +209,39 @@ def test_a_large_copy_is_asked_about_and_a_terminal_stays_one(desk):
                     shown += chunk
             assert expected in shown.decode()
             assert process.wait(60) == status
+    assert files_in(desk.mirror) == {"job.py", "wanted.txt"}
+
+
+@slow
+def test_only_what_was_agreed_is_sent_and_what_comes_back_stays_private(desk):
+    # The rsync of macOS speaks this older protocol.
+    (desk.tools / "rsync").write_text(f'#!/bin/sh\nexec {shutil.which("rsync")} --protocol=29 "$@"')
+    (desk.tools / "rsync").chmod(0o755)
+    desk.write({"in/rows.csv": "1,2", "notes.txt": "mine", "openai_key.txt": "x"})
+    (desk.project / "in/rows.csv").chmod(0o600)
+    (desk.local / "private").mkdir()
+    (desk.project / "link").symlink_to(desk.local / "private")
+    desk.script("""
+        for folder in ("out", "link"):
+            os.makedirs(folder, exist_ok=True)
+            Path(folder, "copy.csv").write_text(Path("in/rows.csv").read_text())
+        print(os.getenv("KERAS_BACKEND"), os.getenv("TF_USE_LEGACY_KERAS"), os.getenv("MY_TOKEN"))
+    """)
+    _, err = desk.run(status=1)
+    assert "--send=in/" in err and "--send=notes.txt" in err and not desk.mirror.exists()
+
+    desk.environ |= {"KERAS_BACKEND": "jax", "TF_USE_LEGACY_KERAS": "1", "MY_TOKEN": "x"}
+    out, err = desk.run("--send=in/", "--send=openai_key.txt")
+    assert out == "jax 1 None\n" and "link/copy.csv, outside" in err
+    assert (desk.mirror / "openai_key.txt").exists() and not os.listdir(desk.local / "private")
+    private = [desk.mirror / "in/rows.csv", desk.project / "out", desk.project / "out/copy.csv"]
+    assert not any(path.stat().st_mode & 0o077 for path in [*private, desk.home / ".tf-recipes"])
+
+    # Neither the job's own files nor the log of this command are asked about.
+    (desk.project / "notes.txt").unlink()
+    with (desk.project / "run.log").open("w") as log:
+        assert desk.start("--data=in", stdout=log).wait(120) == 0
+    assert files_in(desk.mirror) == {"job.py", "in/rows.csv", "out/copy.csv", "link/copy.csv"}
 
 
 @slow

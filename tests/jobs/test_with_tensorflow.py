@@ -1,4 +1,4 @@
-"""--run_on with real recipes and scripts, from a laptop that cannot import TensorFlow."""
+"""--run_on with real recipes and scripts."""
 
 import json
 import os
@@ -35,7 +35,7 @@ print(sys.argv[2], model.distribute_strategy.num_replicas_in_sync)
 """
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_tensorflow_on_the_laptop(desk):
     blocked = desk.local / "blocked"
     blocked.mkdir()
@@ -81,7 +81,7 @@ def test_a_base_model_in_a_folder_goes_along_and_the_run_opens_here(desk, recipe
     assert here["loss"] == pytest.approx(json.loads(out)["loss"], abs=1e-4)
 
 
-def test_a_keras_script_runs_there_unedited_or_with_one_line(desk):
+def test_a_keras_script_runs_there_unedited_or_with_one_line(desk, no_tensorflow_on_the_laptop):
     desk.write({"train.py": KERAS_SCRIPT, "../x.txt": "1\n2\n3\n4\n"})
     launch = ("-m", "common.launch", *desk.flags, "--cpu_replicas=2", "train.py")
     out, _ = desk.finish(desk.python(*launch, "../x.txt", "--run_on=its own"))
@@ -97,7 +97,7 @@ def test_a_keras_script_runs_there_unedited_or_with_one_line(desk):
     assert 'remote="ssh://root@desktop"' in desk.finish(desk.python("-c", line), 1)[1]
 
 
-def test_a_sweep_runs_there(desk):
+def test_a_sweep_runs_there(desk, no_tensorflow_on_the_laptop):
     data = shutil.copy(SAMPLES / "orders.csv", desk.local)
     flags = [*TINY["census"][1:], f"--data={data}", "--noxla", "--train_steps=5"]
     sweep = ("-m", "common.sweep", "census", *flags, "--dropout=0", "--dropout=0.5", *desk.flags)

@@ -1,10 +1,10 @@
-"""Answers the user's machine, a JSON line for a JSON line, for as long as one login lasts.
+"""Serves the local machine's calls, one JSON line each, for as long as one login lasts.
 
 ~/.tf-recipes/environments/     shared by all jobs
 ~/.tf-recipes/work/NAME/        one for each working folder of each of the user's machines
     files/                      the mirror: /home/me/a.py is files/home/me/a.py
-    library/                    this project, as the user's machine has it
-    jobs/KEY/                   one for each command, until its end has been seen
+    pip/                        the local machine's pip, if this Python has none
+    jobs/KEY/                   one for each command, until its results are fetched
 """
 
 import contextlib
@@ -21,56 +21,57 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
 
-from common.jobs.far import environment, supervisor
+from common.jobs.remote import environment, supervisor
 
 READY = "tf-recipes agent ready"
 NOT_FETCHED = {".git", "__pycache__", ".lock"}
-_SCROLLBACK = 1 << 15  # Bytes of old output for a terminal. A file gets all of it again.
+_SCROLLBACK = 1 << 15  # Bytes of earlier output to show on a terminal. A file gets all of it.
 
 
-class Place(TypedDict):
-    folder: str  # As rsync should name it.
-    root: str  # Of the mirror.
-    token: str  # Changes if the mirror is deleted.
+class Workspace(TypedDict):
+    folder: str  # Relative to the home folder, for rsync.
+    root: str  # The absolute path of the mirror.
+    token: str  # This changes if the mirror is deleted.
     has_rsync: bool
     has_ensurepip: bool
     missing: list[str]  # Modules that this Python would need to run a job itself.
 
 
 class Listing(TypedDict):
-    changed: dict[str, list[int]]  # Size and time, of what differs from the listing before.
+    changed: dict[str, list[int]]  # The size and time of each file changed since the last listing.
     gone: list[str]
     running: list[int]  # When each job began that still runs.
-    unseen: bool  # Whether there is a job whose end the user's machine has not seen.
+    has_jobs: bool  # Whether there is a job whose results have not all been fetched.
 
 
-class News(TypedDict):
+class Update(TypedDict):
     output: list[tuple[int, str]]
-    taken: int  # Bytes of the input.
+    input_taken: int  # In bytes, during this call.
     ended: bool
-    status: int | None  # None if it was lost.
+    status: int | None  # This is None if the job was cut off.
 
 
-class Found(TypedDict):
+class JobState(TypedDict):
     began: int
     running: bool
-    taken: int  # Bytes of input so far.
+    input_taken: int  # In bytes, since the job began.
 
 
 class Agent:
-    def open(self, name: str, modules: Sequence[str]) -> Place:
+    def open(self, name: str, modules: Sequence[str]) -> Workspace:
         self._home = Path.home() / ".tf-recipes"
         self._home.mkdir(mode=0o700, exist_ok=True)
-        self._place = self._home / "work" / name
+        self._home.chmod(0o700)  # No other user of this host may read the mirror.
+        self._workspace = self._home / "work" / name
         self._listed: dict[str, list[int]] = {}
-        token = self._place / "files/.token"
-        for folder in ("files", "library", "spare", "jobs"):
-            (self._place / folder).mkdir(parents=True, exist_ok=True)
+        token = self._workspace / "files/.token"
+        for folder in ("files", "pip", "jobs"):
+            (self._workspace / folder).mkdir(parents=True, exist_ok=True)
         if not token.exists():
             token.write_text(uuid.uuid4().hex)
-        self._root = os.path.realpath(self._place / "files")
-        return Place(
-            folder=os.path.relpath(self._place),  # Versions of rsync disagree on spaces in it.
+        self._root = os.path.realpath(self._workspace / "files")
+        return Workspace(
+            folder=os.path.relpath(self._workspace),  # Versions of rsync disagree on spaces in it.
             root=self._root,
             token=token.read_text(),
             has_rsync=bool(shutil.which("rsync")),
@@ -79,17 +80,17 @@ class Agent:
         )
 
     def existing(self, paths: Sequence[str]) -> list[str]:
-        """Those that this machine has of its own, outside the mirror."""
+        """Returns the paths that exist on this host outside the mirror."""
         return [path for path in paths if os.path.exists(os.path.expanduser(path))]
 
     def listing(self) -> Listing:
-        jobs = [found for job in self._place.glob("jobs/*") if (found := _state(job))]
+        jobs = [found for job in self._workspace.glob("jobs/*") if (found := _state(job))]
         before, self._listed = self._listed, dict(self._files())
         return Listing(
             changed={path: now for path, now in self._listed.items() if before.get(path) != now},
             gone=list(before.keys() - self._listed.keys()),
             running=[job["began"] for job in jobs if job["running"]],
-            unseen=bool(jobs),
+            has_jobs=bool(jobs),
         )
 
     def _files(self) -> Iterator[tuple[str, list[int]]]:
@@ -115,8 +116,8 @@ class Agent:
         for path in make:
             os.makedirs(self._root + path, exist_ok=True)
 
-    def find(self, key: str) -> Found | None:
-        return _state(self._place / "jobs" / key)
+    def find(self, key: str) -> JobState | None:
+        return _state(self._workspace / "jobs" / key)
 
     def start(
         self,
@@ -128,47 +129,53 @@ class Agent:
         terminals: Sequence[list[int] | None],
     ) -> None:
         """With no `requirements`, the job runs on the Python that runs this."""
-        job = self._place / "jobs" / key
+        job = self._workspace / "jobs" / key
         shutil.rmtree(job, ignore_errors=True)
         job.mkdir()
 
         def become_job() -> None:
             python = sys.executable
             if requirements is not None:
-                spare = self._place / "spare"
-                python = environment.prepare(self._home / "environments", requirements, spare)
+                spare_pip = self._workspace / "pip"
+                python = environment.prepare(self._home / "environments", requirements, spare_pip)
             environ = {**os.environ, **variables}
             environ["PATH"] = f"{os.path.dirname(python)}:{os.environ.get('PATH', os.defpath)}"
-            paths = (variables.get("PYTHONPATH"), self._place / "library", os.getenv("PYTHONPATH"))
-            environ["PYTHONPATH"] = ":".join(str(path) for path in paths if path)
+            paths = (variables["PYTHONPATH"], os.getenv("PYTHONPATH"))
+            environ["PYTHONPATH"] = ":".join(filter(None, paths))
             environ["PWD"] = self._root + folder
             os.chdir(environ["PWD"])
             os.execve(python, [python, *words], environ)
 
         with open(job / "alive", "w") as alive:
             fcntl.flock(alive, fcntl.LOCK_EX)
-            os.set_inheritable(alive.fileno(), True)  # It counts even if its supervisor is killed.
+            os.set_inheritable(alive.fileno(), True)  # The lock outlives a killed supervisor.
             supervisor.detach(job, terminals, become_job)
 
-    def attach(self, key: str, brief: Sequence[int]) -> None:
-        """`brief` names the streams that need only the end of what has been written so far."""
-        self._job = self._place / "jobs" / key
+    def attach(self, key: str, terminals: Sequence[int]) -> None:
+        """The streams in `terminals` get only the end of what the job has written so far."""
+        self._job = self._workspace / "jobs" / key
         self._output = (self._job / "output").open("rb")
-        self._brief, self._recent = brief, os.fstat(self._output.fileno()).st_size - _SCROLLBACK
+        self._terminals = terminals
+        self._recent = os.fstat(self._output.fileno()).st_size - _SCROLLBACK
 
-    def exchange(self, orders: Sequence[int], typed: str) -> News:
-        """Passes on signals and input, and waits a moment for output."""
+    def exchange(self, signals: Sequence[int], typed: str) -> Update:
+        """Forwards signals and input, and waits a moment for output."""
         taken = self._feed(typed.encode("latin-1")) if typed else 0
-        if orders:
-            with contextlib.suppress(FileNotFoundError), open(self._job / "orders", "a") as file:
-                file.writelines(f"{number}\n" for number in orders)
+        if signals:
+            with (
+                contextlib.suppress(FileNotFoundError),
+                open(self._job / "signals", "a") as file,
+            ):
+                file.writelines(f"{number}\n" for number in signals)
         deadline = time.monotonic() + (0 if taken else 0.2)
         while True:
-            running = _is_running(self._job)  # First, so that its last words are not missed.
+            running = _is_running(self._job)  # Checked first, so that no last output is missed.
             output = self._read()
             if output or not running or time.monotonic() >= deadline:
                 ended = not (running or output)
-                return News(output=output, taken=taken, ended=ended, status=_status(self._job))
+                return Update(
+                    output=output, input_taken=taken, ended=ended, status=_status(self._job)
+                )
             time.sleep(0.02)
 
     def _feed(self, data: bytes) -> int:
@@ -178,7 +185,7 @@ class Agent:
                 taken = os.write(pipe, data)
             finally:
                 os.close(pipe)
-        except OSError:  # It is full, or the job has ended.
+        except OSError:  # The pipe is full, or the job has ended.
             return 0
         (self._job / "taken").write_text(str(_number(self._job / "taken") + taken))
         return taken
@@ -191,7 +198,7 @@ class Agent:
                 break
             with contextlib.suppress(ValueError):  # A full disk cut it short.
                 stream, text = json.loads(line)
-                if stream not in self._brief or self._output.tell() > self._recent:
+                if stream not in self._terminals or self._output.tell() > self._recent:
                     records.append((stream, text))
                     size += len(text)
         return records
@@ -201,11 +208,11 @@ class Agent:
         (self._job / "output").unlink(missing_ok=True)
 
 
-def _state(job: Path) -> Found | None:
+def _state(job: Path) -> JobState | None:
     if not (job / "output").exists():
         return None
     began = (job / "alive").stat().st_mtime_ns
-    return Found(began=began, running=_is_running(job), taken=_number(job / "taken"))
+    return JobState(began=began, running=_is_running(job), input_taken=_number(job / "taken"))
 
 
 def _is_running(job: Path) -> bool:

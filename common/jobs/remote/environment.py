@@ -1,4 +1,4 @@
-"""Builds the job's Python environment, as the user, unless an earlier job has."""
+"""Builds the job's Python environment, or reuses an earlier job's. It needs no root access."""
 
 import fcntl
 import importlib.util
@@ -13,7 +13,7 @@ _FRAMEWORK = ("tensorflow", "keras")  # Their versions decide which saved files 
 
 
 def has_ensurepip() -> bool:
-    """Debian and Ubuntu leave it out of Python, and adding it takes root."""
+    """Debian and Ubuntu leave it out of Python, and adding it needs root access."""
     return importlib.util.find_spec("ensurepip") is not None
 
 
@@ -56,7 +56,7 @@ def _install(python: Path, wanted: Mapping[str, str], spare_pip: Path) -> None:
     library = "" if has_ensurepip() else str(spare_pip)
     if _succeeds([*pip, *wanted.values()], library):
         return
-    # Another Python or processor may have no build of the very version that the user has.
+    # Another Python or processor may have no build of the exact version that the user has.
     loose = [line if name in _FRAMEWORK else name for name, line in wanted.items()]
     if loose != list(wanted.values()):
         _say("Trying again, with any version of the packages other than TensorFlow and Keras.")
@@ -78,5 +78,5 @@ def _say(message: str) -> None:
 def _give_up(cause: str) -> None:
     raise SystemExit(
         f"Error: {cause} on {os.uname().nodename}. Its reason is above.\n"
-        "Put that right, or name a Python there that has TensorFlow: --remote_python=PATH."
+        "Fix that, or name a Python there that has TensorFlow: --remote_python=PATH."
     )

@@ -1,10 +1,10 @@
-"""Runs a job apart from any login, and talks to the outside through the job's folder.
+"""Runs a job detached from any login. It communicates through files in the job's folder.
 
 alive     locked while the job runs, so that no process id needs to be trusted
-output    a JSON line, [stream, text], for each thing that the job wrote
+output    a JSON line, [stream, text], for each chunk that the job wrote
 input     a named pipe, which is its stdin
-orders    a line for each signal to send it; 0 ends its input
-status    how it ended
+signals   a line for each signal to send it; 0 ends its input
+status    its exit status
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _CHUNK = 1 << 16
 
 def detach(folder: Path, terminals: Sequence[list[int] | None], job: Callable[[], None]) -> None:
     """Calls `job` in a process of its own. It gets a terminal for each stream that has a size."""
-    for name in ("output", "orders"):
+    for name in ("output", "signals"):
         (folder / name).touch()
     os.mkfifo(folder / "input")
     reader = os.open(folder / "input", os.O_RDONLY | os.O_NONBLOCK)
@@ -62,13 +62,13 @@ def _supervise(
         os.setpgid(pid, pid)
     sources = [out, err] if keyboard is None else [out, err, reader]
     ended, status = 0, 0
-    with open(folder / "output", "ab", buffering=0) as log, open(folder / "orders") as orders:
+    with open(folder / "output", "ab", buffering=0) as log, open(folder / "signals") as signals:
 
         def relay(seconds: float) -> bool:
             ready, _, _ = select.select(sources, [], [], seconds)
             for source in ready:
                 chunk = os.read(source, _CHUNK)
-                with contextlib.suppress(OSError):  # A full disk must not keep it from saving.
+                with contextlib.suppress(OSError):  # A full disk must not keep the job from saving.
                     if source == reader and keyboard is not None:
                         os.write(keyboard, chunk)
                     else:
@@ -77,7 +77,7 @@ def _supervise(
             return bool(ready)
 
         while not ended:
-            numbers = [int(line) for line in orders.readlines()]
+            numbers = [int(line) for line in signals.readlines()]
             relay(0.1)
             for number in numbers:
                 with contextlib.suppress(OSError):
@@ -88,7 +88,7 @@ def _supervise(
                     else:
                         os.write(keyboard, b"\x04")  # Ctrl-D.
             ended, status = os.waitpid(pid, os.WNOHANG)
-        for _ in range(64):  # What is still in the pipes. A child that lives on could write more.
+        for _ in range(64):  # Drains the pipes. A child that lives on could write forever.
             if not relay(0.02):
                 break
     (folder / "status.partial").write_text(str(os.waitstatus_to_exitcode(status)))
@@ -96,21 +96,21 @@ def _supervise(
 
 
 def _keyboard() -> tuple[int, int]:
-    ours, theirs = os.openpty()
-    modes = termios.tcgetattr(theirs)
+    controller, terminal = os.openpty()
+    modes = termios.tcgetattr(terminal)
     modes[3] &= ~termios.ECHO  # The user's own terminal has shown what was typed.
-    termios.tcsetattr(theirs, termios.TCSANOW, modes)
-    os.set_blocking(ours, False)
-    return ours, theirs
+    termios.tcsetattr(terminal, termios.TCSANOW, modes)
+    os.set_blocking(controller, False)
+    return controller, terminal
 
 
 def _screen(size: list[int] | None) -> tuple[int, int]:
     if size is None:
         return os.pipe()
-    ours, theirs = os.openpty()
-    tty.setraw(theirs)
-    termios.tcsetwinsize(theirs, (size[0], size[1]))
-    return ours, theirs
+    controller, terminal = os.openpty()
+    tty.setraw(terminal)
+    termios.tcsetwinsize(terminal, (size[0], size[1]))
+    return controller, terminal
 
 
 def _become(job: Callable[[], None], streams: Sequence[int]) -> NoReturn:
