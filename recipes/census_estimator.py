@@ -2,9 +2,9 @@
 
     make train-census-estimator
 
-Estimator left TensorFlow in 2.16, so that target builds an environment with 2.15. The columns,
-the 40 epochs and the batch of 40 are those of tensorflow/models. For new work, copy census.py,
-which is faster and more accurate.
+TensorFlow 2.16 removed Estimators, so that command builds an environment with TensorFlow 2.15. The
+columns, the 40 epochs and the batch size of 40 are those of the example in tensorflow/models. For
+new work, copy census.py, which is faster and more accurate.
 """
 
 import itertools
@@ -17,7 +17,7 @@ import numpy as np
 from common import Recipe, Run, UserError, console, devices, estimator_loop, export, flag, keras
 from common import tf, to_json
 from common.data import Label, Table, TableSettings, load_tables, numbers_as_trained
-from common.data import print_predictions, read_file, require_columns, shuffled_rows
+from common.data import print_predictions, require_columns, shuffled_rows
 from common.nn import binary_metrics
 
 
@@ -25,10 +25,20 @@ from common.nn import binary_metrics
 class Settings(TableSettings):
     """The Estimator."""
 
-    model_type: str = flag(
-        "wide_deep", "Which halves.", choices=("wide", "deep", "wide_deep"), short="mt", fixed=True
+    unlisted = (
+        *TableSettings.unlisted,
+        *("preset", "checkpoint", "profile", "xla", "accumulate", "precision", "mixed_precision"),
+        *("remote", "peer_wait", "trust_network"),
     )
-    epochs_between_evals: int = flag(2, "How often to validate.", short="ebe", low=1, high=10**6)
+
+    model_type: str = flag(
+        "wide_deep",
+        "Train the wide model, the deep model, or both.",
+        choices=("wide", "deep", "wide_deep"),
+        short="mt",
+        fixed=True,
+    )
+    epochs_between_evals: int = flag(2, "Epochs between validations.", short="ebe", low=1)
     stop_threshold: float = flag(
         0.0, "Stop at this validation accuracy.", short="st", low=0, high=1, inherited=False
     )
@@ -38,7 +48,7 @@ class Settings(TableSettings):
     train_epochs: float = 40
 
 
-# The features. A number's scale is about its spread, so that the network sees values near 1.
+# The features. Each number is divided by its scale, so that the network sees values near 1.
 LABEL = Label("income_bracket", "<=50k", ">50k")
 SCALES = {"age": 40, "education_num": 10, "capital_gain": 7000, "capital_loss": 2000}
 SCALES |= {"hours_per_week": 40}
@@ -47,7 +57,7 @@ AGE_BOUNDARIES = [18, 25, 30, 35, 40, 45, 50, 55, 60, 65]
 
 
 def feature_columns() -> tuple[list[object], list[object]]:
-    """The wide columns and the deep ones."""
+    """Returns the wide columns and the deep columns."""
     fc = tf.feature_column
     numbers = [fc.numeric_column(n, normalizer_fn=lambda x, s=s: x / s) for n, s in SCALES.items()]
     categories = [fc.categorical_column_with_hash_bucket(name, 1000) for name in CATEGORIES]
@@ -61,10 +71,10 @@ def build_estimator(
     settings: Settings, hardware: devices.EstimatorHardware, run: Run
 ) -> "tf.estimator.Estimator":
     wide, deep = feature_columns()
-    optimizers = keras.optimizers.legacy  # Estimator never learned to use the newer ones.
+    optimizers = keras.optimizers.legacy  # Estimators do not support the newer optimizers.
     model_dir = run.folder.path / "estimator"
 
-    def rate() -> float:  # A plain number would be saved, and overrule the flag on a resume.
+    def rate() -> float:  # A plain number would be saved, and override the flag on a resume.
         return settings.learning_rate
 
     return tf.estimator.DNNLinearCombinedClassifier(
@@ -80,31 +90,34 @@ def build_estimator(
 
 # The input.
 
-BLOCK = 100  # Batches for each call into Python.
+BLOCK = 100  # Batches per call of the Python generator, which is slow to call.
 
 
 def features_of(table: Table) -> dict[str, np.ndarray]:
-    require_columns(table, [*SCALES, *CATEGORIES], "For tables unlike Adult, use recipes.census.")
+    require_columns(
+        table, [*SCALES, *CATEGORIES], "For tables other than Adult, use recipes.census."
+    )
     features = {name: np.array(table.cells[name].to_pylist(), object) for name in CATEGORIES}
     for name, scale in SCALES.items():
-        # Adult has no decimal marks. A column's scale tells what 7,688 means.
+        # The scale of a column shows whether the comma in 7,688 is a decimal separator.
         values = numbers_as_trained(table, name, "", span=(scale / 10, 2 * scale))
         features[name] = np.nan_to_num(values).astype(np.float32)
     return features
 
 
-def labels_of(table: Table) -> np.ndarray:
+def examples_of(table: Table) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Returns the features and the labels."""
     labels = LABEL.encode(table)
     if len(missing := np.flatnonzero(np.isnan(labels))):
         raise UserError(f"{table.where(missing[0])} has no {LABEL.name}. Remove that row.")
-    return labels
+    return features_of(table), labels
 
 
 def training_input(table: Table, settings: Settings, replicas: int) -> tuple[Callable, int]:
-    """Returns the input from any step on, and the number of steps in an epoch."""
+    """Returns a function that gives the batches from any step on, and the steps per epoch."""
     if settings.batch_size % replicas:
         raise UserError(f"Make --batch_size a multiple of the {replicas} devices that share it.")
-    data = features, labels = features_of(table), labels_of(table)
+    data = features, labels = examples_of(table)
     rows_at, per_epoch = shuffled_rows(len(table), settings.batch_size, settings.seed)
     shape = [None, settings.batch_size // replicas]  # Each replica draws a batch of its own.
     specs = tf.nest.map_structure(lambda a: tf.TensorSpec(shape, tf.as_dtype(a.dtype)), data)
@@ -122,12 +135,13 @@ def training_input(table: Table, settings: Settings, replicas: int) -> tuple[Cal
     return input_from, per_epoch
 
 
-def probabilities(estimator: "tf.estimator.Estimator", table: Table) -> np.ndarray:
-    return estimator_loop.predict(estimator, features_of(table), "logistic")[:, 0]
+def probabilities(estimator: "tf.estimator.Estimator", features: dict) -> np.ndarray:
+    return estimator_loop.predict(estimator, features, "logistic")[:, 0]
 
 
 def score(estimator: "tf.estimator.Estimator", table: Table) -> dict[str, float | None]:
-    return binary_metrics(labels_of(table), probabilities(estimator, table))
+    features, labels = examples_of(table)
+    return binary_metrics(labels, probabilities(estimator, features))
 
 
 # The modes.
@@ -136,14 +150,14 @@ def score(estimator: "tf.estimator.Estimator", table: Table) -> dict[str, float 
 def train(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> None:
     tables = load_tables(settings)
     input_from, per_epoch = training_input(tables.train, settings, len(hardware.devices))
-    validation = features_of(tables.validation), labels_of(tables.validation)
+    validation = examples_of(tables.validation)
     total_steps, every = settings.total_steps(per_epoch), per_epoch * settings.epochs_between_evals
     run.start(tables)
     console.say(f"The positive label is {LABEL.positive!r}.")
     if run.source:
-        console.say("Categories are hashed, so one that is new to that run is added as it comes.")
+        console.say("Categories are hashed, so the model can also learn new ones.")
     estimator = build_estimator(settings, hardware, run)
-
+    estimator_loop.require_same_model(run, estimator, examples_of, tables.train)
     loop = estimator_loop.begin(run, estimator, [hardware.saver_on_cpu()])
 
     def is_good_enough() -> bool:
@@ -164,16 +178,16 @@ def train(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> 
 def load(
     settings: Settings, hardware: devices.EstimatorHardware, run: Run
 ) -> "tf.estimator.Estimator":
-    estimator_loop.sound_step(run.folder.path / "estimator")
-    return build_estimator(settings, hardware, run)
+    estimator = build_estimator(settings, hardware, run)
+    estimator_loop.require_same_model(run, estimator, examples_of)
+    estimator_loop.sound_step(run.folder.path / "estimator")  # Skips a damaged checkpoint.
+    return estimator
 
 
 def evaluate(
     settings: Settings, hardware: devices.EstimatorHardware, run: Run
 ) -> dict[str, float | None]:
-    source = settings.eval_data
-    table = read_file(source, settings) if source else run.test_split(load_tables)
-    scores = score(load(settings, hardware, run), table)
+    scores = score(load(settings, hardware, run), run.test_split(load_tables))
     print(to_json(scores))
     return scores
 
@@ -182,15 +196,24 @@ def predict(
     settings: Settings, hardware: devices.EstimatorHardware, run: Run
 ) -> np.ndarray | dict[str, np.ndarray]:
     estimator = load(settings, hardware, run)
-    return print_predictions(settings, lambda table: probabilities(estimator, table))
+    return print_predictions(settings, lambda table: probabilities(estimator, features_of(table)))
+
+
+def serving_input() -> "tf.estimator.export.ServingInputReceiver":
+    """Parses serialized tf.Example protos, and treats missing values as `features_of` does."""
+    examples = tf.compat.v1.placeholder(tf.string, [None], "input_example_tensor")
+    fields = {name: tf.io.FixedLenFeature([], tf.float32, 0.0) for name in SCALES}
+    fields |= {name: tf.io.FixedLenFeature([], tf.string, "") for name in CATEGORIES}
+    parsed = tf.io.parse_example(examples, fields)
+    features = {name: tf.strings.strip(parsed[name]) for name in CATEGORIES}
+    features |= {name: tf.where(tf.math.is_nan(parsed[name]), 0.0, parsed[name]) for name in SCALES}
+    return tf.estimator.export.ServingInputReceiver(features, {"examples": examples})
 
 
 def export_model(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> Path:
-    """Writes a SavedModel that takes serialized tf.Example, in a folder named by the time."""
-    fields = {name: tf.io.FixedLenFeature([1], tf.float32) for name in SCALES}
-    fields |= {name: tf.io.VarLenFeature(tf.string) for name in CATEGORIES}
-    receiver = tf.estimator.export.build_parsing_serving_input_receiver_fn(fields)
-    path = load(settings, hardware, run).export_saved_model(str(export.folder(settings)), receiver)
+    """Writes a SavedModel to a new subfolder, which is named by the time. Nothing is replaced."""
+    estimator = load(settings, hardware, run)
+    path = estimator.export_saved_model(str(export.folder(settings)), serving_input)
     console.say(f"Exported a SavedModel to {path.decode()}.")
     return Path(path.decode())
 

@@ -1,4 +1,4 @@
-"""What `loop` does for the other recipes, for an Estimator: progress, signals and fallback."""
+"""The training loop of an Estimator: progress, signals, and recovery from a damaged checkpoint."""
 
 import contextlib
 import time
@@ -14,16 +14,17 @@ from common.base.errors import UserError
 from common.base.settings.run import RunSettings
 from common.training import results, signals
 from common.training.divergence import BLOWN_UP, lower_rate
+from common.training.estimator_probe import require_same_model as require_same_model
 from common.training.folder import RunFolder
 from common.training.ordered_sums import OrderedSums
 from common.training.progress import Progress
 from common.training.run import Run
 
-Input = Callable[[int], tf.data.Dataset]  # The batches from a step on.
+Input = Callable[[int], tf.data.Dataset]  # Returns the batches that start at a given step.
 
 
-def _sound_checkpoints(model_dir: Path) -> tuple[list[str], int]:
-    """The checkpoints up to the newest that can be read, and its step."""
+def _readable_checkpoints(model_dir: Path) -> tuple[list[str], int]:
+    """Returns the checkpoints up to the newest readable one, and the step of that one."""
     state = tf.train.get_checkpoint_state(str(model_dir))
     paths = list(state.all_model_checkpoint_paths) if state else []
     while paths:
@@ -34,16 +35,16 @@ def _sound_checkpoints(model_dir: Path) -> tuple[list[str], int]:
         except (tf.errors.OpError, ValueError, RuntimeError, IndexError):
             console.warn(f"{paths.pop()} is damaged. Falling back to the checkpoint before it.")
     raise UserError(
-        f"{model_dir} holds no sound checkpoint. "
+        f"{model_dir} holds no readable checkpoint. "
         "Restore a copy, or train a new run in another --model_dir."
     )
 
 
 def sound_step(model_dir: Path) -> int:
-    """The step of the newest checkpoint that can be read, which becomes the one to resume from."""
+    """Makes the newest readable checkpoint the one that the Estimator loads. Returns its step."""
     if (state := tf.train.get_checkpoint_state(str(model_dir))) is None:
         return 0
-    paths, step = _sound_checkpoints(model_dir)
+    paths, step = _readable_checkpoints(model_dir)
     if len(paths) < len(state.all_model_checkpoint_paths):
         names = [Path(path).name for path in paths]
         lines = [f'all_model_checkpoint_paths: "{name}"\n' for name in names]
@@ -53,22 +54,23 @@ def sound_step(model_dir: Path) -> int:
 
 
 def warm_start(source: RunFolder) -> "tf.estimator.WarmStartSettings":
-    """What --init_from takes from that run."""
+    """The settings that load the weights of the --init_from run."""
     if not (source.path / "estimator/checkpoint").exists():
         raise UserError(
-            f"--init_from={source.path} is a run of {source.any_record().recipe}, no Estimator. "
+            f"--init_from={source.path} is a run of {source.any_record().recipe}, which is "
+            "not an Estimator. "
             "Name a run of this recipe, or leave the flag out."
         )
-    paths, step = _sound_checkpoints(source.path / "estimator")
+    paths, step = _readable_checkpoints(source.path / "estimator")
     console.say(f"Starting from step {step} of {source.path}.")
-    # A list brings the optimizers' sums too. FTRL computes its weights from those at each step.
+    # A list of patterns also loads the optimizers' slots, from which FTRL computes its weights.
     return tf.estimator.WarmStartSettings(paths[-1], [".*(weights|kernel|bias)"])
 
 
 def predict(
     estimator: "tf.estimator.Estimator", features: Mapping[str, np.ndarray], key: str
 ) -> np.ndarray:
-    """The output called `key`, for every row."""
+    """Returns the output called `key` for every row."""
     batches = estimator.predict(
         lambda: tf.data.Dataset.from_tensor_slices(features).batch(4096),
         predict_keys=[key],
@@ -80,13 +82,13 @@ def predict(
 def begin(
     run: Run, estimator: "tf.estimator.Estimator", hooks: "list[tf.estimator.SessionRunHook]"
 ) -> "EstimatorLoop":
-    """Writes the run folder, which until now no mistake could cost an old run."""
+    """Writes the run folder. Call it last, so that no earlier error can damage an old run."""
     run.manifest.write()
     return EstimatorLoop(estimator, run.settings, hooks)
 
 
 class EstimatorLoop:
-    """Calls `Estimator.train` in stretches. It saves at the end of each, so a stop is a save."""
+    """Calls `Estimator.train` once per evaluation. Each call saves when it ends or is stopped."""
 
     def __init__(
         self,
@@ -138,7 +140,7 @@ class EstimatorLoop:
             ) -> tf.estimator.SessionRunArgs:
                 if not losses:
                     self.started = time.monotonic()
-                # Estimator files its loss last, after any that the model has added.
+                # The Estimator adds its loss to the collection after those of the model.
                 return tf.estimator.SessionRunArgs(tf.compat.v1.get_collection("losses")[-1])
 
             def after_run(
@@ -146,7 +148,7 @@ class EstimatorLoop:
             ) -> None:
                 loop.step += 1
                 losses.append(float(values.results))
-                if losses[-1] > BLOWN_UP:  # It starts near 1.
+                if losses[-1] > BLOWN_UP:  # The first loss is about 1.
                     loop._diverged()
                 if len(losses) % 200 == 0 or loop.step == goal or requests.pending():
                     loop.train_loss = sum(losses) / len(losses)
@@ -162,11 +164,11 @@ class EstimatorLoop:
             self._diverged()
 
     def _diverged(self) -> NoReturn:
-        """Estimator keeps its last few checkpoints, which may all be ruined."""
+        """The Estimator keeps only its last few checkpoints, and all of them may have diverged."""
         settings = self._settings
         rate = lower_rate(settings.learning_rate, type(settings).learning_rate)
         again = command.to_resume(learning_rate=rate, model_dir=f"{Path(settings.model_dir)}-again")
         raise UserError(
-            f"Training diverged by step {self.step}: the loss was huge, or not finite.\n"
+            f"Training diverged by step {self.step}: the loss was huge or not finite.\n"
             f"To start over in another folder, at a lower rate: {again}"
         ) from None

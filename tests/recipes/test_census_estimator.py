@@ -16,8 +16,8 @@ from tests.support import ROOT, contents, read_until, results
 pytestmark = pytest.mark.estimator
 
 
-def start(folder, *flags):
-    command = [ROOT / ".venv-estimator/bin/python", "-m", "recipes.census_estimator"]
+def start(folder, *flags, program=("-m", "recipes.census_estimator")):
+    command = [ROOT / ".venv-estimator/bin/python", *program]
     command += ["--data=builtin", f"--model_dir={folder}", *flags]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
@@ -54,17 +54,57 @@ def test_it_trains_evaluates_predicts_and_exports(trained, tmp_path):
     assert json.loads(run(trained, "--mode=eval")[0]) == results(trained)["test"]
 
     person = {name: values[0] for name, values in synthetic_census(1).items()}
-    (tmp_path / "f").write_text(", ".join(map(str, person.values())))
-    predicted = run(trained, "--mode=predict", f"--data={tmp_path}/f")[0].split(",")[-1]
-    example = tf.train.Example()
-    for name, value in person.items():
-        if isinstance(value, str):
-            example.features.feature[name].bytes_list.value.append(value.encode())
-        else:
-            example.features.feature[name].float_list.value.append(value)
+    people = [person, person | {"age": np.nan, "occupation": "", "education": " Masters "}]
+    rows = [",".join(person), *(",".join(map(str, each.values())) for each in people)]
+    (tmp_path / "f").write_text("\n".join(rows))
+    printed = run(trained, "--mode=predict", f"--data={tmp_path}/f")[0].splitlines()[1:]
+    examples = [tf.train.Example(), tf.train.Example()]
+    for example, each in zip(examples, people, strict=True):
+        for name, value in each.items():
+            if isinstance(value, str):
+                example.features.feature[name].bytes_list.value.append(value.encode())
+            else:
+                example.features.feature[name].float_list.value.append(value)
     model = tf.saved_model.load(next((trained / "out").iterdir()))
-    served = model.signatures["predict"](examples=tf.constant([example.SerializeToString()]))
-    assert served["logistic"].numpy().item() == pytest.approx(float(predicted), abs=1e-5)
+    serialized = tf.constant([example.SerializeToString() for example in examples])
+    served = model.signatures["predict"](examples=serialized)["logistic"].numpy().ravel()
+    assert served == pytest.approx([float(row.split(",")[-1]) for row in printed], abs=1e-5)
+
+
+def test_an_export_replaces_nothing(trained, tmp_path):
+    (tmp_path / "saved_model.pb").write_text("another program's")
+    run(trained, "--mode=export", "-ed", tmp_path)
+    assert (tmp_path / "saved_model.pb").read_text() == "another program's"
+    assert len(list(tmp_path.glob("[0-9]*/saved_model.pb"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "mode"),
+    [
+        ("dnn_hidden_units=", "dnn_activation_fn=tf.nn.elu, dnn_hidden_units=", "train"),
+        ('"capital_loss": 2000', '"capital_loss": 1900', "eval"),
+        ('"<=50k", ">50k"', '">50k", "<=50k"', "export"),
+        ('"occupation")', '"occupation", "race")', "train"),
+    ],
+    ids=["activation", "scale", "label", "column"],
+)
+def test_saved_weights_are_refused_after_an_edit_to_the_model(trained, tmp_path, old, new, mode):
+    source = (ROOT / "recipes/census_estimator.py").read_text()
+    assert source.count(old) == 1
+    (tmp_path / "census_estimator.py").write_text(source.replace(old, new))
+    before = contents(trained)
+    process = start(trained, f"--mode={mode}", program=[tmp_path / "census_estimator.py"])
+    log = process.communicate(timeout=180)[1]
+    assert process.returncode == 1
+    assert "has changed" in log
+    assert "--model_dir" in log
+    assert contents(trained) == before
+
+
+def test_help_leaves_out_the_flags_that_do_nothing(tmp_path):
+    listed = run(tmp_path, "--help")[0]
+    assert "--model_type" in listed
+    assert not {"--accumulate", "--checkpoint=best|last", "--[no]xla"} & set(listed.split())
 
 
 def test_stopped_and_resumed_it_ends_the_same(trained, tmp_path):
@@ -118,7 +158,7 @@ def test_a_run_starts_from_another_estimators_weights(trained, tmp_path):
         np.testing.assert_allclose(ours[name], theirs[name], atol=0.05, err_msg=name)
 
     other = start(tmp_path / "other", f"--init_from={ROOT}/tests/fixtures/format-1/census")
-    assert "is a run of census, no Estimator" in other.communicate(timeout=180)[1]
+    assert "not an Estimator" in other.communicate(timeout=180)[1]
 
 
 def test_the_advice_after_divergence_gives_a_sound_run(tmp_path):
