@@ -33,12 +33,24 @@ from .pretrained.rewording import Rewording as Rewording
 from .pretrained.settings import GenerationSettings as GenerationSettings
 from .rows import shuffled_rows as shuffled_rows
 from .splits import Splits as Splits, fingerprint as fingerprint
+from .tables.defaults import (
+    automatic as automatic,
+    with_automatic_defaults as with_automatic_defaults,
+)
+from .tables.features import (
+    ADULT_CROSSES as ADULT_CROSSES,
+    category_sizes as category_sizes,
+    example_features as example_features,
+    parse_crosses as parse_crosses,
+    parse_widths as parse_widths,
+)
 from .tables.folds import (
     TableRows as TableRows,
     in_folds as in_folds,
     labelled as labelled,
     to_learn_from as to_learn_from,
 )
+from .tables.heads import Head as Head, head_for as head_for
 from .tables.inference import (
     ColumnSettings as ColumnSettings,
     TaskSettings as TaskSettings,

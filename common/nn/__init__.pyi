@@ -1,10 +1,14 @@
 from . import decoding as decoding, repeats as repeats
 from .columns import (
     Buckets as Buckets,
+    CategoryEmbeddings as CategoryEmbeddings,
     Crosses as Crosses,
     Curves as Curves,
     Lookup as Lookup,
+    NumericEmbeddings as NumericEmbeddings,
+    QuantileNormalization as QuantileNormalization,
     Ramps as Ramps,
+    SparseLinear as SparseLinear,
 )
 from .decoding import NEVER as NEVER
 from .dropout import Dropout as Dropout
@@ -18,7 +22,12 @@ from .llama import (
     TokenEmbedding as TokenEmbedding,
     packed_causal_mask as packed_causal_mask,
 )
-from .members import MemberDense as MemberDense
+from .members import (
+    Ensemble as Ensemble,
+    MemberDense as MemberDense,
+    MemberSequential as MemberSequential,
+    TemperatureScaling as TemperatureScaling,
+)
 from .metrics.binary import (
     binary_metrics as binary_metrics,
     by_group as by_group,

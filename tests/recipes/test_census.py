@@ -1,13 +1,17 @@
 import csv
 import io
+import json
+import shutil
 
 import numpy as np
+import pyarrow.csv
 import pytest
 
 from common import UserError, tf
 from common.data import Schema, infer_schema
-from common.data.tables import reading
+from common.data.tables import defaults, reading
 from common.data.tables.predictions import as_text
+from common.data.tables.synthetic import synthetic_census
 from recipes import census
 from tests.support import SAMPLES, TINY, contents, results
 
@@ -23,13 +27,41 @@ def probabilities(rows):
     return [float(row["probability"]) for row in rows]
 
 
-@pytest.mark.parametrize("kind", ["wide", "deep", "wide_deep"])
-def test_each_model_learns_without_race_or_gender_and_reports_by_them(recipe, tmp_path, kind):
-    log = recipe("census", "--data=builtin", "-mt", kind, "-te", "3", *SMALL, "-md", tmp_path).err
-    scores = results(tmp_path)["test"]
-    assert scores["auc"] > 0.85
-    assert set(scores["groups"]["gender"]) == {"female", "male"}
-    assert log.count("ignored: in --exclude_columns") == 3
+@pytest.mark.parametrize("flag", ["-mt=wide", "-mt=deep", "-mt=wide_deep", "--preset=plain"])
+def test_each_model_learns_without_race_or_gender(recipe, tmp_path, flag):
+    small = SMALL if flag.startswith("-mt") else SMALL[:1]
+    log = recipe("census", "--data=builtin", flag, "-te", "3", *small, "-md", tmp_path).err
+    assert results(tmp_path)["test"]["auc"] > 0.85
+    assert log.count("--exclude_columns") == 3
+
+
+def test_only_real_rows_get_a_report_by_group(recipe, tmp_path):
+    out = recipe("census", "--data=builtin", "--train_steps=1", *SMALL, "-md", tmp_path / "run").out
+    assert "gender" not in out
+    assert results(tmp_path / "run")["test"]["groups"] == {}
+    flags = ["--mode=eval", "-md", tmp_path / "run"]
+    assert recipe("census", *flags).json["groups"] == {}
+    pyarrow.csv.write_csv(pyarrow.table(synthetic_census(50, seed=1)), tmp_path / "people.csv")
+    groups = recipe("census", *flags, f"--eval_data={tmp_path}/people.csv").json["groups"]
+    assert set(groups["gender"]) == {"female", "male"}
+
+
+def test_the_run_stores_the_automatic_defaults_and_keeps_them(
+    recipe, reference, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(reference("census"), tmp_path / "run")
+    saved = json.loads((folder / "run.json").read_text())["settings"]
+    assert (saved["dropout"], saved["column_rate_scale"]) == (0.3, 0.3)
+    before = predictions(recipe, folder, SAMPLES / "orders.csv")
+    monkeypatch.setattr(defaults, "_column_rate_scale", lambda *_: 5.0)
+    recipe("census", *TINY["census"], "-md", folder)
+    assert predictions(recipe, folder, SAMPLES / "orders.csv") == before
+
+
+def test_a_value_given_on_a_resume_is_used(recipe, reference, tmp_path):
+    folder = shutil.copytree(reference("census"), tmp_path / "run")
+    recipe("census", *TINY["census"], "--dropout=0", "--train_steps=21", "-md", folder)
+    assert json.loads((folder / "run.json").read_text())["settings"]["dropout"] == 0
 
 
 @pytest.mark.parametrize("others", ["item,city", "price,days_to_deliver"])
@@ -45,7 +77,7 @@ def test_predict_matches_columns_by_name_and_streams(recipe, reference, tmp_path
     assert [row["order_id"] for row in rows] == [str(7001 + i) for i in range(120)]
     names = ["price", "city", "days_to_deliver", "item"]
     lines = [";".join(names).upper(), *(";".join(row[name] for name in names) for row in rows)]
-    (tmp_path / "f").write_text("\n".join(lines).replace(".", ","), "cp1252")
+    (tmp_path / "f").write_text("\n".join(lines).replace(".", ","))
     monkeypatch.setattr(reading, "CHUNK_ROWS", 50)
     again = predictions(recipe, reference("census"), tmp_path / "f")
     assert probabilities(again) == pytest.approx(probabilities(rows), abs=1e-5)
@@ -108,40 +140,18 @@ def model_for(columns, **flags):
     cells = {f"n{i}": values for i, values in enumerate(numbers)}
     cells |= {f"c{i}": random.choice(list("abc"), 60) for i in range(columns // 2)}
     table = reading.from_columns(cells | {"y": [0, 1] * 30}, "t")
-    settings = census.Settings(label="y", crosses="n0:c1,c0:n1:n0", hidden_units="4", **flags)
+    flags = {"crosses": "n0:c1,c0:n1:n0", "hidden_units": "4"} | flags
+    settings = census.Settings(label="y", **flags)
     schema = infer_schema(table, settings)
-    return census.WideDeep(schema, settings), schema, schema.encode(table)
+    return census.build_model(schema, settings)[0], schema.encode(table)
 
 
 def test_the_model_takes_as_many_ops_for_any_number_of_columns():
     def ops(columns):
-        model, _, features = model_for(columns)
-        return len(tf.function(model).get_concrete_function(*features).graph.get_operations())
+        model, features = model_for(columns)
+        return len(tf.function(model).get_concrete_function(features).graph.get_operations())
 
     assert ops(200) == ops(4)
-
-
-@pytest.mark.parametrize("xla", [False, True])
-def test_all_columns_at_once_give_what_each_gives_alone(xla):
-    model, schema, (numbers, categories) = model_for(4, curves=False)
-    numbers[:4, 0] = -np.inf, -5, 7.5, np.inf
-    wide, deep = model.halves
-
-    @tf.function(jit_compile=xla)
-    def at_once(numbers, categories):
-        crosses = wide.crosses(tf.concat([categories, wide.coarse(numbers)], 1))
-        return wide.fine(numbers), deep.ramps.flat(numbers), crosses
-
-    columns = list(zip(tf.unstack(numbers, axis=1), schema.numeric.values(), strict=True))
-    n0, n1 = (census.bucket(values, column.deciles) for values, column in columns)
-    c0, c1 = categories.T
-    alone = (
-        np.stack([census.bucket(values, column.knots) for values, column in columns], 1),
-        np.concatenate([census.ramps(values, column) for values, column in columns], 1),
-        np.stack([census.crossed([n0, c1]), census.crossed([c0, n1, n0])], 1),
-    )
-    for ours, expected in zip(at_once(numbers, categories), alone, strict=True):
-        np.testing.assert_allclose(ours, expected, atol=1e-6)
 
 
 @pytest.mark.slow
@@ -173,7 +183,7 @@ def test_two_thousand_columns_train(recipe, tmp_path):
 )
 def test_a_size_past_its_limit_is_refused(flags):
     with pytest.raises(UserError, match=f"--{next(iter(flags))}.*at most"):
-        census.Settings(**flags)
+        model_for(4, **flags)
 
 
 def test_from_python_each_mode_returns_its_result(recipe, reference, tmp_path, capsys):

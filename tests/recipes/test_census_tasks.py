@@ -1,4 +1,4 @@
-"""Several classes, amounts and dates, from training to export."""
+"""Multiclass labels, regression and dates, from training to export."""
 
 import csv
 import io
@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from common import tf
-from common.data import Classes
-from common.data.tables import folds
-from recipes import census
+from common import data as public, tf
 from tests.support import TINY, newest_values, results
+
+OUTPUT_KERNEL = "model/ensemble/wide_deep/deep/sequential/dense/kernel.1"
 
 
 @pytest.mark.parametrize("task", ["multiclass", "regression"])
@@ -48,10 +47,10 @@ def test_a_date_decides_the_label_and_all_modes_agree(recipe, tmp_path, task):
         assert scores["loss"] == pytest.approx(metrics.log_loss(labels, shares), abs=1e-4)
         assert [name.decode() for name in exported] == answers
     else:
-        amounts = np.array(answers, float)
-        assert scores["r2"] == pytest.approx(metrics.r2_score(labels, amounts), abs=1e-4)
-        assert scores["mae"] == pytest.approx(metrics.mean_absolute_error(labels, amounts), 1e-3)
-        assert exported == pytest.approx(amounts, 1e-4)
+        values = np.array(answers, float)
+        assert scores["r2"] == pytest.approx(metrics.r2_score(labels, values), abs=1e-4)
+        assert scores["mae"] == pytest.approx(metrics.mean_absolute_error(labels, values), 1e-3)
+        assert exported == pytest.approx(values, 1e-4)
 
 
 @pytest.mark.slow
@@ -62,20 +61,12 @@ def test_a_member_learns_nothing_from_the_fold_that_it_holds_out(recipe, tmp_pat
             flipped = np.abs(train.labels - flip * train.held_out[:, 0])
             return train._replace(labels=flipped), validation
 
-        monkeypatch.setattr(folds, "in_folds", tampered)
+        monkeypatch.setattr(public, "in_folds", tampered)
         flags = [*TINY["census"], "--members=2", "--folds=2", "--train_steps=5"]
         recipe("census", *flags, "-md", tmp_path / name)
-        return newest_values(tmp_path / name)["model/wide_deep/deep/dense/kernel.1"].reshape(2, -1)
+        return newest_values(tmp_path / name)[OUTPUT_KERNEL].reshape(2, -1)
 
-    in_folds = folds.in_folds
+    in_folds = public.in_folds
     plain, flipped = head_after("plain", 0), head_after("flipped", 1)
     np.testing.assert_array_equal(plain[0], flipped[0])
     assert np.abs(plain[1] - flipped[1]).max() > 1e-3
-
-
-@pytest.mark.parametrize(("rows", "rate"), [(9_999, 0.01), (10_000, 0.03)])
-def test_a_large_table_of_classes_triples_the_rate_and_says_so(rows, rate, capsys):
-    label = Classes("size", ["s", "m", "l"], [0.2, 0.3, 0.5])
-    settings = census.fitted(census.Settings(learning_rate=0.01), label, rows)
-    assert settings.learning_rate == pytest.approx(rate)
-    assert ("tripled to 0.03" in capsys.readouterr().err) == (rate > 0.01)

@@ -1,6 +1,7 @@
-"""Which columns a model of a table goes by: on the whole, and for each row.
+"""Shows which columns a model of a table relies on, overall and for each row.
 
-Both change a column and ask the model again, so they tell what it uses, not what causes what.
+Both methods change a column and run the model again. They show what the model uses, not what
+causes the label.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,17 +15,17 @@ from common.data.tables.reading import Table
 from common.data.tables.schema import Features, Schema
 from common.data.tables.screening import MOST_EXPLAINED, TYPICAL
 
-SHUFFLED_ROWS = 2000  # Fewer are repeated, to steady the measure.
+SHUFFLED_ROWS = 2000  # A smaller validation set is repeated, to reduce the noise.
 
 
 def _columns(schema: Schema) -> dict[str, list[str]]:
     columns = schema.columns.items()
-    weighed = [(name, inputs) for name, inputs in columns if inputs[0] in schema.typical]
-    return dict(weighed or list(columns)[:MOST_EXPLAINED])
+    explained = [(name, inputs) for name, inputs in columns if inputs[0] in schema.typical]
+    return dict(explained or list(columns)[:MOST_EXPLAINED])
 
 
 def _views(features: Features, schema: Schema, inputs: list[str]) -> Iterator[np.ndarray]:
-    """Where each of these inputs lies in `features`."""
+    """Yields a writable view of each of these inputs in `features`."""
     for name in inputs:
         if name in schema.numeric:
             yield features.numbers[:, list(schema.numeric).index(name)]
@@ -35,9 +36,9 @@ def _views(features: Features, schema: Schema, inputs: list[str]) -> Iterator[np
 def importance(
     schema: Schema, validation: TableRows, answer: Callable[[TableRows], np.ndarray]
 ) -> dict[str, float]:
-    """How much the error rises when a column is shuffled, the greatest first."""
+    """Permutation importance: how much shuffling each column raises the error, largest first."""
     count = min(SHUFFLED_ROWS, 10 * len(validation.labels))
-    random, metric = np.random.default_rng(0), scorecard.error_of(schema.label)
+    random, metric = np.random.default_rng(0), scorecard.main_metric(schema.label)
     chosen = np.resize(random.permutation(len(validation.labels)), count)
 
     def error_with(inputs: list[str]) -> float:
@@ -47,8 +48,8 @@ def importance(
         return scorecard.metrics(schema.label, rows.labels, answer(rows))[metric] or 0.0
 
     before = error_with([])
-    rises = {name: error_with(inputs) - before for name, inputs in _columns(schema).items()}
-    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+    increases = {name: error_with(inputs) - before for name, inputs in _columns(schema).items()}
+    return dict(sorted(increases.items(), key=lambda item: -item[1]))
 
 
 def reasons(
@@ -58,13 +59,16 @@ def reasons(
     answer: Callable[[Features], np.ndarray],
     count: int,
 ) -> dict[str, np.ndarray]:
-    """The columns `reason_1` and so on, with cells such as `tenure=2 (+0.21)`.
+    """Returns the columns `reason_1` and so on, with cells such as `tenure=2 (+0.21)`.
 
-    That number is the row's answer, less its mean answer over typical values of the column. Of
-    several classes, it is the probability of the predicted one.
+    The number is the row's prediction, minus its mean prediction over typical values of the column.
+    For a multiclass label, the prediction is the probability of the predicted class.
     """
     if not schema.typical:
-        raise UserError("This run is older than --explain. Train one in another --model_dir.")
+        raise UserError(
+            "This run did not store the typical values that --explain needs. "
+            "Train a new run in another --model_dir."
+        )
     rows, answers = np.arange(len(table)), answer(features)
     picked = (rows, answers.argmax(axis=1)) if answers.ndim == 2 else (rows,)
 

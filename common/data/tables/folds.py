@@ -1,7 +1,7 @@
-"""The rows that an ensemble learns from and is validated on.
+"""The training and validation rows of an ensemble, with k-fold cross-validation.
 
-Each member holds out one fold, and each row is validated by the members that held it out. So
-every row serves both ends. With no folds, all members hold out the validation split.
+Each member holds out one fold, and each row is validated by the members that held it out. Every
+row is therefore used for both purposes. With no folds, all members hold out the validation split.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from common.data.tables import splitting
 from common.data.tables.reading import Table, joined
 from common.data.tables.schema import Features, Schema
 
-ENOUGH_TO_VALIDATE = 5000  # Rows. A table of ten times that is validated on a tenth.
+VALIDATION_ROWS = 5000  # Validation uses this many rows, or a tenth of the table if that is more.
 
 
 class TableRows(NamedTuple):
@@ -28,11 +28,14 @@ class TableRows(NamedTuple):
 
 
 def labelled(table: Table, schema: Schema) -> tuple[Table, Features, np.ndarray]:
-    """The rows that have a label, their features, and the labels."""
+    """Returns the rows that have a label, their features, and the labels."""
     labels = schema.label.encode(table)
     rows = np.flatnonzero(~np.isnan(labels))
     if not len(rows):
-        raise UserError(f"No row of {table.path} has a {schema.label.name}. Use --mode=predict.")
+        raise UserError(
+            f"No row of {table.path} has a value for {schema.label.name}. "
+            "For rows with no label, use --mode=predict."
+        )
     if len(rows) < len(table):
         console.warn(f"leaving out {console.count(len(table) - len(rows), 'row')} with no label.")
         table = table.take(rows)
@@ -40,23 +43,21 @@ def labelled(table: Table, schema: Schema) -> tuple[Table, Features, np.ndarray]
 
 
 def to_learn_from(tables: Splits[Table], folds: int) -> Table:
+    """With folds, no separate validation split is needed, so it is trained on too."""
     return joined([tables.train, tables.validation]) if folds else tables.train
 
 
 def in_folds(
     tables: Splits[Table], schema: Schema, folds: int, members: int, by_group: str = ""
 ) -> tuple[TableRows, TableRows]:
-    """The rows for training, and those for validation."""
+    """Returns the training rows and the validation rows."""
     table, features, labels = labelled(to_learn_from(tables, folds), schema)
     if not folds:
-        _, others, their_labels = labelled(tables.validation, schema)
         train = TableRows(features, labels, np.zeros((len(labels), members), np.float32))
-        return train, TableRows(
-            others, their_labels, np.ones((len(their_labels), members), np.float32)
-        )
+        _, features, labels = labelled(tables.validation, schema)
+        return train, TableRows(features, labels, np.ones((len(labels), members), np.float32))
     fold = splitting.folds_of(table, labels, folds, by_group)
-    train = TableRows(
-        features, labels, (fold[:, None] == np.arange(members) % folds).astype(np.float32)
-    )
-    held = np.random.default_rng(0).permutation(np.flatnonzero(fold < members))
-    return train, train.take(held[: max(ENOUGH_TO_VALIDATE, len(labels) // 10)])
+    held_out = fold[:, None] == np.arange(members) % folds
+    train = TableRows(features, labels, held_out.astype(np.float32))
+    validated = np.random.default_rng(0).permutation(np.flatnonzero(fold < members))
+    return train, train.take(validated[: max(VALIDATION_ROWS, len(labels) // 10)])

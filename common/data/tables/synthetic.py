@@ -4,6 +4,8 @@ import numpy as np
 
 from common.data.catalogue import adult
 
+NAME = "the synthetic table"  # The `path` of the table that holds these rows.
+
 _SCHOOLING = {"11th": 7, "HS-grad": 9, "Some-college": 10, "Bachelors": 13, "Masters": 14}
 _JOB_EFFECTS = {"Exec-managerial": 0.9, "Prof-specialty": 0.6, "Sales": 0.1, "Other-service": -1.2}
 
@@ -14,8 +16,8 @@ def synthetic_census(rows: int, seed: int = 0) -> dict[str, np.ndarray]:
     def pick(*options: str) -> np.ndarray:
         return random.choice(options, rows)
 
-    def rarely(share: float, *amounts: int) -> np.ndarray:
-        return random.choice(amounts, rows) * (random.random(rows) < share)
+    def rarely(share: float, *values: int) -> np.ndarray:
+        return random.choice(values, rows) * (random.random(rows) < share)
 
     age = np.minimum(17 + random.gamma(2.5, 9, rows).astype(int), 90)
     education, occupation = pick(*_SCHOOLING), pick(*_JOB_EFFECTS)

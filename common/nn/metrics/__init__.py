@@ -1,1 +1,1 @@
-"""Scores, and pictures of them. Plain NumPy, with no TensorFlow."""
+"""Metrics and charts. These modules do not import TensorFlow."""

@@ -1,4 +1,4 @@
-"""Scores of a binary classifier, exact and not by a grid of thresholds."""
+"""Metrics of a binary classifier, overall and for each group of rows."""
 
 from collections.abc import Mapping
 
@@ -7,35 +7,35 @@ import numpy as np
 Scores = dict[str, float | None]
 
 
+def log_loss(likelihoods: np.ndarray) -> float:
+    """The mean cross-entropy, from the probability that the model gave to each true label."""
+    return float(-np.log(likelihoods.clip(np.finfo(np.float32).eps), dtype=float).mean())
+
+
 def binary_metrics(labels: np.ndarray, probabilities: np.ndarray) -> Scores:
-    """`pr_auc` is average precision. The areas are None if only one class occurs."""
+    """`pr_auc` is the average precision. Both areas are None if only one class occurs."""
+    from sklearn import metrics  # Importing it takes a second, which --help should not wait for.
+
     positive, p = labels == 1, probabilities.astype(np.float64)
-    likelihoods = np.where(positive, p, 1 - p).clip(np.finfo(np.float32).eps)
-    metrics: Scores = {
-        "loss": float(-np.log(likelihoods).mean()),
+    has_areas = positive.any() and not positive.all() and np.isfinite(p).all()
+    return {
+        "loss": log_loss(np.where(positive, p, 1 - p)),
         "accuracy": float(((p > 0.5) == positive).mean()),
-        "auc": None,
-        "pr_auc": None,
+        "auc": float(metrics.roc_auc_score(positive, p)) if has_areas else None,
+        "pr_auc": float(metrics.average_precision_score(positive, p)) if has_areas else None,
     }
-    if positive.any() and not positive.all():
-        _, rank = np.unique(-p, return_inverse=True)  # Ties pass a threshold together.
-        hits, alarms = np.bincount(rank, positive), np.bincount(rank, ~positive)
-        found, false = hits.cumsum(), alarms.cumsum()
-        metrics["auc"] = float(alarms @ (found - hits / 2) / (found[-1] * false[-1]))
-        metrics["pr_auc"] = float(hits @ (found / (found + false)) / found[-1])
-    return metrics
 
 
 def by_group(
     groups: np.ndarray, labels: np.ndarray, probabilities: np.ndarray
 ) -> dict[str, Scores]:
-    """Accuracy and error rates within each group. A rate over no rows is None."""
+    """The accuracy and both error rates within each group. A rate over no rows is None."""
     names, members = np.unique(groups, return_inverse=True)
-    counts = np.zeros((len(names), 2, 2), int)  # [group, label, guess]
+    counts = np.zeros((len(names), 2, 2), int)  # [group, label, prediction]
     np.add.at(counts, (members, (labels == 1).astype(int), (probabilities > 0.5).astype(int)), 1)
 
-    def rate(events: int, among: int) -> float | None:
-        return events / among if among else None
+    def rate(events: int, total: int) -> float | None:
+        return events / total if total else None
 
     return {
         str(name): {
@@ -49,7 +49,7 @@ def by_group(
 
 
 def groups_in_words(reports: Mapping[str, Mapping[str, Scores]]) -> str:
-    """A table of `by_group`'s reports for several columns."""
+    """Formats the results of `by_group` for several columns as a table."""
     lines = [f"{'':30}{'rows':>8}{'accuracy':>11}{'false pos.':>11}{'false neg.':>11}"]
     for column, report in reports.items():
         for group, scores in report.items():

@@ -1,4 +1,4 @@
-"""Pictures for TensorBoard."""
+"""Charts for TensorBoard, as arrays of RGB pixels."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ CELL, MARGIN = 22, 96  # Pixels.
 
 
 def heat_map(weights: np.ndarray, rows: Sequence[str], columns: Sequence[str]) -> np.ndarray:
-    """`weights` from 0 to 1 as shades of blue, with labels on the left and along the top."""
+    """Draws `weights` from 0 to 1 as shades of blue, with labels on the left and on top."""
     height, width = (MARGIN + CELL * size for size in weights.shape)
     figure = _figure(width, height)
     axes = figure.add_axes((MARGIN / width, 0, 1 - MARGIN / width, 1 - MARGIN / height))
@@ -62,7 +62,7 @@ def bars(values: Mapping[str, float], title: str) -> np.ndarray:
 
 
 def _figure(width: int, height: int) -> "Figure":
-    from matplotlib.figure import Figure  # Too slow a load for --help.
+    from matplotlib.figure import Figure  # Too slow an import for --help.
 
     return Figure((width / 64, height / 64), dpi=64)
 
@@ -71,6 +71,6 @@ def _pixels(figure: "Figure") -> np.ndarray:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     canvas = FigureCanvasAgg(figure)
-    with warnings.catch_warnings(action="ignore"):  # Of each character that the font lacks.
+    with warnings.catch_warnings(action="ignore"):  # It warns about each missing glyph.
         canvas.draw()
     return np.array(canvas.buffer_rgba())[..., :3]

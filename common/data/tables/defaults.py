@@ -1,0 +1,107 @@
+"""Automatic defaults: hyperparameters chosen from the task and the size of the table.
+
+The rules were tuned on rows held out of training data. A run stores the values that they gave, so
+changing a rule never changes a stored run.
+"""
+
+import dataclasses
+import math
+from typing import TypeVar
+
+import numpy as np
+
+from common.base import console
+from common.base.settings.run import RunSettings
+from common.data.tables.reading import Table
+from common.data.tables.schema import Schema
+
+S = TypeVar("S", bound=RunSettings)
+Number = TypeVar("Number", int, float)
+
+MAX_DEEP_INPUTS = 2048
+_MEANS_AUTOMATIC = {"dropout": -1, "epochs_between_evals": 0, "train_steps": 0}
+
+
+class Automatic:
+    """The type of a default that `automatic` has marked."""
+
+    is_automatic = True
+
+    def __repr__(self) -> str:  # --help shows this as the default.
+        return "automatic"
+
+    def __str__(self) -> str:
+        return super().__repr__()
+
+
+class _AutomaticInt(Automatic, int):
+    pass
+
+
+class _AutomaticFloat(Automatic, float):
+    pass
+
+
+def automatic(value: Number) -> Number:
+    """Marks the default of a flag as one that `with_automatic_defaults` may replace.
+
+    The result is otherwise an ordinary number. A value that the user gives never has this mark.
+    """
+    return _AutomaticInt(value) if isinstance(value, int) else _AutomaticFloat(value)
+
+
+def with_automatic_defaults(settings: S, schema: Schema, table: Table, curves: bool) -> S:
+    """Replaces each flag that still has its `automatic` default, and keeps all the others.
+
+    `table` holds the training rows. `curves` says whether the model learns numeric embeddings.
+    """
+    task = schema.label.task
+    rows = int(np.isfinite(schema.label.encode(table, warn=lambda _: None)).sum())
+    per_epoch = max(math.ceil(rows / settings.batch_size), 1)
+    chosen: dict[str, float] = {}
+
+    def choose(name: str, value: float) -> None:
+        current = getattr(settings, name, None)
+        if isinstance(current, Automatic) or current == _MEANS_AUTOMATIC.get(name, math.nan):
+            chosen[name] = value
+
+    if not settings.train_epochs:
+        choose("train_steps", max(_steps(task, rows), 5 * per_epoch))
+    total_steps = int(chosen.get("train_steps") or settings.total_steps(per_epoch))
+    steps_between_evals = min(max(total_steps // 30, 10), 200)
+    choose("epochs_between_evals", max(steps_between_evals // per_epoch, 1))
+    choose("dropout", _dropout(task, rows))
+    # A large multiclass table would not converge within its steps at the usual learning rate.
+    is_slow = task == "multiclass" and rows >= 10_000
+    choose("learning_rate", round((3 if is_slow else 1) * settings.learning_rate, 12))
+    # A table with very many columns gets narrower embeddings.
+    width = int(getattr(settings, "embedding_dim", 1))
+    widest = max(MAX_DEEP_INPUTS // (len(schema.numeric) + len(schema.categorical)), 1)
+    choose("embedding_dim", min(width, widest) if curves else width)
+    choose("column_rate_scale", _column_rate_scale(task, schema.rows, curves))
+    if chosen:
+        flags = " ".join(f"--{name}={value:g}" for name, value in chosen.items())
+        console.say(f"Automatic defaults: {flags}")
+    return dataclasses.replace(settings, **chosen)  # type: ignore[arg-type]
+
+
+def _steps(task: str, rows: int) -> int:
+    """A binary label carries the least information, so its model overfits soonest."""
+    return min(max(rows // 10, 300), 1800) if task == "binary" else min(max(rows // 2, 600), 3000)
+
+
+def _dropout(task: str, rows: int) -> float:
+    if task == "regression":
+        return 0.0
+    return 0.1 if task == "multiclass" and rows >= 3000 else 0.3
+
+
+def _column_rate_scale(task: str, rows: int, curves: bool) -> float:
+    """The wide weights of single columns must grow large, so they need a high learning rate.
+
+    Learned curves already capture what a bucket does. With curves, the wide weights add mostly
+    noise unless there are many rows, so they learn slowly on a small table.
+    """
+    if not curves:
+        return 10.0
+    return 0.3 if task == "regression" else min(max((rows / 10_000) ** 2, 0.3), 10.0)
