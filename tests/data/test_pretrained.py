@@ -118,6 +118,21 @@ def test_the_bot_takes_its_own_part_or_else_each_in_turn(tmp_path):
     assert chats("Ann", "Bo") == [*chats("user", "assistant"), Chat("Be brief.", [("B", "C")])]
 
 
+def test_a_users_turn_is_no_reply_even_where_the_bots_reply_is_dropped(tmp_path):
+    roles = "assistant", "user", "assistant"
+    talks = [zip(roles, texts, strict=True) for texts in (("Hi", "A", "B"), ("Hi", "C", ""))]
+    records = [{"messages": [{"role": r, "content": t} for r, t in talk]} for talk in talks]
+    (tmp_path / "f").write_text(json.dumps(records))
+    assert read_chats(tmp_path / "f") == [Chat("", [("A", "B")])]
+
+
+def test_trained_pairs_are_left_out_of_the_test_chats(tmp_path):
+    (tmp_path / "train").write_text("User: Tea?\nBot: Hot.\nUser: Jam?\nBot: Red.\n")
+    (tmp_path / "test").write_text("User: Tea?\nBot: Hot.\nUser: Milk?\nBot: Cold.\n")
+    data = load_chats(RunSettings(data=f"{tmp_path}/train", eval_data=f"{tmp_path}/test"))
+    assert data.test == [Chat("", [("Milk?", "Cold.")])]
+
+
 def test_a_changed_system_prompt_is_changed_data(tmp_path):
     def stamp(system):
         (tmp_path / "f").write_text(json.dumps({"system": system, "prompt": "A", "reply": "B"}))

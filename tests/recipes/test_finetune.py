@@ -118,8 +118,8 @@ def test_the_export_is_the_tuned_model_with_lora_merged(recipe, train, folder, b
     assert "base model" in recipe(*flags, f"--export_dir={base}", status=1).err
     still = "--tuning=full", "--train_steps=1", "--learning_rate=1e-12"
     train(tmp_path / "run", f"--pretrained={tmp_path}/out", *still)
-    test = results(folder)["test"]
-    assert results(tmp_path / "run")["test"] == pytest.approx(test, abs=1e-4)
+    test = results(folder)["training_examples"]
+    assert results(tmp_path / "run")["training_examples"] == pytest.approx(test, abs=1e-4)
     # Each byte is a token here, and each reply has an end mark.
     assert test["bits_per_byte"] == pytest.approx(test["loss"] / math.log(2))
 
@@ -149,7 +149,18 @@ def test_a_copy_trains_with_another_optimizer(base, tmp_path):
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"PYTHONPATH": str(ROOT)})
     scores = results(tmp_path / "run")
     assert any("optimizer/SGD" in name for name in newest_values(tmp_path / "run"))
-    assert scores["test"]["loss"] < math.log(260)  # That of a uniform guess.
+    assert scores["training_examples"]["loss"] < math.log(260)  # That of a uniform guess.
+
+
+@pytest.mark.slow
+def test_a_copy_with_an_edited_activation_refuses_the_saved_weights(folder, tmp_path):
+    source = Path(finetune.__file__).read_text()
+    (tmp_path / "finetune.py").write_text(source.replace("tf.sigmoid(gate)", "tf.tanh(gate)"))
+    command = sys.executable, tmp_path / "finetune.py", "--mode=chat", f"--model_dir={folder}"
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, input="Tea?", capture_output=True, text=True, env=env)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "outputs" in done.stderr
 
 
 def test_packed_chats_do_not_see_one_another(bot):
@@ -217,7 +228,7 @@ def test_devices_parts_and_precision_change_only_the_rounding(train, tmp_path):
     loss = results(run("--precision=bfloat16", "--xla"))["train"]["loss"]
     assert loss == pytest.approx(results(plain)["train"]["loss"], rel=0.05)
     halved = results(run("--precision=float16"))  # It skips updates while it finds its loss scale.
-    assert halved["validation"]["loss"] < 0.9 * halved["train"]["loss"]
+    assert halved["training_examples"]["loss"] < 0.9 * halved["train"]["loss"]
 
 
 @pytest.mark.slow

@@ -13,6 +13,8 @@ from common.data.pretrained import hub
 from common.data.pretrained.chat_format import ChatFormat
 from common.data.pretrained.settings import TOP_K, GenerationSettings
 
+# If the user has added or edited one of these files, a later export keeps the user's version.
+_CUSTOMIZABLE = ("chat_template.jinja", "generation_config.json")
 # This goes in front of a chat template. Jinja drops the line break at its end.
 _DEFAULT_SYSTEM = (
     "{%% if not messages | selectattr('role', 'equalto', 'system') | list %%}"
@@ -26,7 +28,7 @@ def model_folder(target: Path, base: Path, origin: Mapping[str, str]) -> Iterato
     """Yields a scratch folder with the base model's text files. Its files then go to `target`."""
     if target.resolve() == base.resolve():
         raise UserError(f"{target} holds this run's base model. Choose another --export_dir.")
-    with exports.replacing(target) as scratch:
+    with exports.replacing(target, _CUSTOMIZABLE) as scratch:
         for path in hub.text_paths(base):
             shutil.copyfile(path, scratch / path.name)
         config = hub.read_json(base / "config.json")
