@@ -1,7 +1,7 @@
 """`import common.autogpu` claims the least busy GPU, for any framework.
 
 Import it before anything starts CUDA. RECIPES_GPUS (`auto`, a number or `all`) and
-RECIPES_GPU_WAIT (seconds) stand in for --gpus and --gpu_wait. `choice` holds the outcome.
+RECIPES_GPU_WAIT (seconds) take the place of --gpus and --gpu_wait. `choice` holds the result.
 """
 
 import os

@@ -1,10 +1,10 @@
-"""The one face of hardware.
+"""Chooses, claims and checks GPUs. This is the public API for devices.
 
-    python -m common.devices                          what is there, and what would be chosen
+    python -m common.devices                          the doctor: list the GPUs, and test one
     python -m common.devices --gpus=2 -- COMMAND...   claim GPUs and run any command on them
 
-`connect` applies the flags below and returns a `Hardware`. TensorFlow is imported only there, so
-that the two commands start at once and serve any framework.
+`connect` applies the device flags and returns a `Hardware`. Importing this module does not import
+TensorFlow, so the second command starts at once and works with any framework.
 """
 
 import json
@@ -19,7 +19,7 @@ import lazy_loader
 from common.base import errors, flags
 from common.base.flags import flag
 from common.base.settings.devices import DeviceSettings, GpuSettings
-from common.hardware.gpus import acquire, claims, doctor
+from common.hardware.gpus import acquire, checks, claims, doctor
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.grants import CVD, INHERITED
 from common.jobs import entry
@@ -66,7 +66,7 @@ def connect(settings: DeviceSettings) -> "Hardware":
 
 
 def connect_estimator(settings: DeviceSettings) -> "EstimatorHardware":
-    """The same for `tf.estimator`, which takes its devices as a RunConfig."""
+    """Like `connect`, for `tf.estimator`, which takes its devices as a RunConfig."""
     from common.hardware import estimator
 
     return estimator.connect(settings)
@@ -80,8 +80,8 @@ def claim_gpus(settings: GpuSettings) -> Choice:
     return choice
 
 
-def _become(command: list[str]) -> NoReturn:
-    """Replaces this process, so that the command's status, signals and claims are its own."""
+def _exec(command: list[str]) -> NoReturn:
+    """Replaces this process, so that the command gets its signals and keeps its claims."""
     claims.keep_across_exec()
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -93,20 +93,23 @@ def _become(command: list[str]) -> NoReturn:
 
 
 @dataclass(frozen=True)
-class _ToolSettings(GpuSettings):
+class _DoctorSettings(GpuSettings):
     """The doctor."""
 
     json: bool = flag(False, "Print the findings as JSON.")
+    time_limit: float = flag(
+        checks.TIME_LIMIT, "Seconds after which the doctor stops its checks of the GPU.", low=1
+    )
 
 
 def main(argv: list[str]) -> None:
     with errors.reported():
         split = argv.index("--") if "--" in argv else len(argv)
-        settings = _ToolSettings(**flags.parse(_ToolSettings, argv[:split], __doc__))
+        settings = _DoctorSettings(**flags.parse(_DoctorSettings, argv[:split], __doc__))
         if command := argv[split + 1 :]:
             claim_gpus(settings)
-            _become(command)
-        findings = doctor.examine(settings.request)
+            _exec(command)
+        findings = doctor.examine(settings.request, settings.time_limit)
         print(json.dumps(findings, indent=2) if settings.json else doctor.render(findings))
         if settings.require_gpus and findings["obstacle"]:
             sys.exit(1)

@@ -30,7 +30,7 @@ from common.hardware.gpus import doctor
 RECIPES = {"shakespeare": [], "chatbot": ["--cell=gru"], "census": []}
 TOO_SMALL_TO_GAIN = {"census"}
 TRAINING = ["--data=builtin", "--train_steps=100"]
-# How far two losses may differ. A card rounds its products coarsely, and training compounds that.
+# How far two losses may differ. A GPU multiplies in TF32, and training compounds the rounding.
 SAME_TRAINING, SAME_WEIGHTS = 0.03, 0.01
 PACKAGES = ("tensorflow", "keras", "nvidia-cuda-runtime-cu12", "nvidia-cudnn-cu12")
 
@@ -39,19 +39,19 @@ PACKAGES = ("tensorflow", "keras", "nvidia-cuda-runtime-cu12", "nvidia-cudnn-cu1
 class Settings(flags.Flags):
     """The checks."""
 
-    only: str = flags.flag(",".join(RECIPES), "The recipes to check.")
-    gpu_ids: str = flags.flag("", "One or two cards, as in 0,2. Unset: up to two free ones.")
+    only: str = flags.flag(",".join(RECIPES), "The recipes to check, separated by commas.")
+    gpu_ids: str = flags.flag("", "One or two GPUs, as in 0,2. By default, up to two free GPUs.")
     patience: float = flags.flag(600.0, "Seconds after which a run counts as hung.", low=1)
 
 
 class Devices(NamedTuple):
     flags: Sequence[str]
-    names: Sequence[str]  # As TensorFlow has them.
+    names: Sequence[str]  # TensorFlow's names for them.
 
 
 CPU = Devices(["--gpus=0"], ["CPU:0"])
-ONE_CARD = Devices(["--gpus=1", "--require_gpus"], ["GPU:0"])
-TWO_CARDS = Devices(["--gpus=2", "--require_gpus"], ["GPU:0", "GPU:1"])
+ONE_GPU = Devices(["--gpus=1", "--require_gpus"], ["GPU:0"])
+TWO_GPUS = Devices(["--gpus=2", "--require_gpus"], ["GPU:0", "GPU:1"])
 
 
 class Failed(Exception):
@@ -79,7 +79,9 @@ def execute(recipe: str, arguments: Sequence[str], patience: float) -> tuple[str
         done = subprocess.run(command, capture_output=True, text=True, timeout=patience)
     except subprocess.TimeoutExpired as late:
         log = (late.stderr or b"").decode(errors="replace")
-        raise Failed(f"no end in {patience:g} s (see --patience)\n{_tail(log)}") from None
+        raise Failed(
+            f"it did not finish in {patience:g} s (see --patience)\n{_tail(log)}"
+        ) from None
     require(not done.returncode, f"exit status {done.returncode}\n{_tail(done.stderr)}")
     return done.stdout, done.stderr
 
@@ -116,8 +118,8 @@ class Trial:
         yield "resume", bind(self.resume, one)
         yield "speed", bind(self.speed, one)
         if two:
-            yield "two cards' placement", bind(self.placement, two)
-            yield "two cards' loss", bind(self.loss, two)
+            yield "placement on two GPUs", bind(self.placement, two)
+            yield "loss on two GPUs", bind(self.loss, two)
 
     def placement(self, on: Devices) -> str:
         said = re.search(r"Weights on (.*); step on ([^ ;]+)", self._trained(on).log)
@@ -130,21 +132,23 @@ class Trial:
         return agree(ours, expected, "on the CPU", SAME_TRAINING)
 
     def saved_weights(self, on: Devices) -> str:
-        """Gates that cuDNN takes in another order train well, and mean nothing anywhere else."""
+        """If cuDNN got the gates in the wrong order, it would train well but fail on a CPU."""
         run = self._trained(on)
         scores, _ = self._execute("--mode=eval", f"--model_dir={run.folder}", *CPU.flags)
         loss = json.loads(scores)["loss"]
         return agree(run.result("test"), loss, "when the CPU loads them", SAME_WEIGHTS)
 
     def resume(self, on: Devices) -> str:
-        """From the run's folder as a kill before the last save would have left it."""
+        """Resumes the run as if it had been killed before its last checkpoint."""
         unbroken, folder = self._trained(on), self._folder / "resumed"
         shutil.copytree(unbroken.folder, folder, symlinks=True)
         (folder / "results.json").unlink()
         max(folder.glob("checkpoints/step-*.npz")).unlink()
         resumed = self._train(on, folder)
-        require("Resuming" in resumed.log, "it did not take up from a checkpoint")
-        return agree(resumed.result("train"), unbroken.result("train"), "unbroken", SAME_WEIGHTS)
+        require("Resuming" in resumed.log, "it did not resume from a checkpoint")
+        return agree(
+            resumed.result("train"), unbroken.result("train"), "with no break", SAME_WEIGHTS
+        )
 
     def speed(self, on: Devices) -> str:
         ours, cpu = (self._trained(each).throughput for each in (on, CPU))
@@ -169,11 +173,11 @@ class Trial:
         return execute(self._recipe, [*arguments, "--checkpoint=last"], self._patience)
 
 
-def claim(uuid: str, stranger: Mapping[str, str]) -> str:
-    """A job with the environment `stranger` asks for a card that this process holds."""
+def claim(uuid: str, other_job: Mapping[str, str]) -> str:
+    """A job with the environment `other_job` asks for a GPU that this process holds."""
     asking = [sys.executable, "-m", "common.devices", f"--gpu_ids={uuid}", "--require_gpus"]
     command = [*asking, "--", "true"]
-    done = subprocess.run(command, env=stranger, capture_output=True, text=True)
+    done = subprocess.run(command, env=other_job, capture_output=True, text=True)
     refusal = re.search(r"GPU \d+ is claimed", done.stderr)
     if not refusal:
         raise Failed(f"a second job was not told of the claim: {done.stderr.strip()}")
@@ -190,7 +194,7 @@ def report(checks: Iterable[tuple[str, Check]]) -> list[str]:
             verdict, seen = "FAILED", str(failure)
             failed.append(name)
         line, _, log = seen.partition("\n")
-        print(f"{verdict:8}{name:35}{line}\n{textwrap.indent(log, 8 * ' ')}".rstrip(), flush=True)
+        print(f"{verdict:8}{name:37}{line}\n{textwrap.indent(log, 8 * ' ')}".rstrip(), flush=True)
     return failed
 
 
@@ -205,27 +209,27 @@ def main() -> None:
     recipes = dict.fromkeys(settings.only.split(","))
     if not recipes.keys() <= RECIPES.keys():
         raise UserError(f"--only takes some of {','.join(RECIPES)}.")
-    wish = devices.GpuSettings(gpus="auto" if settings.gpu_ids else "2", gpu_ids=settings.gpu_ids)
-    findings = doctor.examine(wish.request)
-    cards, obstacle = findings["chosen"][:2], findings["obstacle"]
-    if obstacle and not cards:
+    wanted = devices.GpuSettings(gpus="auto" if settings.gpu_ids else "2", gpu_ids=settings.gpu_ids)
+    findings = doctor.examine(wanted.request, settings.patience)
+    uuids, obstacle = findings["chosen"][:2], findings["obstacle"]
+    if obstacle and not uuids:
         raise UserError(f"There is no GPU to verify: {obstacle['cause']}.\n{obstacle['fix']}")
-    if len(cards) == 1 and not settings.gpu_ids:
-        findings["obstacle"] = None  # The second card was only a wish.
+    if obstacle and obstacle["kind"] in ("too_few", "busy") and not settings.gpu_ids:
+        findings["obstacle"] = None  # The second GPU is optional.
     print(f"System  {versions()}\n{doctor.render(findings)}\n", flush=True)
 
-    stranger = dict(os.environ)
-    devices.claim_gpus(devices.GpuSettings(gpu_ids=",".join(cards), require_gpus=True))
-    # A card is not claimed if NVML cannot name it, or if the scheduler shares it on purpose.
-    named = set() if findings["grant"]["shared"] else {card["uuid"] for card in findings["cards"]}
+    other_job = dict(os.environ)
+    devices.claim_gpus(devices.GpuSettings(gpu_ids=",".join(uuids), require_gpus=True))
+    # A GPU is not claimed if NVML cannot name it, or if the scheduler shares it on purpose.
+    named = set() if findings["grant"]["shared"] else {gpu["uuid"] for gpu in findings["cards"]}
     checks: list[tuple[str, Check]] = [
-        ("claim", functools.partial(claim, uuid, stranger)) for uuid in cards if uuid in named
+        ("claim", functools.partial(claim, uuid, other_job)) for uuid in uuids if uuid in named
     ]
-    untried = ["the claim"] * (not checks) + ["two cards"] * (len(cards) < 2)
+    untried = ["the claim"] * (not checks) + ["two GPUs"] * (len(uuids) < 2)
     with tempfile.TemporaryDirectory(prefix="verify-gpu-") as folder:
         for recipe in recipes:
             trial = Trial(recipe, Path(folder), settings.patience)
-            ours = trial.checks(ONE_CARD, TWO_CARDS if len(cards) == 2 else None)
+            ours = trial.checks(ONE_GPU, TWO_GPUS if len(uuids) == 2 else None)
             checks += [(f"{recipe}: {name}", check) for name, check in ours]
         failed = report(checks)
     summary = f"{len(checks) - len(failed)} of {console.count(len(checks), 'check')} passed."

@@ -122,6 +122,14 @@ def use_new_collective_keys() -> None:
     tf.distribute.MirroredStrategy._collective_key_base += 1000
 
 
+def disable_peer_checks() -> None:
+    """Keeps the next MultiWorkerMirroredStrategy from contacting its peers while it starts."""
+    from tensorflow.python.distribute import collective_all_reduce_strategy as collective
+
+    _eager().context().configure_coordination_service(service_type="")
+    collective.CollectiveAllReduceExtended._enable_check_health = False
+
+
 def slurm_hosts(node_list: str) -> list[str]:
     """Expands `n[1-2]` to `["n1", "n2"]`."""
     from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver
@@ -193,6 +201,7 @@ def skip_all_reduce(optimizer: keras.Optimizer) -> None:
 # That is how we find an instance attribute without creating an instance, which starts TensorFlow.
 _EAGER = "tensorflow.python.eager.context"
 _DATA = "tensorflow.python.data.ops"
+_COLLECTIVE = "tensorflow.python.distribute.collective_all_reduce_strategy"
 _SLURM = "tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver"
 _TENSORFLOW_NAMES = {
     f"{_EAGER}:context": "",
@@ -201,6 +210,7 @@ _TENSORFLOW_NAMES = {
     f"{_EAGER}:update_server_def": "",
     f"{_EAGER}:Context.__init__": "_context_handle _physical_devices",
     f"{_EAGER}:Context.config": "",
+    f"{_EAGER}:Context.configure_coordination_service": "",
     f"{_EAGER}:Context.function_call_options.fset": "",
     f"{_EAGER}:Context.host_address_space": "",
     f"{_EAGER}:FunctionCallOptions.config_proto_serialized": "",
@@ -210,6 +220,9 @@ _TENSORFLOW_NAMES = {
     f"{_DATA}.iterator_ops:OwnedIterator._create_iterator": "_iterator_resource",
     f"{_DATA}.random_op:_RandomDataset.__init__": "_rerandomize",
     f"{_DATA}.shuffle_op:_ShuffleDataset.__init__": "_reshuffle_each_iteration",
+    f"{_COLLECTIVE}:CollectiveAllReduceExtended._initialize_multi_worker": (
+        "_enable_check_health coordination_service"
+    ),
     f"{_SLURM}:expand_hostlist": "",
     f"{_SLURM}:expand_tasks_per_node": "",
     "tensorflow.compiler.tf2xla.python.xla:dot_general": "xla_dot_v2",

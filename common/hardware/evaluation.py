@@ -14,7 +14,7 @@ from common.hardware.strategy import Replicas
 
 
 def start(graph: Callable[..., Nest], device: str, arguments: Sequence[Nest]) -> Nest:
-    """Pushes arrays to the device first. A remote one could not come back to fetch them."""
+    """Copies the arrays to the device first, because a remote device cannot fetch them."""
 
     def pushed(value: object) -> object:
         return tf.identity(value) if isinstance(value, np.ndarray | np.generic) else value
@@ -32,7 +32,7 @@ def batches_of(data: Nest, rows: int) -> Iterator[Nest]:
     if isinstance(data, tf.data.Dataset):
         with tf.device(local_cpu()):
             if data.cardinality() == tf.data.INFINITE_CARDINALITY:
-                raise ValueError("This dataset never ends. Score one without `.repeat()`.")
+                raise ValueError("This dataset never ends. Evaluate one without `.repeat()`.")
             return data.as_numpy_iterator()
     is_list = isinstance(data, list) and all(isinstance(item, tuple | dict) for item in data)
     if is_list or isinstance(data, Iterator):
@@ -43,16 +43,16 @@ def batches_of(data: Nest, rows: int) -> Iterator[Nest]:
 
 
 def with_keys(batches: Iterator[Nest]) -> Iterator[tuple[np.ndarray, Nest]]:
-    """A row's random draws depend on its place in the split, so that a score can be repeated."""
+    """A row's random draws depend on its position in the split, so that a score is repeatable."""
     done = 0
     for batch in batches:
-        places = done + np.arange(rows_in(batch), dtype=np.uint32)
-        done += len(places)
-        yield places * np.uint32(0x9E3779B1), batch  # Far apart, as each draw adds 1 to a key.
+        positions = done + np.arange(rows_in(batch), dtype=np.uint32)
+        done += len(positions)
+        yield positions * np.uint32(0x9E3779B1), batch  # Spread out, since each draw adds 1.
 
 
 def over_devices(graph: Callable[..., Nest], replicas: Replicas, *arguments: Nest) -> Nest:
-    """The outputs for one batch. Its rows are shared out, and then put together again."""
+    """The outputs for one batch. Its rows are split over the devices, and then joined again."""
     devices, size = replicas.devices, rows_in(arguments)
     each = math.ceil(size / (len(devices) * replicas.accumulate))
     parts = [np.arange(first, min(first + each, size)) for first in range(0, size, each)]

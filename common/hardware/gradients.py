@@ -1,4 +1,4 @@
-"""What one replica adds to a step: the sums of its rows' losses, and of their gradients."""
+"""One replica's share of a step: the sum of its rows' losses, and the sum of their gradients."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,25 +6,27 @@ from typing import NamedTuple
 from common.base import product_type, row_keys
 from common.base.backend import Nest, keras, tf
 from common.hardware import models
-from common.hardware.carried import Carried
 from common.hardware.graphs import with_control_flow
+from common.hardware.recurrent_state import RecurrentState
 from common.hardware.shards import Shard, by_row
+
+_STATEFUL_RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial")
 
 
 class Loss(NamedTuple):
     """What a loss function may return in place of a plain tensor."""
 
     values: tf.Tensor  # [rows, ...]
-    mask: tf.Tensor | None = None  # Of the same shape: which values count.
-    state: Nest = None  # Tensors of [rows, ...], for the same rows' next step.
+    mask: tf.Tensor | None = None  # Has the same shape, and says which values count.
+    state: Nest = None  # Tensors of shape [rows, ...] that the same rows get in the next step.
 
 
 class Sums(NamedTuple):
-    """Those of all parts and all replicas add up to the whole batch's."""
+    """The `Sums` of all parts on all replicas add up to those of the whole batch."""
 
     gradients: list[tf.Tensor]
     totals: tf.Tensor  # The sum of the losses, and their number.
-    state: list[tf.Tensor]  # Each [batch_size, ...], with zeros for the rows of others.
+    state: list[tf.Tensor]  # Each is [batch_size, ...], with zeros for the other replicas' rows.
 
 
 class Gradients:
@@ -32,23 +34,23 @@ class Gradients:
         self,
         loss_fn: Callable[..., tf.Tensor | Loss],
         model: keras.Model,
-        carried: Carried,
+        recurrent_state: RecurrentState,
         loss_scale: tf.Variable | None,
-        salt: int,  # So that two steps on one batch draw differently.
+        salt: int,  # Gives two steps on the same batch different random numbers.
         bfloat16: bool = False,
     ):
         self._loss_fn, self._model = with_control_flow(loss_fn), model
-        self._carried, self._loss_scale, self._salt = carried, loss_scale, salt
-        self._bfloat16 = bfloat16
+        self._recurrent_state, self._loss_scale = recurrent_state, loss_scale
+        self._salt, self._bfloat16 = salt, bfloat16
         self.weights = model.trainable_variables
-        self.draws_freely = False  # The loss has random ops whose state no checkpoint holds.
+        self.draws_freely = False  # Whether the loss has stateful random ops, which we cannot save.
 
     def of(self, shard: Shard) -> Sums:
         with product_type.bfloat16(self._bfloat16):
-            return self._of(shard)
+            return self._sums(shard)
 
-    def _of(self, shard: Shard) -> Sums:
-        state = self._carried.arguments(shard)
+    def _sums(self, shard: Shard) -> Sums:
+        state = self._recurrent_state.arguments(shard)
         keys = shard.keys + tf.constant(self._salt << 16, tf.uint32) if self._salt else shard.keys
         with tf.GradientTape() as tape, row_keys.keyed_by(keys):
             loss = self._loss(shard.batch, *state)
@@ -65,14 +67,15 @@ class Gradients:
             tf.zeros(weight.shape) if gradient is None else tf.convert_to_tensor(gradient) / scale
             for weight, gradient in zip(self.weights, found, strict=True)
         ]
-        return Sums(gradients, tf.stack([total, count]), self._carried.spread(loss.state, shard))
+        next_state = self._recurrent_state.scatter(loss.state, shard)
+        return Sums(gradients, tf.stack([total, count]), next_state)
 
     def _loss(self, *arguments: Nest) -> Loss:
-        """In float32, with the model's regularizers added to every value."""
+        """The loss in float32, with the model's regularizers added to every value."""
         with models.noting_reads_of_losses() as readers:
             loss = self._loss_fn(*arguments)
         if isinstance(loss, dict):
-            raise ValueError("A step minimises one loss, not a dict of scores. Return that one.")
+            raise ValueError("A step minimises one loss, but `loss_fn` returned a dict of scores.")
         loss = loss if isinstance(loss, Loss) else Loss(loss)
         if not getattr(getattr(loss.values, "shape", None), "rank", 0):
             raise ValueError(
@@ -80,17 +83,14 @@ class Gradients:
                 "a Keras loss `reduction=None`."
             )
         operations = tf.compat.v1.get_default_graph().get_operations()
-        self.draws_freely = any(op.type.startswith(_FREE_DRAWS) for op in operations)
+        self.draws_freely = any(op.type.startswith(_STATEFUL_RANDOM_OPS) for op in operations)
         values = tf.cast(loss.values, tf.float32)
         for penalty in () if readers else self._model.losses:
             values += tf.reduce_sum(tf.cast(penalty, tf.float32))
         return loss._replace(values=values)
 
 
-_FREE_DRAWS = ("Random", "TruncatedNormal", "Multinomial")
-
-
-def in_turn(sums_of: Callable[[Shard], Sums], parts: Shard) -> Sums:
+def accumulate(sums_of: Callable[[Shard], Sums], parts: Shard) -> Sums:
     """Adds up the parts of a shard one after another, so that memory holds one at a time."""
 
     def part(i: tf.Tensor | int) -> Shard:
@@ -104,12 +104,12 @@ def in_turn(sums_of: Callable[[Shard], Sums], parts: Shard) -> Sums:
     return tf.while_loop(lambda i, _: i < count, add, start, parallel_iterations=1)[1]
 
 
-def over_replicas(values: Nest) -> Nest:
-    """The all-reduce. It packs what it is given into one tensor, so each type goes by itself."""
+def all_reduce(values: Nest) -> Nest:
+    """Sums over the replicas. TensorFlow packs the values into one tensor, so dtypes go apart."""
     flat = tf.nest.flatten(values)
     for dtype in dict.fromkeys(value.dtype for value in flat):
-        ours = {i: value for i, value in enumerate(flat) if value.dtype == dtype}
-        summed = tf.distribute.get_replica_context().all_reduce("SUM", list(ours.values()))
-        for i, value in zip(ours, summed, strict=True):
+        same_type = {i: value for i, value in enumerate(flat) if value.dtype == dtype}
+        summed = tf.distribute.get_replica_context().all_reduce("SUM", list(same_type.values()))
+        for i, value in zip(same_type, summed, strict=True):
             flat[i] = value
     return tf.nest.pack_sequence_as(values, flat)

@@ -1,4 +1,4 @@
-"""Tracing the author's functions."""
+"""Turning a recipe's functions into graphs."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from common.base.backend import Nest, tf
 
 
 def with_control_flow(fn: Callable[..., Nest]) -> Callable[..., Nest]:
-    """Lets `fn` branch and loop on tensors. AutoGraph is slow, so it is called only if need be."""
+    """Lets `fn` branch and loop on tensors. AutoGraph is slow, so it is used only when needed."""
 
     def traced(*arguments: Nest) -> Nest:
         try:
@@ -20,21 +20,21 @@ def with_control_flow(fn: Callable[..., Nest]) -> Callable[..., Nest]:
 
 
 class Graphs:
-    """One graph for each function, so that scoring again traces nothing again.
+    """One graph for each function, so that a second evaluation does not trace it again.
 
     A graph takes the rows' random keys before the function's own arguments.
     """
 
-    def __init__(self, most: int = 32):
+    def __init__(self, limit: int = 32):
         self._graphs: dict[object, tuple[object, Callable[..., Nest]]] = {}
-        self._most = most
+        self._limit = limit
 
     def of(self, fn: Callable[..., Nest]) -> Callable[..., Nest]:
         key: object = fn
-        if isinstance(fn, functools.partial):  # Made afresh for each call, as a rule.
+        if isinstance(fn, functools.partial):  # Callers usually make a new one for each call.
             key = (fn.func, *map(id, fn.args), *((k, id(v)) for k, v in fn.keywords.items()))
         if key not in self._graphs:
-            if len(self._graphs) == self._most:
+            if len(self._graphs) == self._limit:
                 del self._graphs[next(iter(self._graphs))]
             self._graphs[key] = fn, graph_of(_keyed(fn))  # Keeps the ids in the key alive.
         return self._graphs[key][1]

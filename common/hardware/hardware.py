@@ -1,4 +1,4 @@
-"""What a recipe knows of its devices: a scope to build in, a training step, and ways to run."""
+"""A recipe's view of its devices: a scope to build in, a training step, and evaluation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from common.hardware.strategy import Replicas
 @dataclass(frozen=True)
 class Hardware(Replicas):
     remote: Connection | None = None
-    # Every step that `train_step` has made, and whom to tell of the next.
+    # Every step that `train_step` has made, and the functions to call with each new one.
     steps: list[TrainStep] = field(default_factory=list, init=False, compare=False)
     listeners: list[Callable[[TrainStep], None]] = field(
         default_factory=list, init=False, compare=False
@@ -54,7 +54,7 @@ class Hardware(Replicas):
 
         `fn` returns what a loss function does, which is named "loss", or a dict of such. `data`
         is arrays, taken `rows` at a time, or batches: a `tf.data.Dataset` or an iterator. With a
-        `state`, the call is `fn(batch, state)`, as in `train_step`; one row of it serves for all.
+        `state`, the call is `fn(batch, state)`, as in `train_step`; a single row is used for all.
         """
         self.wait()
         return evaluation.means(self._graphs.of(fn), self, evaluation.batches_of(data, rows), state)
@@ -74,8 +74,8 @@ class Hardware(Replicas):
 
         Use it to generate. Pass numbers that vary as NumPy scalars: each new Python number would
         trace the graph again. With `keeps_state`, `fn` returns a result and a state, such as a
-        cache. The state stays on the device, to be passed to a later call. `compiled` is for a
-        function of few shapes: on a CPU, XLA compiles each.
+        cache. The state stays on the device, to be passed to a later call. With `compiled`, XLA
+        compiles it on a CPU, once for each shape, so use that only when there are few shapes.
         """
         if compiled and self.xla and not self.on_gpu:
             graph = tf.function(with_control_flow(fn), jit_compile=True, autograph=False)
@@ -99,7 +99,7 @@ class Hardware(Replicas):
             step.wait()
 
     def check_connections(self) -> None:
-        """After an error in TensorFlow: raises a UserError if a lost machine explains it."""
+        """Call this after a TensorFlow error. It raises a UserError if a lost host is the cause."""
         self.hosts.check()
         if self.remote:
             self.remote.check()

@@ -10,19 +10,21 @@ from common.hardware import compiled, started
 from common.hardware.gpus import acquire, claims
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.cores import usable_cores
-from common.hardware.gpus.installation import as_tensorflow_sees_it
+from common.hardware.gpus.installation import as_tensorflow_sees_it, point_xla_at_libdevice
 
 _taken: started.Taken | None = None
 
 
-def take_gpus(settings: GpuSettings) -> Choice:
-    """Claims the GPUs, and keeps those that TensorFlow can really use."""
+def take_gpus(settings: GpuSettings, claimed: Choice | None = None) -> Choice:
+    """Claims the GPUs unless they are `claimed` already, and keeps those TensorFlow can use."""
     global _taken
     if internals.has_listed_devices():
         return started.among_those_seen(settings.request, _taken)
     environ = dict(os.environ)
-    offered = acquire.acquire(settings.request, settings.gpu_wait)
-    with quiet():  # The first listing fixes what CUDA sees, so the claim had to come before it.
+    offered = claimed or acquire.acquire(settings.request, settings.gpu_wait)
+    if offered.gpus:
+        point_xla_at_libdevice()
+    with quiet():  # The first listing fixes what CUDA sees, so the claim must come before it.
         listed = tf.config.list_physical_devices("GPU")
         details = [tf.config.experimental.get_device_details(gpu) for gpu in listed]
     capabilities = [each.get("compute_capability") for each in details]
@@ -36,7 +38,7 @@ def take_gpus(settings: GpuSettings) -> Choice:
 
 
 def gpu_labels() -> list[str]:
-    """Of the GPUs that were taken, by nvidia-smi's index. TensorFlow counts them from 0."""
+    """Labels for the GPUs in use, with nvidia-smi's indices. TensorFlow numbers them from 0."""
     return [f"GPU {gpu.index} ({gpu.name})" for gpu in _taken.choice.gpus] if _taken else []
 
 
@@ -51,9 +53,9 @@ def configure(settings: DeviceSettings) -> None:
     internals.check()
     if settings.run_on and not mirrored.is_active():
         raise UserError(
-            "run_on moves a whole command, so give it on the command line, as "
-            f'--run_on={settings.run_on}.\nFrom Python, remote="ssh://{settings.run_on}" computes '
-            "there."
+            "run_on moves a whole command to another host, so give it on the command line, as "
+            f"--run_on={settings.run_on}.\nTo compute on that host from Python, pass "
+            f'remote="ssh://{settings.run_on}".'
         )
     inter, intra = thread_counts(settings)
     threading = tf.config.threading
@@ -75,7 +77,7 @@ def configure(settings: DeviceSettings) -> None:
     tf.debugging.set_log_device_placement(settings.log_device_placement)
 
 
-def take_devices(settings: DeviceSettings) -> dict[str, str]:
+def take_devices(settings: DeviceSettings, claimed: Choice | None = None) -> dict[str, str]:
     """Says where the work will run. Returns each replica's device, as `GPU:0`, with a label."""
     if settings.cpu_replicas:
         take_gpus(GpuSettings(gpus="0"))
@@ -88,7 +90,7 @@ def take_devices(settings: DeviceSettings) -> dict[str, str]:
         logical = console.count(settings.cpu_replicas, "logical CPU device")
         console.say(f"Computing on {logical}: --cpu_replicas asks for it.")
         return {f"CPU:{i}": f"CPU:{i}" for i in range(settings.cpu_replicas)}
-    choice = take_gpus(settings)
+    choice = take_gpus(settings, claimed)
     cpu = f"the CPU ({console.count(thread_counts(settings)[1], 'thread')})"
     acquire.announce(choice, settings.request, settings.require_gpus, cpu)
     gpus = {f"GPU:{i}": f"GPU:{i} ({gpu.name})" for i, gpu in enumerate(choice.gpus)}

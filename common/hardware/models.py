@@ -1,6 +1,6 @@
-"""What the step must know of a Keras model, so that its author need not think of it."""
+"""Checks and adjustments of a Keras model, so that any model trains correctly in the step."""
 
-from __future__ import annotations  # Keras 2, which the Estimator has, lacks some of these types.
+from __future__ import annotations  # Keras 2, which the Estimator uses, lacks some of these types.
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ def layers_of(model: keras.Layer) -> list[keras.Layer]:
 
 def answer_in_float32(model: keras.Layer) -> None:
     """Under mixed precision, a loss taken from half-precision outputs would round or overflow."""
-    if vars(model).get("_answers_in_float32") or not any(map(_is_mixed, layers_of(model))):
+    if vars(model).get("answers_in_float32") or not any(map(_is_mixed, layers_of(model))):
         return
     last = model.layers[-1] if isinstance(model, keras.Sequential) else None
     outputs = getattr(model, "outputs", None) or ()
@@ -33,7 +33,7 @@ def answer_in_float32(model: keras.Layer) -> None:
     def widened(*arguments: object, **keywords: object) -> Nest:
         return tf.nest.map_structure(_widened, call(*arguments, **keywords))
 
-    model.call, model._answers_in_float32 = widened, True
+    model.call, model.answers_in_float32 = widened, True
 
 
 def _is_mixed(layer: keras.Layer) -> bool:
@@ -47,7 +47,7 @@ def _widened(value: object) -> object:
 
 @contextlib.contextmanager
 def noting_reads_of_losses() -> Iterator[list[keras.Layer]]:
-    """Lists the layers whose `losses` the block reads. It has then added those itself."""
+    """Lists the layers whose `losses` the block reads. If it reads any, it adds them itself."""
     readers: list[keras.Layer] = []
     read = keras.Layer.losses.fget
 
@@ -73,14 +73,14 @@ def is_synchronized(model: keras.Layer) -> bool:
 
 
 def check(model: keras.Layer, optimizer: keras.Optimizer, replicas: Replicas) -> None:
-    """Refuses what cannot train, and warns of what depends on how a batch is divided."""
+    """Refuses a model that cannot train, and warns if results depend on how a batch is split."""
     if isinstance(model, list | tuple):
         raise TypeError("A step trains one model. Make these the layers of one `keras.Model`.")
     if not model.trainable_variables:
         raise ValueError("The model has no weights yet. Call it once in `hardware.scope()`.")
     if replicas.alone:
-        away = "localhost" not in replicas.devices[0]
-        misplaced = away and "localhost" in model.trainable_variables[0].value.device
+        remote = "localhost" not in replicas.devices[0]
+        misplaced = remote and "localhost" in model.trainable_variables[0].value.device
     else:
         values = (model.trainable_variables[0].value, optimizer.variables[0].value)
         misplaced = not all(map(replicas.strategy.extended.variable_created_in_scope, values))
@@ -94,14 +94,15 @@ def check(model: keras.Layer, optimizer: keras.Optimizer, replicas: Replicas) ->
         raise UserError("Synchronized BatchNormalization needs whole batches. Drop --accumulate.")
     if replicas.alone and replicas.accumulate == 1:
         return
-    if names := sorted({type(each).__name__ for each in layers_of(model) if _sees_parts(each)}):
+    layers = filter(_depends_on_split, layers_of(model))
+    if names := sorted({type(layer).__name__ for layer in layers}):
         console.warn(
             f"with Keras's {' and '.join(names)}, results depend on the number of devices and on "
             "--accumulate. With GroupNormalization and common.nn's Dropout, they do not."
         )
 
 
-def _sees_parts(layer: keras.Layer) -> bool:
+def _depends_on_split(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.layers.BatchNormalization):
         return layer.trainable and not layer.synchronized
     rate = getattr(layer, "rate", getattr(layer, "dropout", 1))

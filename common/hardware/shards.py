@@ -14,16 +14,16 @@ class Shard(NamedTuple):
     """One replica's rows. When it computes them in parts, each array is [parts, rows, ...]."""
 
     batch: Nest
-    rows: np.ndarray  # Where each row stands in the whole batch.
-    weights: np.ndarray  # 0 for a row that is only there to give all shards one shape, else 1.
-    keys: np.ndarray  # For random draws.
+    rows: np.ndarray  # Each row's position in the whole batch.
+    weights: np.ndarray  # 1 for a real row. 0 for padding, which gives all shards one shape.
+    keys: np.ndarray  # Each row's key for random numbers.
 
 
 class Placed(NamedTuple):
     """A batch that is ready for any step of its run."""
 
     shards: Nest
-    wait: bool = False  # The caller is about to use the weights: finish this step first.
+    wait: bool = False  # The caller is about to use the weights, so the step must finish first.
     rows: int = 0
 
 
@@ -32,7 +32,7 @@ def rows_in(batch: Nest) -> int:
     sizes = {shape[0] if shape else 0 for shape in shapes}
     if len(sizes) != 1 or 0 in sizes:
         raise ValueError(
-            "A batch is arrays of [rows, ...], all with the same rows, and these have shapes "
+            "The arrays of a batch must have the same number of rows, but their shapes are "
             f"{shapes[:8]}. A tf.data pipeline needs a `.batch(settings.batch_size)`."
         )
     return sizes.pop()
@@ -49,7 +49,7 @@ def by_row(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
 
 
 def split(batch: Nest, replicas: Replicas, seed: int, step: int) -> list[Shard]:
-    """This host's shards. Spare rows repeat real ones, which any model can take."""
+    """This host's shards. Padding repeats real rows, so that any model can take it."""
     size, count = rows_in(batch), len(replicas.names)
     each = math.ceil(size / count)
     in_part = math.ceil(each / replicas.accumulate)
@@ -62,3 +62,17 @@ def split(batch: Nest, replicas: Replicas, seed: int, step: int) -> list[Shard]:
         rows = ours % size
         shards.append(Shard(take(batch, rows), rows, (ours < size).astype(np.float32), keys[rows]))
     return shards
+
+
+def place(batch: Nest, replicas: Replicas, seed: int, step: int) -> Placed:
+    """Splits a batch of NumPy arrays by rows, and copies each shard to its device."""
+    shards = split(batch, replicas, seed, step)
+    for i, device in enumerate(replicas.devices):
+        with tf.device(device):
+            shards[i] = tf.nest.map_structure(tf.identity, shards[i])
+    if replicas.alone:
+        return Placed(shards[0], rows=rows_in(batch))
+    distributed = replicas.strategy.experimental_distribute_values_from_function(
+        lambda context: shards[context.replica_id_in_sync_group % len(shards)]
+    )
+    return Placed(distributed, rows=rows_in(batch))

@@ -10,17 +10,22 @@ from common.base.errors import UserError
 from common.base.internals import has_started as has_started
 from common.base.settings.devices import Request
 from common.hardware.gpus.choice import Choice, choose
+from common.hardware.gpus.diagnosis import driver_fault
 from common.hardware.gpus.grants import read_grant
-from common.hardware.gpus.installation import as_tensorflow_sees_it, installation_problem
+from common.hardware.gpus.installation import (
+    as_tensorflow_sees_it,
+    environ_for,
+    installation_problem,
+)
 from common.hardware.gpus.inventory import Gpu, read_inventory
 
 
 class Taken(NamedTuple):
-    """How this process came by its GPUs."""
+    """What this process requested, and which GPUs it got."""
 
     request: Request
     choice: Choice
-    environ: Mapping[str, str]  # Before the choice narrowed it.
+    environ: Mapping[str, str]  # The environment before the choice narrowed it.
 
 
 def too_late(request: str) -> UserError:
@@ -37,15 +42,16 @@ def among_those_seen(request: Request, taken: Taken | None) -> Choice:
     if taken and taken.request == request:
         return taken.choice
     seen = tf.config.get_visible_devices("GPU")
-    if not seen:  # A restart helps only if there is a GPU to be had.
+    if not seen:  # A restart helps only if a working GPU is available.
         fresh = choose(
             request, read_inventory(), read_grant(taken.environ if taken else os.environ), {}
         )
-        if fresh.gpus and not installation_problem() and request.is_explicit:
+        fault = fresh.gpus and (installation_problem() or driver_fault(environ_for(fresh)))
+        if fault or not fresh.gpus:
+            return as_tensorflow_sees_it(fresh, 0)
+        if request.is_explicit:
             raise too_late("use a GPU")
-        if fresh.gpus and not installation_problem():
-            return Choice(reason="TensorFlow started without a GPU; restart the kernel to use one")
-        return as_tensorflow_sees_it(fresh, 0)
+        return Choice(reason="TensorFlow started without a GPU; restart the kernel to use one")
     names = (tf.config.experimental.get_device_details(gpu).get("device_name") for gpu in seen)
     unclaimed = tuple(Gpu(i, "", name or "GPU") for i, name in enumerate(names))
     gpus = taken.choice.gpus if taken else unclaimed
@@ -55,4 +61,4 @@ def among_those_seen(request: Request, taken: Taken | None) -> Choice:
         raise too_late("choose other GPUs")
     if not taken:
         console.warn("TensorFlow had started before this call, so no GPU was chosen or claimed.")
-    return Choice(gpus[:wanted], wanted, "this process has it already")
+    return Choice(gpus[:wanted], wanted, "this process is already using it")

@@ -20,9 +20,9 @@ class Replicas:
     xla: bool = True
     mixed_precision: bool = False
     hosts: Hosts = field(default_factory=Hosts)
-    accumulate: int = field(default=1, kw_only=True)  # The parts of each replica's rows.
-    bfloat16: bool = field(default=False, kw_only=True)  # Training multiplies in it.
-    native_bfloat16: bool = field(default=False, kw_only=True)  # On every replica.
+    accumulate: int = field(default=1, kw_only=True)  # Parts that a replica computes in turn.
+    bfloat16: bool = field(default=False, kw_only=True)  # Whether training multiplies in bfloat16.
+    native_bfloat16: bool = field(default=False, kw_only=True)  # Whether every replica supports it.
 
     @property
     def precision(self) -> str:
@@ -58,5 +58,5 @@ def mirrored(devices: tuple[str, ...]) -> tf.distribute.Strategy:
 
 
 def has_mig_slices() -> bool:
-    """NCCL does not work between them. A claim has put the cards' UUIDs in the environment."""
+    """NCCL does not work between MIG slices. The claim has put their UUIDs in the environment."""
     return "MIG-" in os.environ.get(CVD, "")

@@ -29,7 +29,7 @@ def test_with_no_place_for_it_there_is_no_cache(cache):
 
 
 def test_the_oldest_entries_make_room(cache, monkeypatch):
-    monkeypatch.setattr(compiled, "MOST_BYTES", 25)
+    monkeypatch.setattr(compiled, "MAX_BYTES", 25)
     (cache / "xla/other").mkdir(parents=True)
     for age in range(3):
         entry = cache / f"xla/other/xla_compile_cache_{age}.pb"
@@ -54,3 +54,17 @@ def test_a_second_run_loads_its_step_and_a_damaged_entry_costs_only_time(cache, 
     for path in entries:
         path.write_bytes(path.read_bytes()[:1000])
     assert train()[0] == scores
+
+
+def test_only_the_owner_can_read_the_cache_even_if_it_existed(cache):
+    (cache / "xla/old").mkdir(parents=True)
+    (cache / "xla").chmod(0o755)
+    compiled.keep_on_disk(2)
+    assert (cache / "xla").stat().st_mode & 0o777 == 0o700
+    assert str(cache) in os.environ["TF_XLA_FLAGS"]
+
+
+def test_another_users_cache_is_not_used(cache, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    compiled.keep_on_disk(2)
+    assert os.environ["TF_XLA_FLAGS"] == ""

@@ -1,4 +1,4 @@
-"""TensorFlow's GPU path on the stand-in for CUDA: where a step runs, and what it asks of a card."""
+"""TensorFlow's GPU path on the stand-in for CUDA: where a step runs, and what it asks of a GPU."""
 
 import json
 import re
@@ -19,7 +19,7 @@ def count(environ, name, *flags):
     return json.loads(done.stdout), done.stderr
 
 
-def assert_within_limits_on_one_card(name, counts, log):
+def assert_within_limits_on_one_gpu(name, counts, log):
     launches, copies, cudnn = LIMITS[name]
     assert "Weights on GPU:0; step on GPU:0;" in log
     assert 0 < counts["launches"][0] <= launches
@@ -28,8 +28,8 @@ def assert_within_limits_on_one_card(name, counts, log):
 
 
 @pytest.mark.parametrize("name", ["census", pytest.param("shakespeare", marks=pytest.mark.slow)])
-def test_what_a_step_asks_of_one_card(on_standin, name):
-    assert_within_limits_on_one_card(name, *count(on_standin, name))
+def test_what_a_step_asks_of_one_gpu(on_standin, name):
+    assert_within_limits_on_one_gpu(name, *count(on_standin, name))
 
 
 @pytest.mark.slow
@@ -40,10 +40,10 @@ def test_the_chatbot_keeps_its_limits_with_batches_of_several_shapes(on_standin,
     path.write_text("".join(f"{' '.join(prompt)}\t{' '.join(reply)}\n" for prompt, reply in pairs))
     counts, log = count(on_standin, "chatbot", f"--data={path}")
     assert counts["shapes"] > 1
-    assert_within_limits_on_one_card("chatbot", counts, log)
+    assert_within_limits_on_one_gpu("chatbot", counts, log)
 
 
-def assert_shared_by_two_cards(name, counts, log):
+def assert_shared_by_two_gpus(name, counts, log):
     assert "Weights on GPU:0, GPU:1; step on GPU:0 and its mirrors" in log
     assert min(counts["launches"]) > max(counts["launches"]) / 2
     assert counts["cudnn_rnn"] == [LIMITS[name][2]] * 2
@@ -51,18 +51,18 @@ def assert_shared_by_two_cards(name, counts, log):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["shakespeare", "chatbot"])
-def test_two_cards_share_a_step_and_reduce_by_nccl(on_standin, name):
+def test_two_gpus_share_a_step_and_reduce_by_nccl(on_standin, name):
     counts, log = count(on_standin, name, "--gpus=2")
-    assert_shared_by_two_cards(name, counts, log)
+    assert_shared_by_two_gpus(name, counts, log)
     assert max(counts["copies_to_host"]) <= LIMITS[name][1]
     assert min(counts["nccl"]) > 0
 
 
 @pytest.mark.slow
-def test_mig_slices_of_a_card_newer_than_the_build_get_a_warning_and_no_nccl(on_standin):
+def test_mig_slices_of_a_gpu_newer_than_the_build_get_a_warning_and_no_nccl(on_standin):
     environ = on_standin | {"FAKE_GPUS": "mig", "FAKE_CUDA_CC": "120"}
     counts, log = count(environ, "census", *TINY["census"], "--gpus=2", "--noxla")
-    assert_shared_by_two_cards("census", counts, log)
+    assert_shared_by_two_gpus("census", counts, log)
     assert counts["nccl"] == [0, 0]
     assert re.search(r"Warning: GPU 0 \(compute capability 12.0\) is newer .* 30 minutes", log)
 
@@ -73,7 +73,7 @@ def test_two_hosts_reduce_by_nccl(on_standin, hosts):
     processes = []
     for index, host in enumerate(hosts):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-        flags = [*TINY["census"], "--noxla", f"--gpu_ids={index}"]
+        flags = [*TINY["census"], "--noxla", f"--gpu_ids={index}", "--trust_network"]
         environ = on_standin | {"TF_CONFIG": config}
         processes.append(host.python(*COUNT, "census", *flags, env=environ))
     outcomes = [process.communicate(timeout=400) for process in processes]

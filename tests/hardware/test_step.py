@@ -1,3 +1,4 @@
+import re
 import threading
 from dataclasses import replace
 
@@ -6,11 +7,12 @@ import pytest
 
 from common.base.backend import keras, tf
 from common.base.errors import UserError
+from common.hardware.gradients import Loss
 from common.hardware.hardware import Hardware
 from common.hardware.saver import Saver
-from common.hardware.step import Loss
 
 X = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)
+OTHER_HARDWARE = [{"count": 1, "xla": True}, {"count": 2}]
 
 
 def cpus(count, **changes):
@@ -93,7 +95,7 @@ def test_a_string_op_under_a_gpu_scope_does_not_kill_the_step(capsys):
     step = linear(cpus(1, xla=True), loss_fn)
     step(step.place(X, 0, 0))
     np.testing.assert_allclose(moved(step), X.mean(0), atol=1e-5)
-    assert "runs uncompiled" in capsys.readouterr().err
+    assert re.search("runs uncompiled.*the op (AsString|StringToNumber)", capsys.readouterr().err)
 
 
 def test_a_loss_that_is_already_a_mean_is_refused():
@@ -120,5 +122,59 @@ def test_the_saver_moves_weights_between_devices_and_refuses_another_shape():
     Saver(fresh.variables).restore(values)
     np.testing.assert_array_equal(moved(fresh), moved(trained))
     wider = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, use_bias=False)])
-    with pytest.raises(UserError, match=r"kernel.0 is \(3, 1\) there and \(3, 2\) here"):
+    with pytest.raises(UserError, match=r"kernel.*dense.*\(3, 2\).*\(3, 1\)"):
         Saver({"model": wider.variables}).restore(values)
+
+
+def network(*layers):
+    return keras.Sequential([keras.Input([4, 3]), *layers])
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda kind: [kind.LSTM(5), kind.Dense(2)], r"'kernel' of layer \S*lstm.*\(3, 20\)"),
+        (lambda kind: [kind.GRU(2), kind.Dense(2)], "gru.* not in the checkpoint.*lstm"),
+        (lambda kind: [kind.LSTM(2), kind.Dropout(0.1), kind.Dense(2)], "Dropout, is now 2"),
+        (lambda kind: [kind.LSTM(2), kind.Dropout(0.1), kind.Dense(3)], "dense"),
+        (lambda kind: [kind.LSTM(2)], "dense.* no longer exists"),
+    ],
+)
+def test_a_misfit_names_the_layer_that_changed(change, named):
+    saved = Saver({"model": network(keras.layers.LSTM(2), keras.layers.Dense(2)).variables})
+    misfit = Saver({"model": network(*change(keras.layers)).variables}).misfit(saved.snapshot())
+    assert re.search(named, misfit)
+    assert "seed" not in misfit
+
+
+def dense_step(hardware, name):
+    with hardware.scope():
+        model = keras.Sequential(
+            [keras.Input([3]), keras.layers.Dense(2, kernel_initializer="ones")]
+        )
+        optimizer = getattr(keras.optimizers, name)(0.01)
+    return hardware.train_step(lambda x: model(x) ** 2, model, optimizer)
+
+
+@pytest.mark.parametrize(
+    "hardware",
+    [{"count": 1}, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_HARDWARE)],
+)
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adam", "Nadam", "Lion", "Adafactor"])
+def test_each_optimizer_moves_the_weights_as_it_does_in_keras(name, hardware, capsys):
+    step, plain = dense_step(cpus(**hardware), name), dense_step(cpus(1), name)
+    weights = plain.model.trainable_variables
+    for i in range(2):
+        step(step.place(X, 0, i))
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(plain.model(X) ** 2)
+        plain.optimizer.apply(tape.gradient(loss, weights), weights)
+    for ours, expected in zip(step.model.get_weights(), plain.model.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-6)
+    assert "uncompiled" not in capsys.readouterr().err
+
+
+def test_a_changed_optimizer_is_named():
+    saved = Saver(dense_step(cpus(1), "AdamW").variables).snapshot()
+    misfit = Saver(dense_step(cpus(1), "RMSprop").variables).misfit(saved)
+    assert re.search("optimizer.*RMSprop.*AdamW", misfit)

@@ -1,4 +1,4 @@
-"""`make verify-gpu`, as far as it goes with no card: logical CPUs take the cards' place."""
+"""`make verify-gpu`, as far as it goes with no GPU: logical CPUs take the GPUs' place."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ ONE = Devices(["--cpu_replicas=1"], ["CPU:0"])
 TWO = Devices(["--cpu_replicas=2"], ["CPU:0", "CPU:1"])
 
 
-def test_with_no_card_it_fails_plainly():
+def test_with_no_gpu_it_fails_plainly():
     done = python("-m", "tools.verify_gpu")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("Error: There is no GPU to verify: ")
@@ -72,9 +72,9 @@ def test_on_the_stand_in_the_claim_holds_and_nothing_that_needs_a_result(on_stan
     assert done.returncode == 1, done.stderr
     assert "a second job is refused: GPU 1 is claimed" in done.stdout
     assert "FAILED  census: loss" in done.stdout
-    assert "Not checked here: two cards." in done.stdout
+    assert "Not checked here: two GPUs." in done.stdout
 
 
-def test_a_card_that_nobody_holds_fails_the_claim(on_standin):
+def test_a_gpu_that_nobody_holds_fails_the_claim(on_standin):
     with pytest.raises(Failed, match="not told"):
         verify_gpu.claim("0", on_standin)

@@ -1,6 +1,6 @@
 /* Enough of libnvidia-ml.so.1 for the real nvidia-ml-py to load.
  *
- * FAKE_GPUS has one word for each card: its load in percent, or one of these.
+ * FAKE_GPUS has one word for each GPU: its load in percent, or one of these.
  *
  *   wsl        answers next to nothing         mig        is split into two instances
  *   badname    has a name that is not UTF-8    baduuid    has such a UUID
@@ -17,26 +17,33 @@
 #include <unistd.h>
 
 enum { OK = 0, UNSUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, LOST = 15, UNKNOWN = 999 };
+enum { VERSION_MISMATCH = 18 };
 enum { INSTANCE = 100 };
-static char *cards[64];
+static char *gpus[64];
 static unsigned count;
 
-/* A handle is the card's index plus 1, plus a multiple of INSTANCE for its MIG instances. */
-static char *word(size_t handle) { return cards[handle % INSTANCE - 1]; }
+/* A handle is the GPU's index plus 1, plus a multiple of INSTANCE for its MIG instances. */
+static char *word(size_t handle) { return gpus[handle % INSTANCE - 1]; }
 static int is(size_t handle, const char *kind) { return !strcmp(word(handle), kind); }
 
-/* The status of a query that a sound card answers with `usual`. */
+/* The status of a query that a sound GPU answers with `usual`. */
 static int status(size_t handle, int usual) {
   if (is(handle, "fatal")) raise(SIGSEGV);
   if (is(handle, "stuck")) pause();
   return is(handle, "fallen") ? LOST : is(handle, "mute") ? UNKNOWN : usual;
 }
 
+/* The status with which NVML starts. FAKE_FAULTS is described in standin/__init__.py. */
+static int started(void) {
+  const char *faults = getenv("FAKE_FAULTS");
+  return faults && strstr(faults, "driver_upgraded") ? VERSION_MISMATCH : OK;
+}
+
 int nvmlInitWithFlags(unsigned flags) {
   for (char *w = strtok(strdup(getenv("FAKE_GPUS")), " "); w; w = strtok(NULL, " "))
-    cards[count++] = w;
+    gpus[count++] = w;
   if (count && is(1, "crash")) raise(SIGSEGV);
-  return OK;
+  return started();
 }
 const char *nvmlErrorString(int code) { return "fake error"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned n) { return strcpy(out, "580.1"), OK; }
@@ -73,6 +80,6 @@ int nvmlDeviceGetMigDeviceHandleByIndex(size_t h, unsigned i, size_t *out) {
 }
 
 /* What TensorFlow itself asks, on the stand-in for CUDA. */
-int nvmlInit_v2(void) { return OK; }
+int nvmlInit_v2(void) { return started(); }
 int nvmlShutdown(void) { return OK; }
 int nvmlDeviceGetHandleByPciBusId_v2(void) { return UNSUPPORTED; }

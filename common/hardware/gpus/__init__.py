@@ -1,1 +1,1 @@
-"""Which GPUs to use. Nothing here imports TensorFlow, so any framework can rely on it."""
+"""Which GPUs to use. Only a child process imports TensorFlow, so this suits any framework."""

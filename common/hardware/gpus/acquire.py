@@ -1,21 +1,26 @@
-"""Turns a request into claimed GPUs that are the only ones CUDA shows this process."""
+"""Claims the requested GPUs, and makes them the only ones that CUDA shows to this process."""
 
 import os
 import time
 
 from common.base import console
 from common.base.errors import UserError
-from common.hardware.gpus import claims
+from common.hardware.gpus import checks, claims
 from common.hardware.gpus.choice import Choice, Request, choose, faults_of
 from common.hardware.gpus.grants import CVD, Grant, read_grant
 from common.hardware.gpus.inventory import Inventory, read_inventory
 
+DOCTOR_WAIT = checks.TIME_LIMIT + 10
+# The driver compiles the kernels for a GPU that is newer than the framework, which is very slow.
+# Its default cache is too small to keep them all for the next run.
+KERNEL_CACHE = ("CUDA_CACHE_MAXSIZE", str(4 << 30))
+
 
 def acquire(request: Request, wait: float = 0) -> Choice:
-    """Waits up to `wait` seconds for the whole request, then settles for what there is."""
+    """Waits up to `wait` seconds for the whole request, then takes what is available."""
     grant = read_grant(os.environ)
-    deadline = time.monotonic() + wait
-    announced = False
+    started = time.monotonic()
+    deadline, announced = started + wait, False
     while True:
         inventory = Inventory() if request.gpus == "0" else read_inventory()
         if request.share or grant.shared or not inventory.gpus:
@@ -24,13 +29,19 @@ def acquire(request: Request, wait: float = 0) -> Choice:
         with claims.turn():
             choice = choose(request, inventory, grant, claims.holders(_uuids(inventory)))
             busy = choice.obstacle and choice.obstacle.kind == "busy"
+            for_doctor = busy and claims.being_checked(_uuids(inventory))
+            if for_doctor:  # Wait a little longer, until the doctor's load has gone too.
+                deadline = max(deadline, min(time.monotonic() + 3, started + DOCTOR_WAIT))
             if not (busy and time.monotonic() < deadline) and _claim(choice, inventory, grant):
                 break
         if choice.obstacle and not announced:
-            console.say(f"Waiting up to {wait:g} s: {choice.obstacle.cause}.")
+            usual = f"Waiting up to {wait:g} s: {choice.obstacle.cause}."
+            console.say("Waiting for the doctor to finish its checks." if for_doctor else usual)
             announced = True
         time.sleep(min(1.0, max(0.05, deadline - time.monotonic())))
     os.environ[CVD] = ",".join(gpu.uuid for gpu in choice.gpus)
+    if choice.gpus:
+        os.environ.setdefault(*KERNEL_CACHE)
     return choice
 
 
@@ -53,7 +64,7 @@ def announce(choice: Choice, request: Request, required: bool, cpu: str = "the C
         where = " + ".join(f"GPU {gpu.index} ({gpu.name})" for gpu in choice.gpus)
         console.say(f"Computing on {where}: {choice.reason}.")
     elif obstacle and obstacle.kind == "no_driver" and not request.is_explicit:
-        console.say(f"Computing on {cpu}: {obstacle.cause}.")  # As most laptops do: no warning.
+        console.say(f"Computing on {cpu}: {obstacle.cause}.")  # Usual on a laptop, so no warning.
         return
     else:
         console.say(f"Computing on {cpu}: {choice.reason if not obstacle else 'no GPU to use'}.")

@@ -11,7 +11,7 @@ from common.hardware.gpus.inventory import EXCLUSIVE, PROHIBITED, Gpu, Inventory
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Why there are fewer GPUs than were wanted."""
+    """Why there are fewer working GPUs than were requested."""
 
     kind: str  # A stable word for scripts, such as "no_driver" or "busy".
     cause: str
@@ -25,16 +25,23 @@ class Obstacle:
 class Choice:
     gpus: tuple[Gpu, ...] = ()
     wanted: int = 0
-    reason: str = ""  # Why these.
+    reason: str = ""  # Why these GPUs were chosen.
     obstacle: Obstacle | None = None
-    lost: tuple[Gpu, ...] = ()  # GPUs that it could have had, were they working.
-    cautions: tuple[str, ...] = ()  # What will be slow, or fail, on these.
+    lost: tuple[Gpu, ...] = ()  # GPUs that were allowed, but do not work.
+    cautions: tuple[str, ...] = ()  # What will be slow or fail on the chosen GPUs.
 
 
 NO_DRIVER = Obstacle(
     "no_driver",
     "no NVIDIA driver is loaded",
     "If this machine has a GPU, install its driver; in Docker, pass --gpus=all.",
+)
+
+
+DRIVER_MISMATCH = Obstacle(
+    "driver_mismatch",
+    "the NVIDIA driver's libraries do not match its loaded kernel module, as after an upgrade",
+    "Reboot, so that the new kernel module is loaded.",
 )
 
 
@@ -50,9 +57,9 @@ def choose(
         return Choice(wanted=wanted, obstacle=_nothing_allowed(inventory, grant))
 
     if request.ids:
-        if stranger := next((id_ for id_ in request.ids if not _named([id_], allowed)), None):
+        if unknown := next((id_ for id_ in request.ids if not _named([id_], allowed)), None):
             names = ", ".join(f"{c.index} ({c.uuid[:12]})" for c in allowed if not c.fault)
-            cause = f"--gpu_ids names {stranger}, which is not one GPU that this process may use"
+            cause = f"--gpu_ids names {unknown}, which is not a single GPU that this job may use"
             return Choice(wanted=wanted, obstacle=Obstacle("bad_id", cause, f"It may use {names}."))
         allowed = _named(request.ids, allowed)
     else:
@@ -66,16 +73,19 @@ def choose(
     obstacle = None
     if len(gpus) < min(wanted, most):
         cause = "; ".join(f"GPU {gpu.index} {why}" for gpu, why in refusals.items() if why)
-        fix = "Wait with --gpu_wait=SECONDS, or use a GPU all the same with --share_gpus."
+        fix = "Wait with --gpu_wait=SECONDS, or pass --share_gpus to use a busy GPU."
         obstacle = Obstacle("busy", cause, fix)
     elif len(gpus) < wanted and lost:
-        fix = "See what nvidia-smi says; a lost GPU needs a reset or a reboot."
+        fix = "Check nvidia-smi. A lost GPU needs a reset or a reboot."
         obstacle = Obstacle("lost", faults_of(lost), fix)
     elif len(gpus) < wanted:
         cause = f"this process may use only {count(most, 'GPU')}"
-        obstacle = Obstacle("too_few", cause, f"Pass --gpus={most}, or get a larger grant.")
+        obstacle = Obstacle(
+            "too_few", cause, f"Pass --gpus={most}, or ask for more GPUs for this job."
+        )
     reason = _reason(request, grant, len(allowed), bool(lost))
-    return Choice(gpus, wanted, reason, obstacle, lost)
+    cautions = (str(DRIVER_MISMATCH),) if "version mismatch" in inventory.error else ()
+    return Choice(gpus, wanted, reason, obstacle, lost, cautions)
 
 
 def faults_of(gpus: Sequence[Gpu]) -> str:
@@ -87,7 +97,7 @@ def _named(ids: Sequence[str], gpus: Sequence[Gpu]) -> list[Gpu]:
     found: list[Gpu] = []
     for id_ in ids:
         matches = [gpu for gpu in gpus if id_ == str(gpu.index) or gpu.uuid.startswith(id_)]
-        if not matches and not id_.isdecimal():  # It may be the UUID that a lost GPU withholds.
+        if not matches and not id_.isdecimal():  # It may name a lost GPU, whose UUID is unknown.
             matches = [gpu for gpu in gpus if not gpu.uuid and gpu not in found][:1]
         if not matches or (len(matches) > 1 and not id_.isdecimal()):
             break
@@ -96,7 +106,7 @@ def _named(ids: Sequence[str], gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def _allowed(inventory: Inventory, grant: Grant) -> list[Gpu]:
-    """Lost GPUs are among them, so that their ids neither end a list nor shift the others."""
+    """The GPUs of the grant. Lost ones are included, so that they do not shift the other ids."""
     gpus = every = sorted([*inventory.gpus, *inventory.lost], key=lambda gpu: gpu.index)
     if inventory.error:  # CUDA may work where NVML does not: pass the ids on as they are.
         limits = [ids for ids in (grant.visible, grant.assigned) if ids is not None]
@@ -108,10 +118,10 @@ def _allowed(inventory: Inventory, grant: Grant) -> list[Gpu]:
         return gpus
     by_index = any(entry.isdecimal() for entry in grant.visible)
     visible = _named(grant.visible, every)
-    # CUDA counts the fastest GPU first and NVML goes by bus, so among unlike GPUs no index is
-    # sure. That matters unless all are visible.
-    unsure = by_index and inventory.is_mixed and not grant.pci_order
-    if gpus and unsure and len(visible) < len(every):
+    # CUDA numbers the fastest GPU first and NVML numbers by PCI bus, so with GPUs of several kinds
+    # an index is ambiguous. That matters unless all of them are visible.
+    ambiguous = by_index and inventory.is_mixed and not grant.pci_order
+    if gpus and ambiguous and len(visible) < len(every):
         return _unidentified(grant.visible[: len(visible)])
     return [gpu for gpu in visible if gpu in gpus]
 
@@ -138,7 +148,7 @@ def _refusal(gpu: Gpu, request: Request, grant: Grant, claimed: Mapping[str, str
     if gpu.compute_mode == PROHIBITED:
         return "is set to prohibit computing"
     if gpu.compute_mode == EXCLUSIVE and gpu.processes:
-        return "admits one process, and has one"
+        return "is in exclusive mode, and already has a process"
     if request.share or grant.shared or gpu.uuid in grant.inherited:
         return ""
     if gpu.uuid in claimed:
@@ -156,8 +166,10 @@ def _nothing_allowed(inventory: Inventory, grant: Grant) -> Obstacle:
         return Obstacle("not_granted", cause, f"Submit it with {HOW_TO_ASK[grant.scheduler]}.")
     if grant.visible is not None and (inventory.gpus or inventory.lost or inventory.error):
         cause = f"{CVD} hides every GPU"
-        return Obstacle("hidden", cause, "Unset it, or list GPUs in it, each once, with commas.")
-    cause = f"the driver shows no GPU that {grant.scheduler or 'this user'} allows"
+        return Obstacle(
+            "hidden", cause, "Unset it, or set it to a comma-separated list with no duplicates."
+        )
+    cause = f"the driver shows no GPU that this {'job' if grant.scheduler else 'user'} may use"
     return Obstacle("no_cards", cause, "See what nvidia-smi says.")
 
 

@@ -1,8 +1,8 @@
 """Claims on GPUs, so that jobs that start together do not all take the same idle one.
 
 A claim is an flock on an empty file. The kernel drops it when its process ends, however that
-happens. The files are only ever opened for reading and never removed, which lets all the users
-of a machine share them; the usual lock libraries need to write, so they cannot.
+happens. The files are opened only for reading and are never removed, so all users of a machine can
+share them. `filelock` opens its files for writing, which fails on another user's file.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from common.base.errors import UserError
@@ -51,7 +51,7 @@ def _lock(name: str) -> int | None:
 
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
-    """Lets one process at a time look and claim, unless the one before it is stuck."""
+    """Lets one process at a time choose and claim. It stops waiting for one that is stuck."""
     deadline = time.monotonic() + 5
     while (descriptor := _lock("turn")) is None and time.monotonic() < deadline:
         time.sleep(0.005)
@@ -94,6 +94,21 @@ def claim(uuids: Iterable[str]) -> bool:
 def release(uuids: Iterable[str]) -> None:
     for uuid in set(uuids) & _held.keys():
         os.close(_held.pop(uuid))
+
+
+@contextlib.contextmanager
+def for_checks(uuids: Collection[str]) -> Iterator[None]:
+    """The doctor's claim. It is short, so a job that starts meanwhile waits for it to end."""
+    names = {name for uuid in uuids for name in (uuid, f"doctor-{uuid}")} - _held.keys()
+    claim(names)
+    try:
+        yield
+    finally:
+        release(names)
+
+
+def being_checked(uuids: Iterable[str]) -> bool:
+    return bool(holders(f"doctor-{uuid}" for uuid in uuids))
 
 
 def keep_across_exec() -> None:

@@ -1,52 +1,70 @@
-"""The doctor: what is there, what would be chosen, and why not a GPU."""
+"""The doctor: which GPUs there are, which would be chosen, and whether TensorFlow works on them."""
 
+import contextlib
 import dataclasses
-import json
 import os
-import subprocess
-import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypedDict
 
-from common.hardware.gpus import claims
-from common.hardware.gpus.choice import Choice, Request, choose
+from common.hardware.gpus import checks, claims, diagnosis
+from common.hardware.gpus.checks import CHECKS, Outcome
+from common.hardware.gpus.choice import Choice, Obstacle, Request, choose
 from common.hardware.gpus.cores import usable_cores
 from common.hardware.gpus.grants import CVD, read_grant
-from common.hardware.gpus.installation import as_tensorflow_sees_it
-from common.hardware.gpus.inventory import read_inventory
+from common.hardware.gpus.installation import as_tensorflow_sees_it, environ_for
+from common.hardware.gpus.inventory import Gpu, read_inventory
 
-_LISTING = """
-import json, tensorflow as tf
-gpus = tf.config.list_physical_devices("GPU")
-print(json.dumps([None] * len(gpus)), flush=True)  # This stands if CUDA fails on the details.
-details = map(tf.config.experimental.get_device_details, gpus)
-print(json.dumps([each.get("compute_capability") for each in details]))
-"""
+
+class Check(TypedDict):
+    gpu: int
+    name: str  # A key of `CHECKS`.
+    result: str  # A key of `_RESULTS`.
+    obstacle: dict[str, str] | None
 
 
 class Findings(TypedDict):
     driver: str | None
     nvml_error: str | None
-    gpus: list[dict]  # The fields of a `Gpu`, and "claimed_by".
+    cards: list[dict]  # The fields of a `Gpu`, and "claimed_by".
     lost: list[dict]
     grant: dict  # The fields of a `Grant`.
     cores: int
     offered: list[str]
     chosen: list[str]
     reason: str
+    checks: list[Check]
     obstacle: dict[str, str] | None
     cautions: list[str]
 
 
-def examine(request: Request) -> Findings:
-    """The findings, fit for JSON. Claims nothing."""
+_RESULTS = {
+    "ok": "ok",
+    "failed": "FAILED",
+    "wrong_value": "ran, but gave a wrong value",
+    "claimed": "not run, because another job has claimed this GPU",
+    "not_run": "not run, because the time limit was reached",
+}
+
+
+def examine(request: Request, time_limit: float = checks.TIME_LIMIT) -> Findings:
+    """Returns the findings in a form that suits JSON. It holds claims only while it runs."""
     inventory, grant = read_inventory(), read_grant(os.environ)
-    claimed = {}
-    if inventory.gpus:
-        with claims.turn():
-            claimed = claims.holders(gpu.uuid for gpu in inventory.gpus)
-    offered = choose(request, inventory, grant, claimed)
-    found = _found_by_tensorflow(offered)
-    choice = as_tensorflow_sees_it(offered, len(found), found)
+    uuids = {gpu.uuid for gpu in inventory.gpus}
+    with contextlib.ExitStack() as stack:
+        with claims.turn() if uuids else contextlib.nullcontext():
+            claimed = claims.holders(uuids)
+            offered = choose(request, inventory, grant, claimed)
+            others = claimed.keys() - set(grant.inherited)
+            # A GPU that is known only by its index could be any of the claimed ones.
+            free = [
+                gpu
+                for gpu in offered.gpus
+                if (gpu.uuid not in others if gpu.uuid in uuids else not others)
+            ]
+            stack.enter_context(claims.for_checks({g.uuid for g in free} & uuids - claimed.keys()))
+        choice, outcomes = _try_tensorflow(offered, free, time_limit)
+    results = list(_results(choice, free, outcomes))
+    faults = (result["obstacle"] for result in results if result["obstacle"])
     return {
         "driver": inventory.driver or None,
         "nvml_error": inventory.error or None,
@@ -63,19 +81,46 @@ def examine(request: Request) -> Findings:
         "offered": [gpu.uuid for gpu in offered.gpus],
         "chosen": [gpu.uuid for gpu in choice.gpus],
         "reason": choice.reason,
-        "obstacle": dataclasses.asdict(choice.obstacle) if choice.obstacle else None,
+        "checks": results,
+        "obstacle": next(faults, _as_dict(choice.obstacle)),
         "cautions": list(choice.cautions),
     }
 
 
-def _found_by_tensorflow(choice: Choice) -> list[list[int] | None]:
-    """The compute capability of each GPU that it lists."""
-    if not choice.gpus:
-        return []
-    environ = {**os.environ, CVD: ",".join(gpu.uuid for gpu in choice.gpus)}
-    done = subprocess.run([sys.executable, "-c", _LISTING], env=environ, capture_output=True)
-    answers = [line for line in done.stdout.splitlines() if line.startswith(b"[")]
-    return json.loads(answers[-1]) if answers else []
+def _try_tensorflow(
+    offered: Choice, free: Sequence[Gpu], time_limit: float
+) -> tuple[Choice, dict[str, Outcome]]:
+    """Returns the part of the choice that TensorFlow lists, and the checks of the `free` GPUs."""
+    if not offered.gpus:
+        return as_tensorflow_sees_it(offered, 0), {}
+    environ = environ_for(offered)
+    if fault := diagnosis.driver_fault(environ, time_limit):
+        return as_tensorflow_sees_it(offered, 0, cause=fault), {}
+    steps = [f"{name}:{offered.gpus.index(gpu)}" for gpu in free for name in CHECKS]
+    outcomes = checks.run(["listing", *steps], environ, time_limit)
+    listing = outcomes["listing"]
+    listed = listing.value if isinstance(listing.value, list) else []
+    cause = diagnosis.explain(listing) if len(listed) < len(offered.gpus) else None
+    return as_tensorflow_sees_it(offered, len(listed), listed, cause), outcomes
+
+
+def _results(
+    choice: Choice, free: Sequence[Gpu], outcomes: Mapping[str, Outcome]
+) -> Iterator[Check]:
+    for position, gpu in enumerate(choice.gpus):
+        for name in CHECKS:
+            outcome, fault = outcomes.get(f"{name}:{position}"), None
+            if outcome is None:
+                result = "not_run" if gpu in free else "claimed"
+            elif outcome.error:
+                result, fault = "failed", diagnosis.explain(outcome)
+            else:
+                result = "ok" if outcome.value else "wrong_value"
+            yield {"gpu": gpu.index, "name": name, "result": result, "obstacle": _as_dict(fault)}
+
+
+def _as_dict(obstacle: Obstacle | None) -> dict[str, str] | None:
+    return dataclasses.asdict(obstacle) if obstacle else None
 
 
 def render(findings: Findings) -> str:
@@ -89,12 +134,19 @@ def render(findings: Findings) -> str:
         rows += [_row(gpu) for gpu in findings["cards"]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
-    lines += [f"Fault   GPU {gpu['index']} {gpu['fault']}" for gpu in findings.get("lost", ())]
+    lines += [f"Fault   GPU {gpu['index']} {gpu['fault']}" for gpu in findings["lost"]]
     chosen = ", ".join(findings["chosen"])
     lines.append(f"Choice  {chosen}: {findings['reason']}" if chosen else "Choice  the CPU")
-    if obstacle := findings["obstacle"]:
-        lines += [f"Cause   {obstacle['cause']}", f"Fix     {obstacle['fix']}"]
-    lines += [f"Warning {caution}" for caution in findings.get("cautions", ())]
+    obstacles = [findings["obstacle"]]
+    for check in findings["checks"]:
+        name, result = CHECKS[check["name"]], _RESULTS[check["result"]]
+        lines.append(f"Check   {name} on GPU {check['gpu']}: {result}")
+        obstacles.append(check["obstacle"])
+    for cause, fix in {each["cause"]: each["fix"] for each in obstacles if each}.items():
+        lines += [f"Cause   {cause}", f"Fix     {fix}"]
+    lines += [f"Warning {caution}" for caution in findings["cautions"]]
+    if any(check["result"] == "wrong_value" for check in findings["checks"]):
+        lines.append("Warning Do not trust this GPU's results until `make verify-gpu` passes.")
     return "\n".join(lines)
 
 

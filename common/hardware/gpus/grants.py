@@ -1,4 +1,4 @@
-"""What the user or the scheduler allows this process to use, as its environment tells."""
+"""What the user or the scheduler allows this process to use, according to the environment."""
 
 import itertools
 import re
@@ -23,12 +23,12 @@ _GRID_ENGINE_VARIABLES = ("SGE_HGR_gpu", "SGE_HGR_gpu_card", "SGE_HGR_NVIDIA_GPU
 
 @dataclass(frozen=True)
 class Grant:
-    """`None` sets no limit."""
+    """The GPUs that this process may use. A field that is `None` sets no limit."""
 
     scheduler: str = ""
     visible: tuple[str, ...] | None = None  # The entries of CUDA_VISIBLE_DEVICES that count.
     assigned: tuple[str, ...] | None = None  # GPUs that the scheduler names some other way.
-    count: int | None = None  # How many, from a scheduler that names none.
+    count: int | None = None  # The number of GPUs, from a scheduler that does not name them.
     inherited: tuple[str, ...] = ()
     pci_order: bool = False  # CUDA numbers the GPUs as NVML does.
     shared: bool = False  # The scheduler puts several jobs on one GPU on purpose.
@@ -53,7 +53,7 @@ def read_grant(environ: Mapping[str, str]) -> Grant:
     assigned: tuple[str, ...] | None = None
     count = None
     value = next((environ[name] for name in _GRID_ENGINE_VARIABLES if environ.get(name)), "")
-    if re.fullmatch(r"\d+\.\d+", value):  # A plain counter holds the amount, not an id.
+    if re.fullmatch(r"\d+\.\d+", value):  # A plain counter holds a number of GPUs, not an id.
         scheduler, count = "Grid Engine", int(float(value))
     elif value:
         scheduler = "Grid Engine"

@@ -3,25 +3,27 @@
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 PROHIBITED, EXCLUSIVE = 2, 3  # NVML's compute modes.
 UNNAMED = "GPU"
-PATIENCE = 30  # Seconds for NVML to answer.
+TIME_LIMIT = 30  # Seconds for NVML to answer.
+AMPERE = 8  # The first compute capability with bfloat16.
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU or a MIG instance. `None` stands for what NVML cannot tell."""
+    """A GPU or a MIG instance. A field is `None` if NVML cannot report it."""
 
-    index: int  # As nvidia-smi shows it, which is not always as CUDA counts.
+    index: int  # As nvidia-smi shows it, which may differ from CUDA's index.
     uuid: str
     name: str = UNNAMED
     memory_total: int | None = None  # Bytes.
     memory_used: int | None = None
     utilization: int | None = None  # Percent.
-    processes: int = 0  # Those that compute. A desktop's display does not count.
+    processes: int = 0  # Compute processes only. A desktop's display does not count.
     compute_mode: int = 0
     fault: str = ""  # Why nothing can run on it, as in "is lost". Its UUID may then be empty.
 
@@ -54,18 +56,30 @@ class Inventory:
         return len(names - {UNNAMED}) > 1 or (UNNAMED in names and len(sizes) > 1)
 
 
+def has_bfloat16(capabilities: Sequence[Sequence[int] | None]) -> bool:
+    """Whether GPUs with these compute capabilities support bfloat16. With none, it asks the CPU."""
+    if capabilities:
+        return all(level and level[0] >= AMPERE for level in capabilities)
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
+
+
 def read_inventory() -> Inventory:
-    """A GPU on which NVML crashes or hangs is passed over, and the others are asked again."""
+    """A GPU on which NVML crashes or hangs is skipped, and the others are queried again."""
     probe = [sys.executable, "-P", str(Path(__file__).with_name("nvml_probe.py"))]
     fatal: list[Gpu] = []
     failure, hangs = "", 0
     while True:
         command = [*probe, *(str(gpu.index) for gpu in fatal)]
         try:
-            done = subprocess.run(command, capture_output=True, timeout=PATIENCE, check=True)
+            done = subprocess.run(command, capture_output=True, timeout=TIME_LIMIT, check=True)
             break
         except subprocess.TimeoutExpired as error:
-            printed, failure, hangs = error.stdout, f"it gave no answer in {PATIENCE} s", hangs + 1
+            printed, failure, hangs = (
+                error.stdout,
+                f"it gave no answer in {TIME_LIMIT} s",
+                hangs + 1,
+            )
         except subprocess.CalledProcessError as error:
             last_line = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             printed = error.stdout

@@ -1,7 +1,7 @@
 """Prints what NVML knows, as JSON: nvml_probe.py [INDEX OF A GPU TO SKIP]...
 
-This runs as a process of its own, because NVML can crash or hang on a sick driver or GPU. Each
-GPU's index is printed before it is asked anything, so the last line names the one to blame.
+This runs as a separate process, because NVML can crash or hang on a faulty driver or GPU. Each
+GPU's index is printed before it is queried, so after a crash the last line names the faulty one.
 """
 
 import contextlib
@@ -72,13 +72,13 @@ def _lost(index: int, error: Exception) -> Fields:
     with contextlib.suppress(*_FAILURES):
         uuid = pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
     if getattr(error, "value", None) == pynvml.NVML_ERROR_NO_PERMISSION:
-        return {"index": index, "uuid": uuid, "fault": "is closed to this user"}
+        return {"index": index, "uuid": uuid, "fault": "is not accessible to this user"}
     said = error if isinstance(error, pynvml.NVMLError) else "an unreadable UUID"
     return {"index": index, "uuid": uuid, "fault": f"is lost (NVML: {said})"}
 
 
 def probe(
-    passed_over: Collection[int] = (), before_gpu: Callable[[int], None] = lambda index: None
+    skipped: Collection[int] = (), before_gpu: Callable[[int], None] = lambda index: None
 ) -> dict[str, object]:
     try:
         pynvml.nvmlInit()
@@ -91,7 +91,7 @@ def probe(
         driver = pynvml.nvmlSystemGetDriverVersion() or driver
     gpus: list[Fields] = []
     lost: list[Fields] = []
-    for index in (index for index in range(count) if index not in passed_over):
+    for index in (index for index in range(count) if index not in skipped):
         before_gpu(index)
         try:
             gpu = pynvml.nvmlDeviceGetHandleByIndex(index)

@@ -29,7 +29,10 @@ def tensorflow(tmp_path, monkeypatch):
         (package / "python/platform/build_info.py").write_text(f"build_info = {info}")
         found = ["GPU"] * (cuda and libraries)
         (package / "__init__.py").write_text(
-            f"class config: list_physical_devices = lambda _: {found}"
+            "from unittest.mock import MagicMock\n"
+            "config, __getattr__ = MagicMock(), lambda name: MagicMock()\n"
+            f"config.list_physical_devices = lambda _: {found}\n"
+            "config.experimental.get_device_details = lambda _: {}"
         )
         (tmp_path / "nvidia/all/lib").mkdir(parents=True)
         for name in LIBRARIES * libraries:

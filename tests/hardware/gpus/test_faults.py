@@ -46,7 +46,7 @@ def test_a_sick_gpu_is_named_and_left_out(gpus, capsys, fault):
 
 @pytest.mark.slow
 def test_a_gpu_that_never_answers_is_left_out(gpus, monkeypatch):
-    monkeypatch.setattr(inventory, "PATIENCE", 10)
+    monkeypatch.setattr(inventory, "TIME_LIMIT", 10)
     gpus("stuck 0")
     assert chosen(read_inventory(), {}, gpus="all") == ([1], None)
 

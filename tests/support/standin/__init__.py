@@ -1,4 +1,4 @@
-"""Stand-in CUDA libraries, which TensorFlow takes for real cards.
+"""Stand-in CUDA libraries, which TensorFlow takes for real GPUs.
 
 So its own placer, Grappler, XLA compiler and executor run the GPU path. Copies are real. Kernels do
 nothing, and are counted: placement and counts are true, values and times are not. A graph whose
@@ -6,7 +6,14 @@ shapes or loops depend on a kernel's result, such as sampling, cannot finish.
 
     python -m tests.support.standin -m tests.support.standin.count shakespeare --gpus=2
 
-FAKE_GPUS lists the cards, as in fake_nvml.c. FAKE_CUDA_CC is their compute capability, as in 70.
+FAKE_GPUS lists the GPUs, as in fake_nvml.c. FAKE_CUDA_CC is their compute capability, as in 70.
+FAKE_FAULTS lists faults of the installation:
+
+    driver_upgraded   NVML returns 18, and cuInit 803     suspended     cuInit returns 999
+    no_start          cuInit fails with another code      old_cudnn     cuDNN is version 9.1
+    cudnn_fails, cudnn_crashes, cudnn_hangs               cudnnCreate does so
+
+`hiding` removes files such as libdevice and ptxas from a process's view.
 """
 
 import importlib.util
@@ -47,7 +54,7 @@ def _defaults(include: Path) -> str:
 
 
 def build(folder: Path) -> dict[str, str]:
-    """Returns the environment variables under which a process finds two idle cards."""
+    """Returns the environment variables under which a process finds two idle GPUs."""
     include = _folder_of("tensorflow") / "include"
     (folder / "defaults.c").write_text(_defaults(include))
     sources = [HERE / "driver.c", HERE / "libraries.c", folder / "defaults.c"]
@@ -57,10 +64,10 @@ def build(folder: Path) -> dict[str, str]:
     subprocess.run(
         [*cc, HERE.parent / "fake_nvml.c", "-o", folder / "libnvidia-ml.so.1"], check=True
     )
+    subprocess.run([*cc, HERE / "hide.c", "-o", folder / "hide.so", "-ldl"], check=True)
     for name, version in VERSIONS.items():
         (folder / f"lib{name}.so.{version}").symlink_to("standin.so")
     xla_flags = [
-        f"--xla_gpu_cuda_data_dir={_folder_of('nvidia.cuda_nvcc')}",  # ptxas and libdevice.
         "--xla_gpu_enable_command_buffer=",  # Or a CUDA graph would hide the launches.
         "--xla_gpu_autotune_level=0",  # There is nothing to time.
         "--xla_gpu_enable_triton_gemm=false",
@@ -70,3 +77,9 @@ def build(folder: Path) -> dict[str, str]:
         "FAKE_GPUS": "0 0",
         "XLA_FLAGS": " ".join(xla_flags),
     }
+
+
+def hiding(environ: dict[str, str], *words: str) -> dict[str, str]:
+    """`environ`, in which no file exists whose path contains one of the words."""
+    library = Path(environ["LD_LIBRARY_PATH"], "hide.so")
+    return environ | {"LD_PRELOAD": str(library), "FAKE_HIDDEN": " ".join(words)}

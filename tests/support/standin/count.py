@@ -1,4 +1,4 @@
-"""Prints what a recipe's training step asks of each card, on average: count.py RECIPE [flags]"""
+"""Prints what a recipe's training step asks of each GPU, on average: count.py RECIPE [flags]"""
 
 import ctypes
 import json
@@ -17,14 +17,14 @@ from common.training import divergence, meter
 from common.training.run import Run
 
 KINDS = ("launches", "copies_to_host", "copies_to_gpu", "cudnn_rnn", "nccl")
-MOST_CARDS = 8
+MOST_GPUS = 8
 WARM_UP, COUNTED = 16, 32  # Steps.
 NEVER = 10**6
 
 
 def counts_so_far():
-    """[kind, card]"""
-    table = ctypes.c_long * MOST_CARDS * len(KINDS)
+    """[kind, GPU]"""
+    table = ctypes.c_long * MOST_GPUS * len(KINDS)
     return np.array(table.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_counts"))
 
 
@@ -37,8 +37,8 @@ def counting(batches, folder):
             if step == WARM_UP:
                 before = counts_so_far()
             if step == WARM_UP + COUNTED:
-                cards = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-                means = (counts_so_far() - before)[:, :cards] / COUNTED
+                gpus = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+                means = (counts_so_far() - before)[:, :gpus] / COUNTED
                 counts = dict(zip(KINDS, means.tolist(), strict=True))
                 print(json.dumps(counts | {"shapes": len(shapes)}), flush=True)
                 shutil.rmtree(folder)

@@ -1,4 +1,4 @@
-/* libcuda: the cards, and their memory. That is the host's, so copies really copy. */
+/* libcuda: the GPUs, and their memory. That is the host's, so copies really copy. */
 #include <cuda.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -8,10 +8,10 @@
 
 #define OK CUDA_SUCCESS
 
-long standin_counts[KINDS][MOST_CARDS];
-__thread int current_card;
+long standin_counts[KINDS][MOST_GPUS];
+__thread int current_gpu;
 
-void count(enum Kind kind) { __sync_fetch_and_add(&standin_counts[kind][current_card], 1); }
+void count(enum Kind kind) { __sync_fetch_and_add(&standin_counts[kind][current_gpu], 1); }
 
 /* A multiple of 64, which leaves its low bits free. */
 void *new_handle(void) {
@@ -19,14 +19,24 @@ void *new_handle(void) {
   return (void *)__sync_add_and_fetch(&last, 64);
 }
 
-/* The cards. */
+/* The GPUs. */
 
-int card_count(void) {
-  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-  if (!visible) return 1;
-  int cards = *visible != '\0';
-  for (; *visible; visible++) cards += *visible == ',';
-  return cards;
+int has_fault(const char *name) {
+  const char *faults = getenv("FAKE_FAULTS");
+  return faults && strstr(faults, name);
+}
+
+/* Like CUDA, this reads the variable only once, and a negative entry ends the list. */
+int gpu_count(void) {
+  static int gpus = -1;
+  if (gpus >= 0) return gpus;
+  int found = 0;
+  const char *entry = getenv("CUDA_VISIBLE_DEVICES") ?: "0";
+  for (; *entry && *entry != '-'; found++) {
+    entry += strcspn(entry, ",");
+    entry += *entry == ',';
+  }
+  return gpus = found;
 }
 
 int compute_capability(void) {
@@ -35,7 +45,7 @@ int compute_capability(void) {
 }
 
 /* Those of an A100. The runtime numbers its attributes in the same way. */
-int card_attribute(int which) {
+int gpu_attribute(int which) {
   switch (which) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return compute_capability() / 10;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return compute_capability() % 10;
@@ -65,49 +75,54 @@ int card_attribute(int which) {
   }
 }
 
-CUresult cuInit(unsigned flags) { return card_count() ? OK : CUDA_ERROR_NO_DEVICE; }
+CUresult cuInit(unsigned flags) {
+  if (has_fault("driver_upgraded")) return CUDA_ERROR_SYSTEM_DRIVER_MISMATCH;
+  if (has_fault("suspended")) return CUDA_ERROR_UNKNOWN;
+  if (has_fault("no_start")) return CUDA_ERROR_OUT_OF_MEMORY;
+  return gpu_count() ? OK : CUDA_ERROR_NO_DEVICE;
+}
 CUresult cuDriverGetVersion(int *out) { return *out = CUDA_12_9, OK; }
 CUresult cuGetErrorName(CUresult code, const char **out) { return *out = "stand-in", OK; }
 CUresult cuGetErrorString(CUresult code, const char **out) { return *out = "stand-in", OK; }
-CUresult cuDeviceGetCount(int *out) { return *out = card_count(), OK; }
+CUresult cuDeviceGetCount(int *out) { return *out = gpu_count(), OK; }
 CUresult cuDeviceGet(CUdevice *out, int index) { return *out = index, OK; }
-CUresult cuDeviceGetName(char *out, int size, CUdevice card) { return strcpy(out, "Fake"), OK; }
-CUresult cuDeviceTotalMem(size_t *out, CUdevice card) { return *out = CARD_MEMORY, OK; }
-CUresult cuDeviceCanAccessPeer(int *out, CUdevice card, CUdevice peer) { return *out = 1, OK; }
-CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute which, CUdevice card) {
-  return *out = card_attribute(which), OK;
+CUresult cuDeviceGetName(char *out, int size, CUdevice gpu) { return strcpy(out, "Fake"), OK; }
+CUresult cuDeviceTotalMem(size_t *out, CUdevice gpu) { return *out = GPU_MEMORY, OK; }
+CUresult cuDeviceCanAccessPeer(int *out, CUdevice gpu, CUdevice peer) { return *out = 1, OK; }
+CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute which, CUdevice gpu) {
+  return *out = gpu_attribute(which), OK;
 }
-CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice card) {
+CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice gpu) {
   return *major = compute_capability() / 10, *minor = compute_capability() % 10, OK;
 }
-CUresult cuDeviceGetPCIBusId(char *out, int size, CUdevice card) {
-  return snprintf(out, size, "0000:%02d:00.0", card + 1), OK;
+CUresult cuDeviceGetPCIBusId(char *out, int size, CUdevice gpu) {
+  return snprintf(out, size, "0000:%02d:00.0", gpu + 1), OK;
 }
 
-/* Contexts. Each card has one, whose handle is its index plus FIRST_CONTEXT. */
+/* Contexts. Each GPU has one, whose handle is its index plus FIRST_CONTEXT. */
 
 enum { FIRST_CONTEXT = 4096 };
 static __thread CUcontext current_context;
-static CUcontext context_of(int card) { return (CUcontext)(intptr_t)(FIRST_CONTEXT + card); }
+static CUcontext context_of(int gpu) { return (CUcontext)(intptr_t)(FIRST_CONTEXT + gpu); }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice card) {
-  return *out = context_of(card), OK;
+CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice gpu) {
+  return *out = context_of(gpu), OK;
 }
-CUresult cuDevicePrimaryCtxGetState(CUdevice card, unsigned *flags, int *active) {
+CUresult cuDevicePrimaryCtxGetState(CUdevice gpu, unsigned *flags, int *active) {
   return *flags = *active = 0, OK;
 }
 CUresult cuCtxSetCurrent(CUcontext context) {
-  current_card = context ? (intptr_t)context - FIRST_CONTEXT : 0;
+  current_gpu = context ? (intptr_t)context - FIRST_CONTEXT : 0;
   return current_context = context, OK;
 }
 CUresult cuCtxGetCurrent(CUcontext *out) { return *out = current_context, OK; }
-CUresult cuCtxGetDevice(CUdevice *out) { return *out = current_card, OK; }
+CUresult cuCtxGetDevice(CUdevice *out) { return *out = current_gpu, OK; }
 CUresult cuCtxGetStreamPriorityRange(int *low, int *high) { return *low = 0, *high = -5, OK; }
-int cudaSetDevice(int card) { return cuCtxSetCurrent(context_of(card)); }
+int cudaSetDevice(int gpu) { return cuCtxSetCurrent(context_of(gpu)); }
 
-/* Memory. TensorFlow asks which card an address is on, so each block is noted. */
+/* Memory. TensorFlow asks which GPU an address is on, so each block is noted. */
 
-static struct { CUdeviceptr start; size_t size; int card; } blocks[1 << 16];
+static struct { CUdeviceptr start; size_t size; int gpu; } blocks[1 << 16];
 static int block_count;
 
 static CUdeviceptr reserve(size_t size) { /* Pages cost nothing until they are touched. */
@@ -115,21 +130,21 @@ static CUdeviceptr reserve(size_t size) { /* Pages cost nothing until they are t
   return (CUdeviceptr)mmap(NULL, size + 1, PROT_READ | PROT_WRITE, flags, -1, 0);
 }
 
-static CUdeviceptr noted(CUdeviceptr start, size_t size, int card) {
+static CUdeviceptr noted(CUdeviceptr start, size_t size, int gpu) {
   int i = __sync_fetch_and_add(&block_count, 1);
-  blocks[i].start = start, blocks[i].card = card, blocks[i].size = size;
+  blocks[i].start = start, blocks[i].gpu = gpu, blocks[i].size = size;
   return start;
 }
 
-static int card_at(CUdeviceptr address) { /* -1 for the host. */
+static int gpu_at(CUdeviceptr address) { /* -1 for the host. */
   for (int i = 0; i < block_count; i++)
-    if (address - blocks[i].start < blocks[i].size) return blocks[i].card;
+    if (address - blocks[i].start < blocks[i].size) return blocks[i].gpu;
   return -1;
 }
 
-CUresult cuMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = CARD_MEMORY, OK; }
+CUresult cuMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = GPU_MEMORY, OK; }
 CUresult cuMemAlloc(CUdeviceptr *out, size_t size) {
-  return *out = noted(reserve(size), size, current_card), OK;
+  return *out = noted(reserve(size), size, current_gpu), OK;
 }
 CUresult cuMemHostAlloc(void **out, size_t size, unsigned flags) {
   return *out = (void *)reserve(size), OK;
@@ -138,14 +153,14 @@ CUresult cuMemAllocManaged(CUdeviceptr *out, size_t size, unsigned flags) {
   return *out = reserve(size), OK;
 }
 CUresult cuPointerGetAttribute(void *out, CUpointer_attribute which, CUdeviceptr address) {
-  int card = card_at(address), owner = card < 0 ? 0 : card;
+  int gpu = gpu_at(address), owner = gpu < 0 ? 0 : gpu;
   if (which == CU_POINTER_ATTRIBUTE_CONTEXT) return *(CUcontext *)out = context_of(owner), OK;
   if (which == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-    return *(int *)out = card < 0 ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE, OK;
+    return *(int *)out = gpu < 0 ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE, OK;
   return *(int *)out = which == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL ? owner : 0, OK;
 }
 
-/* Virtual memory. An allocation's handle has its card in the low bits. */
+/* Virtual memory. An allocation's handle has its GPU in the low bits. */
 
 enum { GRANULE = 2 << 20 };
 
@@ -216,7 +231,7 @@ CUresult cuStreamCreateWithPriority(CUstream *out, unsigned flags, int priority)
   return *out = new_handle(), OK;
 }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *out) {
-  return *out = context_of(current_card), OK;
+  return *out = context_of(current_gpu), OK;
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *out) { return *out = 0, OK; }
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *argument) {

@@ -3,6 +3,7 @@
  * Each names its parameters only as far as the last one that it uses.
  */
 #include <driver_types.h>
+#include <unistd.h>
 
 #include "standin.h"
 
@@ -16,9 +17,9 @@ const char *cudaGetErrorString(void) { return "stand-in"; }
 void *__cudaRegisterFatBinary(void) { return calloc(1, 64); }
 int cudaDriverGetVersion(int *out) { return *out = CUDA_12_9, OK; }
 int cudaRuntimeGetVersion(int *out) { return *out = CUDA_12_9, OK; }
-int cudaGetDeviceCount(int *out) { return *out = card_count(), OK; }
-int cudaGetDevice(int *out) { return *out = current_card, OK; }
-int cudaDeviceGetAttribute(int *out, int which) { return *out = card_attribute(which), OK; }
+int cudaGetDeviceCount(int *out) { return *out = gpu_count(), OK; }
+int cudaGetDevice(int *out) { return *out = current_gpu, OK; }
+int cudaDeviceGetAttribute(int *out, int which) { return *out = gpu_attribute(which), OK; }
 int cudaDeviceGetStreamPriorityRange(int *low, int *high) { return *low = 0, *high = -5, OK; }
 int cudaMemcpyAsync(void *to, void *from, size_t size) { return memmove(to, from, size), OK; }
 int cudaMemsetAsync(void *to, int value, size_t size) { return memset(to, value, size), OK; }
@@ -30,7 +31,7 @@ int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *out) { return *o
 int cudaFuncGetAttributes(struct cudaFuncAttributes *out) {
   /* Not the whole struct, which grows from one CUDA release to the next. */
   memset(out, 0, offsetof(struct cudaFuncAttributes, preferredShmemCarveout) + sizeof(int));
-  out->maxThreadsPerBlock = card_attribute(cudaDevAttrMaxThreadsPerBlock);
+  out->maxThreadsPerBlock = gpu_attribute(cudaDevAttrMaxThreadsPerBlock);
   out->numRegs = 32;
   out->ptxVersion = out->binaryVersion = compute_capability();
   return OK;
@@ -41,23 +42,23 @@ int cudaGetDeviceProperties_v2(struct cudaDeviceProp *out) {
       .name = "Fake",
       .major = compute_capability() / 10,
       .minor = compute_capability() % 10,
-      .totalGlobalMem = CARD_MEMORY,
+      .totalGlobalMem = GPU_MEMORY,
       .multiProcessorCount = PROCESSORS,
-      .warpSize = card_attribute(cudaDevAttrWarpSize),
-      .maxThreadsPerBlock = card_attribute(cudaDevAttrMaxThreadsPerBlock),
-      .maxThreadsPerMultiProcessor = card_attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
-      .sharedMemPerBlock = card_attribute(cudaDevAttrMaxSharedMemoryPerBlock),
-      .sharedMemPerMultiprocessor = card_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-      .regsPerBlock = card_attribute(cudaDevAttrMaxRegistersPerBlock),
-      .regsPerMultiprocessor = card_attribute(cudaDevAttrMaxRegistersPerMultiprocessor),
-      .clockRate = card_attribute(cudaDevAttrClockRate),
-      .memoryClockRate = card_attribute(cudaDevAttrMemoryClockRate),
-      .memoryBusWidth = card_attribute(cudaDevAttrGlobalMemoryBusWidth),
-      .l2CacheSize = card_attribute(cudaDevAttrL2CacheSize),
+      .warpSize = gpu_attribute(cudaDevAttrWarpSize),
+      .maxThreadsPerBlock = gpu_attribute(cudaDevAttrMaxThreadsPerBlock),
+      .maxThreadsPerMultiProcessor = gpu_attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
+      .sharedMemPerBlock = gpu_attribute(cudaDevAttrMaxSharedMemoryPerBlock),
+      .sharedMemPerMultiprocessor = gpu_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+      .regsPerBlock = gpu_attribute(cudaDevAttrMaxRegistersPerBlock),
+      .regsPerMultiprocessor = gpu_attribute(cudaDevAttrMaxRegistersPerMultiprocessor),
+      .clockRate = gpu_attribute(cudaDevAttrClockRate),
+      .memoryClockRate = gpu_attribute(cudaDevAttrMemoryClockRate),
+      .memoryBusWidth = gpu_attribute(cudaDevAttrGlobalMemoryBusWidth),
+      .l2CacheSize = gpu_attribute(cudaDevAttrL2CacheSize),
   };
   for (int axis = 0; axis < 3; axis++) {
-    out->maxGridSize[axis] = card_attribute(cudaDevAttrMaxGridDimX + axis);
-    out->maxThreadsDim[axis] = card_attribute(cudaDevAttrMaxBlockDimX + axis);
+    out->maxGridSize[axis] = gpu_attribute(cudaDevAttrMaxGridDimX + axis);
+    out->maxThreadsDim[axis] = gpu_attribute(cudaDevAttrMaxBlockDimX + axis);
   }
   return OK;
 }
@@ -80,11 +81,18 @@ int cublasLtMatmulAlgoGetHeuristic(Handle blas, Handle product, Handle a, Handle
 
 typedef struct { int gates, features, units, type; } Rnn;
 typedef struct { int size, type; } Tensor;
-enum { CUDNN_LSTM = 2, CUDNN_DATA_FLOAT = 0 };
+enum { CUDNN_LSTM = 2, CUDNN_DATA_FLOAT = 0, CUDNN_STATUS_INTERNAL_ERROR = 4000 };
 
 const char *cudnnGetErrorString(void) { return "stand-in"; }
-size_t cudnnGetVersion(void) { return 91002; }
-int cudnnGetProperty(int part, int *out) { return *out = (int[]){9, 10, 2}[part], OK; }
+static int cudnn_minor(void) { return has_fault("old_cudnn") ? 1 : 10; }
+size_t cudnnGetVersion(void) { return 90002 + 100 * cudnn_minor(); }
+int cudnnGetProperty(int part, int *out) { return *out = (int[]){9, cudnn_minor(), 2}[part], OK; }
+int cudnnCreate(Handle *out) {
+  if (has_fault("cudnn_hangs")) pause();
+  if (has_fault("cudnn_crashes")) abort();
+  if (has_fault("cudnn_fails")) return CUDNN_STATUS_INTERNAL_ERROR;
+  return *out = calloc(1, 512), OK;
+}
 int cudnnDropoutGetStatesSize(Handle cudnn, size_t *out) { return *out = 1024, OK; }
 
 int cudnnSetRNNDescriptor_v8(Rnn *rnn, int algorithm, int cell, int biases, int direction,
