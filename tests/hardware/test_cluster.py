@@ -7,14 +7,15 @@ import signal
 import pytest
 
 from tests.support import TINY, assert_same_losses, checkpoints, read_until, results, wait_until
+from tests.support.visitors import OTHER_USER, answering_grpc, listening_paths, listening_ports
 
 
-def start(hosts, index, name, folder, *flags):
+def start(hosts, index, name, folder, *flags, **variables):
     config = {"cluster": {"worker": [f"{host.address}:2222" for host in hosts]}}
     config["task"] = {"type": "worker", "index": index}
     flags = ["--precision=float32", "--noxla", *flags]  # As in the reference.
     flags = [*TINY[name], "--train_steps=20", f"--model_dir={folder}", *flags]
-    environ = os.environ | {"TF_CONFIG": json.dumps(config)}
+    environ = os.environ | {"TF_CONFIG": json.dumps(config)} | variables
     hiding = folder if index else None
     return hosts[index].python("-m", f"recipes.{name}", *flags, env=environ, hiding=hiding)
 
@@ -51,10 +52,32 @@ def test_a_peer_that_never_comes_is_named(hosts, tmp_path):
     assert f"{hosts[1].address}:2222 did not join" in log
 
 
-def test_a_dead_peer_is_named_and_the_run_resumes(hosts, tmp_path):
+def assert_only_the_job_gets_in(hosts):
+    for host, other in (hosts, hosts[::-1]):
+        ports, paths = listening_ports(host), listening_paths(host)
+        assert answering_grpc(host, os.getuid(), "127.0.0.1", paths)  # The probe itself works.
+        assert answering_grpc(other, os.getuid(), host.address, ports) == []
+        assert answering_grpc(host, os.getuid(), "127.0.0.1", ports) == []
+        assert answering_grpc(host, OTHER_USER, "127.0.0.1", ports | paths) == []
+
+
+@pytest.mark.slow
+def test_hosts_with_different_keys_say_so_and_train_with_trust_network(hosts, tmp_path):
+    def both(*flags):
+        keys = [{"RECIPES_NETWORK_KEY": letter * 16} for letter in "ab"]
+        return [start(hosts, i, "template", tmp_path, *flags, **keys[i]) for i in (0, 1)]
+
+    for _, log in finish(both(), status=1):
+        assert "another network key" in log and "--trust_network" in log
+    finish(both("--trust_network"))
+    assert len(results(tmp_path)["devices"]) == 2
+
+
+def test_strangers_stay_out_a_dead_peer_is_named_and_the_run_resumes(hosts, tmp_path):
     endless = ("census", tmp_path, "--train_steps=999999")
     chief, second = (start(hosts, i, *endless) for i in (0, 1))
     wait_until(lambda: checkpoints(tmp_path))
+    assert_only_the_job_gets_in(hosts)
     second.kill()
     ((_, log),) = finish([chief], status=1)
     assert f"Lost {hosts[1].address}:2222" in log

@@ -1,11 +1,12 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.serving import url_of
+from tests.support import read_until
 
 
 class Parrot:
@@ -24,7 +25,8 @@ class Parrot:
     def start(self, *flags):
         command = [sys.executable, *self.command, *flags]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-        self.url = url_of(self.process)
+        self.log = read_until(self.process.stderr, "Serving")
+        self.url = re.search(r" at (http://[^,]+)", self.log)[1]
         self.port = int(self.url.rpartition(":")[2])
         return self
 

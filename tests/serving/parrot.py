@@ -5,12 +5,13 @@ It logs each question, and each token of a reply that begins with "slowly", to t
 
 import itertools
 import json
+import os
 import sys
 import time
 from pathlib import Path
 
 from common import UserError, serving
-from common.base import errors, flags
+from common.base import access, errors, flags
 
 
 def log(name, line):
@@ -37,6 +38,9 @@ def answer(question):
     pieces = serving.text_pieces(tokens(text), lambda ids: bytes(ids).decode(errors="replace"))
     return serving.Reply(sum(len(message.content) for message in question.messages), pieces, 4000)
 
+
+if os.environ.get("PARROT_WITHOUT_SOCKET_TABLES"):  # As on macOS.
+    access.peer_user = lambda ours, theirs: None
 
 with errors.reported():
     settings = serving.ServeSettings(**flags.parse(serving.ServeSettings, sys.argv, ""))

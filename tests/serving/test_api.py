@@ -14,6 +14,7 @@ import requests
 
 from tests.support import python, read_until, wait_until
 from tests.support.serving import client_for
+from tests.support.visitors import OTHER_USER
 
 KEY = "0123456789abcdef"
 CHAT = "/v1/chat/completions"
@@ -169,7 +170,28 @@ def test_it_listens_on_loopback_alone_and_names_a_port_in_use(shared):
     assert second.stderr.endswith(f" --port={shared.port + 1}\n")
 
 
-def test_listening_elsewhere_takes_a_key(parrot, hosts):
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_only_the_owners_unix_user_gets_an_answer(parrot, hosts, address):
+    server = hosts[0].python(*parrot.command, f"--listen={address}", "--port=8000")
+    read_until(server.stderr, "Serving")
+    visit = f"""if True:
+        import encodings.idna, http.client, os
+        from common.base import access
+        owner = http.client.HTTPConnection("{address}", 8000)
+        owner.request("GET", "/v1/models")
+        print(owner.getresponse().status)
+        as_the_owner = {{"X-Forwarded-For": access.host_and_port(*owner.sock.getsockname()[:2])}}
+        os.setuid({OTHER_USER})
+        for path, headers in (("/", {{}}), ("/v1/models", {{}}), ("/v1/models", as_the_owner)):
+            other = http.client.HTTPConnection("{address}", 8000)
+            other.request("GET", path, headers=headers)
+            print(other.getresponse().status)
+    """
+    out, err = hosts[0].python("-c", visit).communicate(timeout=60)
+    assert out.split() == ["200", "403", "403", "403"], err
+
+
+def test_listening_on_the_network_needs_a_key(parrot, hosts):
     laptop, desktop = hosts
     command = (*parrot.command, "--listen=0.0.0.0", "--port=8000")
     for flags, message in (([], "needs a key"), (["--api_key=short"], "16 or more")):

@@ -1,8 +1,10 @@
 """The chat page, in a real browser that can reach nothing but loopback."""
 
+import re
 import shutil
 
 import pytest
+import requests
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 
@@ -127,6 +129,16 @@ def test_it_says_when_the_server_is_gone_and_goes_on_when_it_is_back(page, parro
     wait_until(lambda: not page["status"].text)
     page["retry"].click()
     assert page.settled() == ["anyone?"] * 2
+
+
+def test_where_users_cannot_be_identified_the_printed_link_has_a_key(page, parrot, monkeypatch):
+    monkeypatch.setenv("PARROT_WITHOUT_SOCKET_TABLES", "1")
+    link = re.search(r"http://\S+#key=\w+", parrot.start().log)[0]
+    assert requests.get(f"{parrot.url}/v1/models", timeout=60).status_code == 401
+    page.browser.get(link)
+    page["prompt"].send_keys("hello", Keys.ENTER)
+    assert page.settled() == ["hello"] * 2
+    assert "key" not in page.browser.current_url
 
 
 def test_it_fits_a_phone(page, parrot):

@@ -59,19 +59,19 @@ class Connection:
         try:
             self._socket.sendall(protocol.GREETING)
             reply = protocol.receive(self._socket)
-            if "challenge" in reply:
-                keys.prove(self._socket, reply["challenge"], keys.load())
-                reply = protocol.receive(self._socket)
-            elif "refused" in reply:
+            if "refused" in reply:
                 raise UserError(
                     f"The worker at {self._remote} accepts only the Unix user who started it.\n"
                     "Connect as that user, or start a worker of your own on another --port."
                 )
-            elif _belongs_to_another_user(self._address, self._socket):
+            if _belongs_to_another_user(self._address, self._socket):
                 raise UserError(
                     f"{self._remote} belongs to another user of this machine, who would receive "
                     "your data.\nStart your worker, or your tunnel, on another port."
                 )
+            if "challenge" in reply:
+                keys.prove(self._socket, reply["challenge"], keys.load())
+                reply = protocol.receive(self._socket)
             if "busy" in reply:
                 raise UserError(f"{self._remote} is serving {reply['busy']}. Try again later.")
             return protocol.Offer(**reply)  # type: ignore[arg-type]

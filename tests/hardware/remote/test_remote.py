@@ -10,15 +10,44 @@ import pytest
 
 from tests.support import TINY, assert_same_losses, checkpoints, read_until, results, wait_until
 from tests.support.sshd import has_openssh, start_sshd
+from tests.support.visitors import OTHER_USER, answering_grpc, listening_paths, listening_ports
 
 OVER_SSH = ("--remote=ssh://root@desktop:2200", "--noxla")
+KEY = "0123456789abcdef"
+
+# Greets the worker as the given user, and prints its first reply.
+GREET = """if True:
+    import encodings.idna, os, socket, sys
+    from common.hardware.remote import protocol
+    os.setuid(int(sys.argv[1]))
+    connection = socket.create_connection((sys.argv[2], 2222))
+    connection.sendall(protocol.GREETING)
+    print(protocol.receive(connection))
+"""
+# For each environment variable assignment, connects and prints a result or the refusal.
+CONNECT = """if True:
+    import os, sys
+    from common import UserError, devices, tf
+    for assignment in sys.argv[2:]:
+        os.environ.update([assignment.split("=", 1)])
+        try:
+            hardware = devices.connect(devices.DeviceSettings(remote=sys.argv[1]))
+        except UserError as error:
+            print(repr(str(error)))
+            continue
+        with hardware.scope():
+            print(tf.Variable(1.0).device)
+        hardware.close()
+"""
 
 
-def start_worker(desktop, folder, *flags):
-    if any(flag.startswith("--listen") for flag in flags):
-        flags = (*flags, "--trust_network")
-    worker = desktop.python("-m", "common.worker", *flags, hiding=folder)
+def start_worker(desktop, folder, *flags, **options):
+    worker = desktop.python("-m", "common.worker", *flags, hiding=folder, **options)
     return worker, re.search(r"--remote=\S+", read_until(worker.stdout, "--remote="))[0]
+
+
+def start_open_worker(desktop, folder):
+    return start_worker(desktop, folder, f"--listen={desktop.address}", "--trust_network")
 
 
 def start_training(laptop, name, folder, *flags, **options):
@@ -33,11 +62,6 @@ def finish(process, status=0):
     return errors
 
 
-def listening_ports(host):
-    listing = host.start("ss", "-Hltn").communicate()[0]
-    return {line.split()[3].rpartition(":")[2] for line in listing.splitlines()}
-
-
 def assert_closed(target, prober):
     ports = listening_ports(target)
     assert ports
@@ -50,7 +74,7 @@ def assert_closed(target, prober):
 @pytest.mark.slow
 def test_one_worker_serves_each_recipe_in_turn(hosts, tmp_path, reference, recipe):
     laptop, desktop = hosts
-    worker, remote = start_worker(desktop, tmp_path, f"--listen={desktop.address}")
+    worker, remote = start_open_worker(desktop, tmp_path)
     for name in ("shakespeare", "chatbot", "census"):
         log = finish(start_training(laptop, name, tmp_path / name, remote, "--noxla"))
         assert "Weights on /job:worker/task:0/device:CPU:0; step on /job:worker" in log
@@ -73,6 +97,11 @@ def test_through_one_forwarded_port_with_all_others_closed(hosts, tmp_path, refe
     training = start_training(laptop, "shakespeare", tmp_path, f"--remote={forwarded}")
     read_until(training.stderr, "Training")
     assert_closed(laptop, desktop)
+    for host in hosts:  # The test's forwarder runs as the owner, so it is left out.
+        listeners = listening_ports(host) - {"9000"} | listening_paths(host)
+        assert answering_grpc(host, OTHER_USER, "127.0.0.1", listeners) == []
+    visitor = desktop.python("-c", GREET, OTHER_USER, "127.0.0.1")
+    assert "refused" in visitor.communicate(timeout=60)[0]
     finish(training)
     assert_same_losses(tmp_path, reference("shakespeare"))
 
@@ -80,7 +109,7 @@ def test_through_one_forwarded_port_with_all_others_closed(hosts, tmp_path, refe
 @pytest.mark.parametrize("how", ["killed", pytest.param("unplugged", marks=pytest.mark.slow)])
 def test_a_lost_worker_ends_the_client_with_a_way_to_resume(hosts, tmp_path, recipe, how):
     laptop, desktop = hosts
-    worker, remote = start_worker(desktop, tmp_path, "--listen=" + desktop.address)
+    worker, remote = start_open_worker(desktop, tmp_path)
     training = start_training(laptop, "census", tmp_path, remote, "--train_steps=999999", "--noxla")
     wait_until(lambda: checkpoints(tmp_path))
     worker.kill() if how == "killed" else desktop.unplug()
@@ -115,6 +144,7 @@ def test_what_is_not_a_usable_worker_is_named(hosts, tmp_path):
         f"{desktop.address}:9001": "did not answer as a worker does",
         f"{desktop.address}:9002": "has TensorFlow 2.15.1",
         f"{desktop.address}:9003": "is serving someone",
+        "/no/such/socket": "make worker",
         "no-such-host.invalid:2222": "host name is unknown",
         "no-port": "must be HOST:PORT",
     }
@@ -178,21 +208,6 @@ def test_the_tunnel_lasts_until_the_save(hosts, ssh, number):
     wait_until(lambda: not laptop.processes() and len(desktop.processes()) == 1, 20)
 
 
-# Takes a user id, greets each address as gRPC does, and prints those that answer.
-KNOCK = """if True:
-    import contextlib, encodings.idna, os, socket, sys
-    os.setuid(int(sys.argv[1]))
-    for address in sys.argv[2:]:
-        is_path = address.startswith("/")
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX if is_path else -1) as door:
-            door.settimeout(20)
-            door.connect(address if is_path else ("127.0.0.1", int(address)))
-            door.sendall(b"PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n" + b"\\0\\0\\0\\4" + bytes(5))
-            if door.recv(1):
-                print(address)
-"""
-
-
 @pytest.mark.slow
 def test_over_ssh_a_second_account_reaches_neither_end(hosts, ssh, tmp_path):
     """A script also takes calls from the worker, so it opens all that there is to open."""
@@ -209,34 +224,72 @@ def test_over_ssh_a_second_account_reaches_neither_end(hosts, ssh, tmp_path):
     read_until(script.stdout, "connected")
 
     for host in hosts:
-        sockets = host.start("ss", "-Hlx").communicate()[0].split()
-        doors = [*listening_ports(host) - {"2200"}, *(w for w in sockets if w.startswith("/"))]
-        owner, stranger = (host.python("-c", KNOCK, uid, *doors) for uid in (os.getuid(), 54321))
-        assert owner.communicate()[0].split()
-        assert stranger.communicate() == ("", "")
+        listeners = listening_ports(host) - {"2200"} | listening_paths(host)
+        assert answering_grpc(host, os.getuid(), "127.0.0.1", listeners)
+        assert answering_grpc(host, OTHER_USER, "127.0.0.1", listeners) == []
     out, err = script.communicate("\n", timeout=60)
     assert out.startswith("2.0 /job:worker") and "other users" not in err
 
 
 @pytest.mark.slow
-def test_where_the_port_cannot_be_closed_the_start_says_so(hosts):
+def test_the_printed_tunnel_is_closed_to_the_laptops_other_users(hosts, ssh, tmp_path):
+    (laptop, desktop), (_, environ) = hosts, ssh
+    worker = desktop.python("-m", "common.worker")
+    printed = read_until(worker.stdout, "--remote=~")
+    tunnel, remote = re.search(r"ssh -fN (.*) \S+\n.*--remote=(\S+)", printed).groups()
+    environ = environ | {"HOME": str(tmp_path)}
+    forward = f"exec ssh -N -p 2200 {tunnel} -L 2222:127.0.0.1:2222 root@desktop"
+    laptop.start("sh", "-c", forward, env=environ)
+    wait_until(lambda: listening_paths(laptop) and listening_ports(laptop))
+    assert os.stat(*listening_paths(laptop)).st_mode & 0o777 == 0o600
+
+    config = 'TF_CONFIG={"cluster": {"worker": ["127.0.0.1:2222"]}}'  # Through the forwarded port.
+    for arguments in ((remote, "TF_CONFIG="), ("", config)):
+        out, err = laptop.python("-c", CONNECT, *arguments, env=environ).communicate(timeout=120)
+        assert out.startswith("/job:worker/replica:0/task:0"), err
+        read_until(worker.stderr, "Ready for the next client")
+
+
+def test_listening_on_the_network_needs_a_key_or_trust(hosts):
+    log = finish(hosts[1].python("-m", "common.worker", "--listen=0.0.0.0"), status=1)
+    assert "--trust_network" in log and "RECIPES_NETWORK_KEY" in log
+
+
+@pytest.mark.slow
+def test_with_a_key_the_worker_admits_only_clients_that_have_it(hosts):
     laptop, desktop = hosts
-    _, remote = start_worker(desktop, None, f"--listen={desktop.address}")
+    environ = os.environ | {"RECIPES_NETWORK_KEY": KEY}
+    start_worker(desktop, None, "--listen=0.0.0.0", env=environ)
+    attempts = (f"RECIPES_NETWORK_KEY={key}" for key in (KEY[::-1], KEY))
+    out, err = laptop.python("-c", CONNECT, f"{desktop.address}:2222", *attempts).communicate()
+    wrong, right = out.splitlines()
+    assert "needs its key" in wrong and right.startswith("/job:worker"), err
+
+
+@pytest.mark.slow
+def test_where_the_port_cannot_be_closed_it_needs_trust_network(hosts):
+    laptop, desktop = hosts
+    _, remote = start_open_worker(desktop, None)
     client = f"""if True:
-        import sys, types
-        from common import devices
+        import psutil, types
+        from common import UserError, devices, tf
         from common.hardware.remote import private
         private.sys = types.SimpleNamespace(platform="darwin")
-        devices.setup(remote="{remote.partition("=")[2]}")
+        try:
+            devices.connect(devices.DeviceSettings(remote="{remote.partition("=")[2]}"))
+        except UserError as error:
+            print("--trust_network" in str(error), psutil.Process().net_connections())
+        devices.setup(remote="{remote.partition("=")[2]}", trust_network=True)
+        print(tf.Variable(1.0).device)
     """
-    log = finish(laptop.python("-c", client))
-    assert "can reach TensorFlow's port" in log and "use --run_on, which opens no port" in log
+    out, err = laptop.python("-c", client).communicate(timeout=120)
+    assert out.startswith("True []\n/job:worker") and "open to the network" in err, err
 
 
 @pytest.mark.slow
 def test_a_worker_refuses_a_second_client_and_serves_the_first_again(hosts):
     laptop, desktop = hosts
-    _, remote = start_worker(desktop, None, f"--listen={desktop.address}")
+    _, remote = start_open_worker(desktop, None)
     client = f"""if True:
         from common import UserError, devices, tf
         from common.hardware.remote import client
@@ -244,7 +297,7 @@ def test_a_worker_refuses_a_second_client_and_serves_the_first_again(hosts):
         for _ in range(2):
             hardware = devices.connect(devices.DeviceSettings(remote=address))
             try:
-                client.Connection(address, "it")
+                client.Connection(address)
             except UserError as refusal:
                 print(refusal)
             with hardware.scope():
@@ -254,5 +307,5 @@ def test_a_worker_refuses_a_second_client_and_serves_the_first_again(hosts):
             hardware.close()
     """
     out, err = laptop.python("-c", client).communicate(timeout=180)
-    once = [f"it is serving {laptop.address}. Try again later."]
+    once = [f"{desktop.address}:2222 is serving {laptop.address}. Try again later."]
     assert out.splitlines() == 2 * [*once, "2.0 /job:worker/replica:0/task:0/device:CPU:0"], err
