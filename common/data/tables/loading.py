@@ -1,4 +1,4 @@
-"""Tables in three splits, and the flags that say how to read and split them."""
+"""Loads a table from a file or a standard data set, and splits it."""
 
 import dataclasses
 import os
@@ -10,13 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from common.base.errors import UserError
-from common.base.flags import flag
-from common.base.settings.run import RunSettings
 from common.data.catalogue import adult, standard
-from common.data.files.archives import File, files_in
-from common.data.splits import Splits, fingerprint
-from common.data.tables import reading, splitting, workbooks
+from common.data.files.archives import File, files_in, report_skipped
+from common.data.splits import Examples, Splits, fingerprint, loads
+from common.data.tables import groups, overlap, reading, splitting
 from common.data.tables.reading import Table
+from common.data.tables.settings import TableSettings
 from common.data.tables.synthetic import synthetic_census
 
 if TYPE_CHECKING:
@@ -26,49 +25,16 @@ BUILTIN = "built-in data (a synthetic table with Adult's columns)"
 FEWEST_ROWS = 20
 
 
-@dataclasses.dataclass(frozen=True)
-class TableSettings(RunSettings):
-    """Reading a table."""
-
-    decimal_mark: str = flag(
-        "auto", "For numbers such as 1,234.", choices=("auto", "point", "comma"), saved=False
-    )
-    table_layout: str = flag(
-        "auto",
-        "auto finds the header, and leaves out rows of units and totals. "
-        "plain takes the first full row for the header, and all later ones for data.",
-        choices=("auto", "plain"),
-        formerly="plain",
-        inherited=False,
-    )
-    sheet: str = flag("", "The name or number of a workbook's sheet.", inherited=False)
-    date_order: str = flag(
-        "auto",
-        "For dates such as 03/04/05: day, month and year in which order.",
-        choices=("auto", "dmy", "mdy", "ymd"),
-        inherited=False,
-    )
-    split_by_time: str = flag(
-        "", "Validate and test on the latest rows by this column.", fixed=True, formerly=""
-    )
-    split_by_group: str = flag(
-        "", "Keep rows with the same value in this column in one split.", fixed=True, formerly=""
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.split_by_time and self.split_by_group:
-            raise UserError("Pass --split_by_time or --split_by_group, not both.")
-
-    @property
-    def plain(self) -> bool:
-        return self.table_layout == "plain"
-
-    @property
-    def mark(self) -> str:
-        return {"point": ".", "comma": ","}.get(self.decimal_mark, "")
+ROWS: Examples[Table] = Examples(
+    "row",
+    read=lambda path, settings: read_file(path, settings),
+    keys=overlap.keys,
+    select=lambda table, mask: table.take(np.flatnonzero(mask)),
+    matches=overlap.matches,
+)
 
 
+@loads(ROWS)
 def load_tables(settings: TableSettings) -> Splits[Table]:
     data = settings.data
     test: Table | None = None
@@ -86,45 +52,67 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
         table, test = _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
     else:
         name = data = os.path.abspath(os.path.expanduser(data))
-        if pair := adult.find(_files_in(data, settings.encoding)):
-            table, test = (reading.read_table(file, settings.mark) for file in pair)
+        files = files_in(data, settings.encoding)
+        if pair := adult.find(files):
+            table, test = map(reading.read_table, pair)
         else:
-            table = read_file(data, settings)
+            table = reading.joined(list(_chunks(_table_among(files, data), settings)))
     if len(table) < FEWEST_ROWS:
         raise UserError(f"{name} has {len(table)} rows. Training needs at least {FEWEST_ROWS}.")
 
     contents = fingerprint(_contents(table))
     test = read_file(settings.eval_data, settings) if settings.eval_data else test
+    table, test = _with_flags(table, settings), test and _with_flags(test, settings)
+    columns = {name: groups.Column.of(table, name) for name in table.names}
+    if settings.group_duplicates:
+        table = groups.grouped(table, columns, settings)
     train, validation, *rest = splitting.split(
         table, test is None, settings.split_by_time, settings.split_by_group
     )
-    return Splits(train, validation, rest[0] if test is None else test, name, data, contents)
-
-
-def _files_in(source: str | Path, encoding: str) -> list[File]:
-    """A workbook is an archive too, but is to be read whole."""
-    path = Path(source).expanduser()
-    if workbooks.is_workbook(path):
-        return [File(str(path), lambda: path.open("rb"))]
-    return files_in(source, encoding)
+    basis = overlap.basis_of(columns, table.id_columns, settings)
+    return Splits(train, validation, test or rest[0], name, data, contents, basis=basis)
 
 
 def one_file(source: str | Path, encoding: str = "") -> File:
-    files = _files_in(source, encoding)
+    return _table_among(files_in(source, encoding), source)
+
+
+def _table_among(files: list[File], source: str | Path) -> File:
+    tables = files
     for suffixes in ((".csv", ".tsv", ".parquet"), (".xlsx",)):
-        files = [file for file in files if file.name.endswith(suffixes)] or files
-    if len(files) > 1:
-        raise UserError(f"{source} holds {len(files)} files. Name the one with the table.")
-    return files[0]
+        tables = [file for file in tables if file.name.endswith(suffixes)] or tables
+    if len(tables) > 1:
+        raise UserError(f"{source} holds {len(tables)} files. Name the one with the table.")
+    for file in files:
+        if file is not tables[0]:
+            report_skipped(file.path, f"lies beside the table {tables[0].name}")
+    return tables[0]
 
 
 def read_file(source: str | Path, settings: TableSettings) -> Table:
     return reading.joined(list(read_file_in_chunks(source, settings)))
 
 
-def read_file_in_chunks(source: str | Path, settings: TableSettings) -> Iterator[Table]:
-    file, order = one_file(source, settings.encoding), settings.date_order.removeprefix("auto")
-    return reading.read_chunks(file, settings.mark, settings.plain, settings.sheet, order)
+def read_file_in_chunks(
+    source: str | Path, settings: TableSettings, keep_blank: bool = False
+) -> Iterator[Table]:
+    return _chunks(one_file(source, settings.encoding), settings, keep_blank)
+
+
+def _chunks(file: File, settings: TableSettings, keep_blank: bool = False) -> Iterator[Table]:
+    chunks = reading.read_chunks(file, settings.plain, settings.sheet, keep_blank)
+    return (_with_flags(chunk, settings) for chunk in chunks)
+
+
+def _with_flags(table: Table, settings: TableSettings) -> Table:
+    return dataclasses.replace(
+        table,
+        decimal_separator=table.decimal_separator or settings.decimal_separator,
+        dash=settings.dash.removeprefix("auto"),
+        date_order=settings.date_order.removeprefix("auto"),
+        first_year=settings.first_year,
+        time_zone=settings.time_zone.removeprefix("auto"),
+    )
 
 
 def _contents(table: Table) -> Iterator[str]:
@@ -134,20 +122,28 @@ def _contents(table: Table) -> Iterator[str]:
 
 
 def _from_tfds(builder: "DatasetBuilder") -> tuple[Table, Table | None]:
+    skipped: set[str] = set()
+
     def read(split: str) -> Table:
-        batches = [dict(_flattened(batch)) for batch in standard.batches(builder, split)]
+        batches = [dict(_flattened(batch, skipped)) for batch in standard.batches(builder, split)]
         columns = pa.concat_tables(map(pa.table, batches))
         return reading.from_columns(columns, f"tfds:{builder.name} ({split})")
 
     splits = list(builder.info.splits)
     train = read("train" if "train" in splits else splits[0])
+    for name in sorted(skipped):
+        report_skipped(f"the feature {name}", "has more than one value per row")
     return train, read("test") if {"train", "test"} <= set(splits) else None
 
 
-def _flattened(batch: Mapping[str, np.ndarray | dict]) -> Iterator[tuple[str, np.ndarray]]:
-    """The features that hold one value a row, however they are nested."""
+def _flattened(
+    batch: Mapping[str, np.ndarray | dict], skipped: set[str]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The features that hold one value per row, however they are nested."""
     for name, value in batch.items():
         if isinstance(value, dict):
-            yield from _flattened(value)
+            yield from _flattened(value, skipped)
         elif value.ndim == 1:
             yield name, value
+        else:
+            skipped.add(name)

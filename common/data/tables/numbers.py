@@ -1,7 +1,7 @@
 """Numbers as people write them: 1234.5, 1,234.5, 1.234,5, 1 234,5, $1,234 or 12%.
 
-Arrow converts plain numbers. Babel and Arrow's `decimal_point` are no use for the others: the first
-reads 1,5 as 15 or, if strict, refuses 1 234,5; the second knows no thousands separators.
+Arrow converts plain numbers. For the others, Babel reads 1,5 as 15 (or, if strict, refuses
+1 234,5), and Arrow's `decimal_point` option does not allow thousands separators.
 """
 
 import contextlib
@@ -10,32 +10,55 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# Spellings of a missing value, in lower case.
-MISSING = ["", "?", "-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "nan", "null", "none"]
-MISSING += ["nil", "missing", "<na>", "#n/a", "#na", "#value!", "#div/0!", "\\n", "(blank)"]
+# Accountants write zero as a dash. Others write a missing value that way.
+DASHES = [
+    form.format(dash, currency)
+    for form in ("{0}", "{1}{0}", "{1} {0}", "{0} {1}")
+    for dash in ("-", "--", "\u2013", "\u2014", "\u2212")
+    for currency in "$€£¥"
+]
+# Spellings of a missing value, in lower case. The first ones can also be the name of a class.
+MISSING_OR_CLASS = ["na", "n/a", "null", "none", "nil", "missing"]
+MISSING = [*MISSING_OR_CLASS, *DASHES, "", "?", ".", "n.a.", "nan", "<na>", "#n/a", "#na"]
+MISSING += ["#value!", "#div/0!", "\\n", "(blank)"]
 
-OTHER_MARK = {".": ",", ",": "."}
+OTHER_SEPARATOR = {".": ",", ",": "."}
 _BOUND = r"(?i)^[<>≤≥~≈]=? *| *(\+|or more|or less|or over|and over|and above)$"
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 
-def _pattern(mark: str) -> str:
-    point, group = (r"\.", ",") if mark == "." else (",", r"\.")
+def _pattern(separator: str) -> str:
+    point, group = (r"\.", ",") if separator == "." else (",", r"\.")
     grouped = rf"[1-9]\d{{0,2}}(({group}\d{{2,3}})*{group}\d{{3}}|([ ']\d{{3}})+)"
     return rf"^[+-]?(({grouped}|\d+)({point}\d*)?|{point}\d+)([eE][+-]?\d+)?$"
 
 
 def is_missing(cells: pa.ChunkedArray) -> np.ndarray:
-    return np.asarray(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
+    return np.asarray(pc.is_in(pc.utf8_lower(_single_spaced(cells)), pa.array(MISSING)))
+
+
+def may_be_a_class(cells: pa.ChunkedArray) -> np.ndarray:
+    return np.asarray(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING_OR_CLASS)))
+
+
+def is_dash(cells: pa.ChunkedArray) -> np.ndarray:
+    return np.asarray(pc.is_in(_single_spaced(cells), pa.array(DASHES)))
+
+
+def _single_spaced(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Excel's accounting format pads the space between a currency sign and its dash."""
+    if not pc.any(pc.match_substring_regex(cells, r"  |\x{a0}")).as_py():
+        return cells
+    return pc.replace_substring_regex(cells, r"[ \x{a0}]+", " ")
 
 
 def are_codes(cells: pa.ChunkedArray) -> bool:
-    """Whether some have leading zeros, as postcodes do."""
+    """Whether some cells have leading zeros, as postcodes do."""
     return bool(pc.any(pc.match_substring_regex(cells, r"^0\d{3,}$")).as_py())
 
 
 def _plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Without units, and with ASCII's signs and spaces."""
+    """Removes currency and percent signs, and converts other signs and spaces to ASCII."""
     if pc.all(pc.match_substring_regex(cells, r"^[0-9.,-]*$")).as_py():
         return cells
     for pattern, replacement in (
@@ -49,59 +72,58 @@ def _plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return cells
 
 
-def parse(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
-    """The values if the decimal mark is `mark`, and NaN for any cell that is then no number."""
-    values = _converted(cells, mark)
+def parse(cells: pa.ChunkedArray, separator: str) -> np.ndarray:
+    """The values with this decimal separator, and NaN for any cell that is then not a number."""
+    values = _converted(cells, separator)
     return np.where(np.abs(values) <= np.finfo(np.float32).max, values, np.nan)
 
 
-def _converted(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
-    if mark == ".":
+def _converted(cells: pa.ChunkedArray, separator: str) -> np.ndarray:
+    if separator == ".":
         with contextlib.suppress(pa.ArrowInvalid):
             return np.asarray(pc.cast(pc.if_else(is_missing(cells), "nan", cells), pa.float64()))
     cells = _plain(cells)
-    cells = pc.if_else(pc.match_substring_regex(cells, _pattern(mark)), cells, "nan")
-    for separator in (" ", "'", OTHER_MARK[mark]):
-        cells = pc.replace_substring(cells, separator, "")
+    cells = pc.if_else(pc.match_substring_regex(cells, _pattern(separator)), cells, "nan")
+    for thousands in (" ", "'", OTHER_SEPARATOR[separator]):
+        cells = pc.replace_substring(cells, thousands, "")
     return np.asarray(pc.cast(pc.replace_substring(cells, ",", "."), pa.float64()))
 
 
-def read(cells: pa.ChunkedArray, mark: str) -> np.ndarray:
-    """`parse`, which also takes a bound, such as 3+ or <0.5, for its number."""
-    values = parse(cells, mark)
-    if len(rows := strays(cells, values)):
+def read(cells: pa.ChunkedArray, separator: str) -> np.ndarray:
+    """Like `parse`, but also reads a bound, such as 3+ or <0.5, as its number."""
+    values = parse(cells, separator)
+    if len(rows := unreadable(cells, values)):
         rest = [[cell.translate(_FULL_WIDTH) for cell in cells.take(rows).to_pylist()]]
-        values[rows] = parse(pc.replace_substring_regex(pa.chunked_array(rest), _BOUND, ""), mark)
+        values[rows] = parse(
+            pc.replace_substring_regex(pa.chunked_array(rest), _BOUND, ""), separator
+        )
     return values
 
 
-def strays(cells: pa.ChunkedArray, values: np.ndarray) -> np.ndarray:
-    """The rows that are neither a number nor a spelling of a missing one."""
+def unreadable(cells: pa.ChunkedArray, values: np.ndarray) -> np.ndarray:
+    """The rows that have no value, although they are not written as missing."""
     rows = np.flatnonzero(np.isnan(values))
     return rows[~is_missing(cells.take(rows))] if len(rows) else rows
 
 
-def are_too_many(strays: np.ndarray, values: np.ndarray) -> bool:
-    """To be slips: the column then holds something else."""
-    return bool(len(strays) > max(10, 9 * np.isfinite(values).sum()))
+def are_too_many(wrong: np.ndarray, values: np.ndarray) -> bool:
+    """Whether there are too many unreadable cells for them to be typos."""
+    return bool(len(wrong) > max(10, 9 * np.isfinite(values).sum()))
 
 
 def are_most(cells: pa.ChunkedArray) -> bool:
-    """Nine cells in ten are numbers, with one decimal mark or the other."""
-    return any(np.isfinite(parse(cells, mark)).mean() >= 0.9 for mark in ".,")
+    """Whether nine cells in ten are numbers, with either decimal separator."""
+    return any(np.isfinite(parse(cells, separator)).mean() >= 0.9 for separator in ".,")
 
 
-def with_marks(cells: pa.ChunkedArray) -> np.ndarray:
-    """The rows whose reading may depend on the decimal mark."""
-    return np.flatnonzero(pc.or_(pc.match_substring(cells, "."), pc.match_substring(cells, ",")))
-
-
-def mark_shown_by(cells: pa.ChunkedArray) -> str:
-    """ "." or "," if more cells are numbers with that decimal mark than with the other, else ""."""
-    if not len(rows := with_marks(cells)):
+def separator_shown_by(cells: pa.ChunkedArray) -> str:
+    """The decimal separator with which more cells are numbers. Empty if there is a tie."""
+    if not len(rows := np.flatnonzero(pc.match_substring_regex(cells, "[.,]"))):
         return ""
     for sample in (rows[:200], rows):  # The first few settle nearly every column.
-        point, comma = (np.isfinite(read(cells.take(sample), mark)).sum() for mark in ".,")
+        point, comma = (
+            np.isfinite(read(cells.take(sample), separator)).sum() for separator in ".,"
+        )
         if abs(point - comma) > len(sample) / 2:
             break
     return "" if point == comma else "." if point > comma else ","

@@ -1,4 +1,4 @@
-"""--mode=predict: a table in, and the same rows out as CSV, each with its prediction."""
+"""--mode=predict: reads a table, and prints the same rows as CSV with their predictions."""
 
 import collections
 import csv
@@ -10,8 +10,9 @@ import numpy as np
 
 from common.base import command, console
 from common.base.errors import UserError
-from common.data.tables.loading import TableSettings, read_file_in_chunks
+from common.data.tables.loading import read_file_in_chunks
 from common.data.tables.reading import Table
+from common.data.tables.settings import TableSettings
 
 Columns = dict[str, np.ndarray]
 
@@ -28,13 +29,14 @@ def print_predictions(
 ) -> np.ndarray | Columns:
     """Prints each row with what `predict` gives: its probability, or columns by name.
 
-    It goes a chunk at a time, so the file may be larger than memory. Under `recipe.run` it prints
+    A blank row is predicted with every input missing, so the output lines up with the input.
+    The file is read in chunks, so it may be larger than memory. Under `recipe.run` this prints
     nothing, and returns the new columns, or the array if there is only one.
     """
     if not settings.data or settings.data == "builtin" or settings.data.startswith("tfds:"):
         raise UserError("--mode=predict needs the rows to predict for. Pass --data=FILE.")
     kept: dict[str, list[np.ndarray]] = collections.defaultdict(list)
-    for number, table in enumerate(read_file_in_chunks(settings.data, settings)):
+    for number, table in enumerate(read_file_in_chunks(settings.data, settings, keep_blank=True)):
         added = predict(table)
         added = added if isinstance(added, dict) else {"probability": added}
         if command.is_call():

@@ -5,20 +5,21 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from common.base import console
 from common.base.errors import UserError
 from common.data.files import delimited
 from common.data.files.archives import File
-from common.data.tables import framing, numbers, workbooks
+from common.data.tables import header_detection, numbers, workbooks
 
 MAX_COLUMNS = 2000
 CHUNK_ROWS = 16_384
-CHUNK_CELLS = 2_000_000  # As Python strings, they take ten times the room that they do in Arrow.
+CHUNK_CELLS = 2_000_000  # As Python strings, they take ten times the memory that they do in Arrow.
 
 
 def column_name(header: str) -> str:
@@ -29,11 +30,18 @@ def column_name(header: str) -> str:
 @dataclasses.dataclass(frozen=True)
 class Table:
     cells: pa.Table  # Strings, under names from `column_name`.
-    lines: np.ndarray  # Of each row in its file.
+    lines: np.ndarray  # Each row's line number in its file.
     path: str
     delimiter: str = ","
-    decimal_mark: str = ""  # If it is known.
-    date_order: str = ""  # If the user has named it.
+    # What the flags say about reading the cells. An empty value means that they say nothing.
+    decimal_separator: str = ""
+    dash: str = ""
+    date_order: str = ""
+    first_year: int = 0
+    time_zone: str = ""
+    # Rows with the same number here stay in one split and one fold.
+    groups: np.ndarray | None = None
+    id_columns: tuple[str, ...] = ()  # The repeated IDs that these groups come from.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -43,7 +51,8 @@ class Table:
         return self.cells.column_names
 
     def take(self, rows: np.ndarray) -> "Table":
-        return dataclasses.replace(self, cells=self.cells.take(rows), lines=self.lines[rows])
+        cells, groups = self.cells.take(rows), None if self.groups is None else self.groups[rows]
+        return dataclasses.replace(self, cells=cells, lines=self.lines[rows], groups=groups)
 
     def where(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
@@ -53,58 +62,111 @@ class Table:
 
     def numbers(self, name: str) -> np.ndarray:
         """A column's values, with NaN for missing ones. Anything else must be a number."""
-        cells = self.cells[name]
-        values = numbers.read(cells, self.mark_of(name) or ".")
-        if len(wrong := numbers.strays(cells, values)):
+        cells = self.number_cells(name)
+        values = numbers.read(cells, self.separator_of(name) or ".")
+        if len(wrong := numbers.unreadable(cells, values)):
             raise self.not_a_number(name, wrong[0])
         return values
 
-    def cell_in_words(self, name: str, row: int) -> str:
+    def number_cells(self, name: str) -> pa.ChunkedArray:
+        """The cells of a numeric column, with 0 for each dash if --dash says so."""
+        cells = self.cells[name]
+        return pc.if_else(numbers.is_dash(cells), "0", cells) if self.dash == "zero" else cells
+
+    def refuse_ambiguous_dashes(self, name: str) -> None:
+        if not self.dash and (dashes := numbers.is_dash(self.cells[name])).any():
+            raise UserError(
+                f"{self.describe_cell(name, dashes.argmax())}. Among numbers, a dash can mean zero "
+                "or a missing value.\nSay which with --dash=zero or --dash=missing."
+            )
+
+    def describe_cell(self, name: str, row: int) -> str:
         return f"{self.where(row)}: {name} is {self.cells[name][row].as_py()[:60]!r}"
 
     def not_a_number(self, name: str, row: int) -> UserError:
         return UserError(
-            f"{self.cell_in_words(name, row)}, not a number.\n"
-            f"Mend or empty that cell, or train with --categorical_columns={name}."
+            f"{self.describe_cell(name, row)}, not a number.\n"
+            f"Correct or empty that cell, or train with --categorical_columns={name}."
         )
 
-    def strays_in_words(self, name: str, rows: np.ndarray, wanted: str) -> str:
+    def describe_unreadable(self, name: str, rows: np.ndarray, wanted: str) -> str:
         others = f", as do {len(rows) - 1:,} more" if len(rows) > 1 else ""
-        return f"{self.cell_in_words(name, rows[0])}, not {wanted}. It counts as missing{others}."
+        return f"{self.describe_cell(name, rows[0])}, not {wanted}. It counts as missing{others}."
 
-    def mark_of(self, name: str) -> str:
-        """A column's decimal mark. Empty if the column has none, and the others show none."""
+    def separator_of(self, name: str) -> str:
+        """A column's decimal separator. Empty if no column shows one."""
         cells = self.cells[name]
-        return self.decimal_mark or numbers.mark_shown_by(cells) or self._settled_mark(name)
+        known = self.decimal_separator or numbers.separator_shown_by(cells) or self.shown_separator
+        return known or self._default_separator(name)
 
     @functools.cached_property
-    def shown_mark(self) -> str:
-        """The decimal mark that the columns agree on, if any shows one."""
+    def shown_separator(self) -> str:
+        """The decimal separator that the columns agree on, if any shows one."""
         sample = self.cells.slice(0, CHUNK_ROWS)
-        marks = {numbers.mark_shown_by(column) for column in sample.columns} - {""}
-        return marks.pop() if len(marks) == 1 else ""
+        separators = {numbers.separator_shown_by(column) for column in sample.columns} - {""}
+        return separators.pop() if len(separators) == 1 else ""
 
-    def _settled_mark(self, name: str) -> str:
+    def _default_separator(self, name: str) -> str:
         """For a column that could be read either way, such as one that holds only 1,234."""
         cells = self.cells[name]
-        if self.shown_mark:
-            return self.shown_mark
-        doubtful = np.flatnonzero(pc.match_substring_regex(cells, r"\d[.,]\d"))
-        if not len(doubtful):
+        ambiguous = np.flatnonzero(pc.match_substring_regex(cells, r"\d[.,]\d"))
+        if not len(ambiguous):
             return ""
-        cell = cells[doubtful[0]].as_py()
+        cell = cells[ambiguous[0]].as_py()
         if self.delimiter == "," or (self.delimiter != ";" and "," not in cell):
             return "."
         raise UserError(
-            f"{self.where(doubtful[0])}: {name} is {cell!r}, which may have a decimal mark or a "
+            f"{self.where(ambiguous[0])}: {name} is {cell!r}, which may have a decimal or a "
             "thousands separator.\nSay which with --decimal_mark=point or --decimal_mark=comma."
         )
+
+
+def numbers_as_trained(
+    table: Table,
+    name: str,
+    saved_mark: str,
+    span: tuple[float, float] = (-np.inf, np.inf),
+    warn: Callable[[str], None] = console.warn,
+) -> np.ndarray:
+    """A column's values. Each cell is read the same way whatever the other rows hold.
+
+    12,5 and 12.5 have only one reading, and 1,234 is read with the decimal separator that training
+    saw, `saved_mark`. But a file whose delimiter does not go with that separator may come from
+    another country. There, the other reading is used if only it is near `span`, the training range.
+    """
+    cells, usual = table.number_cells(name), {",": ".", ";": ","}.get(table.delimiter)
+    separator = table.decimal_separator or saved_mark or usual or "."
+    values = numbers.read(cells, separator)
+    foreign = not table.decimal_separator and saved_mark != usual
+    if foreign or len(numbers.unreadable(cells, values)):
+        other = numbers.read(cells, numbers.OTHER_SEPARATOR[separator])
+        fits, other_fits = (_near(reading, *span) & foreign for reading in (values, other))
+        switched = np.isfinite(other) & (np.isnan(values) | (other_fits & ~fits))
+        ambiguous = (np.abs(values - other) > 0) & (fits == other_fits)
+        if switched.any() and ambiguous.any() and not table.decimal_separator:
+            raise UserError(
+                f"{table.describe_cell(name, ambiguous.argmax())}, which is ambiguous, because "
+                "other rows have a different decimal separator than the training data.\n"
+                "Say which this file has, with --decimal_mark=point or --decimal_mark=comma."
+            )
+        values = np.where(switched, other, values)
+    if len(wrong := numbers.unreadable(cells, values)):
+        if numbers.are_too_many(wrong, values):
+            raise table.not_a_number(name, wrong[0])
+        warn(table.describe_unreadable(name, wrong, "a number"))
+    return values
+
+
+def _near(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    """The two readings differ by a factor of 1,000, so a margin of 10 tells them apart."""
+    least = max(low, -high, 0)
+    return (least / 10 <= np.abs(values)) & (np.abs(values) <= 10 * max(-low, high))
 
 
 def from_columns(
     columns: Mapping[str, Sequence[object] | np.ndarray] | pa.Table, path: str, first: int = 1
 ) -> Table:
-    """For typed data, which has no doubt about its numbers."""
+    """A table of typed data, whose decimal separator is always a point."""
     table = pa.table(columns)
     texts = []
     for name, column in zip(table.column_names, table.columns, strict=True):
@@ -113,36 +175,44 @@ def from_columns(
         except pa.ArrowException:
             raise UserError(f"{path}: {name} holds {column.type}. Drop that column.") from None
     cells = pa.table(texts, _names(table.column_names, path))
-    return Table(cells, first + np.arange(len(cells)), path, decimal_mark=".")
+    return Table(cells, first + np.arange(len(cells)), path, decimal_separator=".")
 
 
 def read_chunks(
-    file: File, decimal_mark: str = "", plain: bool = False, sheet: str = "", date_order: str = ""
+    file: File, plain: bool = False, sheet: str = "", keep_blank: bool = False
 ) -> Iterator[Table]:
-    """Streams a table of any length. If `plain`, every row below the first full one is data."""
+    """Streams a table of any length. `header_detection.header_and_rows` explains the options."""
     if (magic := file.head(4)) == b"PAR1":
         chunks = _parquet(file)
-    elif magic == b"PK\x03\x04":
-        chunks = _sheet(file, decimal_mark, plain, sheet)
     else:
-        layout = delimited.find_layout(file)
-        rows = framing.header_and_rows(delimited.rows(file, layout), layout.width, file.path, plain)
-        chunks = _chunks(*rows, file.path, layout.delimiter, decimal_mark)
+        if magic == b"PK\x03\x04":
+            delimiter, (rows, width) = "", workbooks.table_rows(file, sheet)
+        else:
+            layout = delimited.find_layout(file)
+            delimiter, width = layout.delimiter, layout.width
+            rows = delimited.rows(file, layout, keep_blank)
+        found = header_detection.header_and_rows(rows, width, file.path, plain, keep_blank)
+        chunks = _chunks(*found, file.path, delimiter)
     if (first := next(chunks, None)) is None:
         raise UserError(f"{file.path} has no rows. Check that it is the right file.")
-    chunks = itertools.chain([first], chunks)
-    return (dataclasses.replace(chunk, date_order=date_order) for chunk in chunks)
+    return itertools.chain([first], chunks)
 
 
-def read_table(file: File, decimal_mark: str = "", plain: bool = False) -> Table:
-    return joined(list(read_chunks(file, decimal_mark, plain)))
+def read_table(file: File, decimal_separator: str = "", plain: bool = False) -> Table:
+    table = joined(list(read_chunks(file, plain)))
+    return dataclasses.replace(
+        table, decimal_separator=table.decimal_separator or decimal_separator
+    )
 
 
 def joined(parts: Sequence[Table]) -> Table:
     """The rows of several parts of one table."""
     cells = pa.concat_tables(part.cells for part in parts)
     lines = np.concatenate([part.lines for part in parts])
-    return dataclasses.replace(parts[0], cells=cells, lines=lines)
+    groups = [part.groups for part in parts if part.groups is not None]
+    return dataclasses.replace(
+        parts[0], cells=cells, lines=lines, groups=np.concatenate(groups) if groups else None
+    )
 
 
 def _parquet(file: File) -> Iterator[Table]:
@@ -158,25 +228,8 @@ def _parquet(file: File) -> Iterator[Table]:
             raise UserError(f"{file.path} is damaged ({error}). Get another copy.") from None
 
 
-def _sheet(file: File, decimal_mark: str, plain: bool, sheet: str) -> Iterator[Table]:
-    rows = workbooks.rows(file, sheet)
-    if not (top := list(itertools.islice(rows, framing.SAMPLE_ROWS))):
-        return iter(())
-    # The table need not start in the first column, and a title above it may.
-    full = [cells for _, cells in top if sum(map(bool, cells)) > 1] or [top[0][1]]
-    margin = min(next(i for i, cell in enumerate(cells) if cell) for cells in full)
-    width = max(map(len, full)) - margin
-    padded = (
-        (number, cells[margin:] + [""] * (margin + width - max(len(cells), margin)))
-        for number, cells in itertools.chain(top, rows)
-        if len(cells) > margin
-    )
-    framed = framing.header_and_rows(padded, width, file.path, plain)
-    return _chunks(*framed, file.path, "", decimal_mark)
-
-
 def _chunks(
-    header: list[str], rows: Iterator[delimited.Row], path: str, delimiter: str, decimal_mark: str
+    header: list[str], rows: Iterator[delimited.Row], path: str, delimiter: str
 ) -> Iterator[Table]:
     """A sheet has no `delimiter`."""
     if not header:
@@ -185,7 +238,7 @@ def _chunks(
     while chunk := list(itertools.islice(rows, min(CHUNK_ROWS, CHUNK_CELLS // len(names)))):
         for number, cells in chunk:
             if len(cells) < len(names) or any(cells[len(names) :]):
-                fix = f"Mend or remove that line. Quote any cell that has {delimiter!r} in it."
+                fix = f"Correct or remove that line. Quote any cell that has {delimiter!r} in it."
                 raise UserError(
                     f"{path}, line {number}: {len(cells)} cells, but {len(names)} columns.\n"
                     + (fix if delimiter else "Name every column, or clear the cells beside them.")
@@ -193,7 +246,7 @@ def _chunks(
         columns = itertools.islice(zip(*(cells for _, cells in chunk), strict=False), len(names))
         cells = pa.table([pa.array(column, pa.string()) for column in columns], names)
         lines = np.array([number for number, _ in chunk])
-        yield Table(cells, lines, path, delimiter or ",", decimal_mark)
+        yield Table(cells, lines, path, delimiter or ",")
 
 
 def _names(header: Sequence[str], path: str) -> list[str]:

@@ -12,24 +12,28 @@ import pyarrow.compute as pc
 from common.base import console
 from common.data.tables import dates, numbers
 from common.data.tables.dates import Dates
-from common.data.tables.marks import numbers_as_trained
-from common.data.tables.reading import Table, require_columns
+from common.data.tables.reading import Table, numbers_as_trained, require_columns
 from common.data.tables.targets import TARGETS, Target
 
 MAX_DESCRIBED = 60  # Columns.
-MAX_WARNINGS = 5  # About the cells of one table.
+MAX_WARNINGS = 5  # Per table.
 
 
 @dataclasses.dataclass(frozen=True)
 class Numeric:
-    knots: list[float]  # Rising: every value that occurs or, if there are many, quantiles.
-    means: list[float]  # For each gap between knots, how far across it a value gets on average.
+    """A numeric input. The defaults are those of a stored schema that lacks the field."""
+
+    knots: list[float]  # Ascending: every value that occurs or, if there are many, quantiles.
+    means: list[float]  # For each gap between knots, the mean share of it that a value has passed.
     deciles: list[float]
-    decimal_mark: str | None = None  # That training saw, if any. None in a run that saved none.
-    # For each gap, how much a smooth form of the number, with a variance of 1, rises across it.
+    decimal_mark: str | None = None  # The separator in training, if any. None: infer it per file.
+    # For each gap, how much a smooth transform of the number, with variance 1, rises across it.
     rises: list[float] = dataclasses.field(default_factory=list)
+    dash_is_missing: bool = True  # If not, --dash must say what a dash means.
 
     def read(self, table: Table, name: str, warn: Callable[[str], None]) -> np.ndarray:
+        if not self.dash_is_missing:
+            table.refuse_ambiguous_dashes(name)
         if self.decimal_mark is None:
             return table.numbers(name)
         span = self.knots[0], self.knots[-1]
@@ -49,11 +53,11 @@ class Schema:
     label: Target
     numeric: dict[str, Numeric]  # The parts of dates are among them.
     categorical: dict[str, list[str]]  # In lower case. The first has id 1.
-    ignored: dict[str, str]  # Why.
+    ignored: dict[str, str]  # The reason for each column.
     dates: dict[str, Dates] = dataclasses.field(default_factory=dict)
-    # A few values, as they are encoded, of each input that an explanation weighs.
+    # A few typical encoded values of each input that explanations consider.
     typical: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    rows: int = 0  # That it was learned from. 0 in a run that saved none.
+    rows: int = 0  # The number of training rows. 0 if it is unknown.
 
     def dump(self) -> bytes:
         return json.dumps({"task": self.label.task, **dataclasses.asdict(self)}).encode()
@@ -97,11 +101,11 @@ class Schema:
         for warning in warnings[:MAX_WARNINGS]:
             console.warn(warning)
         if len(warnings) > MAX_WARNINGS:
-            console.warn(f"the like holds for {len(warnings) - MAX_WARNINGS:,} more columns.")
+            console.warn(f"{len(warnings) - MAX_WARNINGS:,} more columns have such cells.")
         return Features(values, ids)
 
     def unknown_in_words(self, table: Table) -> str:
-        """The columns and categories of `table` that this schema lacks, a column a line."""
+        """The columns and categories of `table` that this schema lacks, one column per line."""
         require_columns(table, list(self.categorical))
         names = {self.label.name, *self.columns, *self.ignored}
         lines = [f"  {name}: the whole column" for name in table.names if name not in names]
@@ -142,7 +146,7 @@ def by_frequency(cells: pa.ChunkedArray) -> list[tuple[str, int]]:
 
 
 def category_ids(cells: pa.ChunkedArray, known: list[str]) -> np.ndarray:
-    """From 1, and 0 for any other value. An accent or a space may be typed in another way."""
+    """Ids from 1, and 0 for an unknown value. Unicode forms of one text are one category."""
     cells, vocabulary = pc.utf8_lower(cells), pa.array(known, pa.string())
     found = pc.index_in(cells, vocabulary)
     if found.null_count:

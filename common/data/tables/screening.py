@@ -1,4 +1,4 @@
-"""How much each input says of the label by itself: too much, or enough to be worth explaining."""
+"""Measures how well each input predicts the label alone, to find leaks and rank the inputs."""
 
 from collections.abc import Mapping
 
@@ -10,8 +10,8 @@ from common.data.tables.schema import Schema, category_ids
 from common.data.tables.targets import Quantity
 
 SAMPLE_ROWS = 10_000
-GIVES_AWAY = 0.96  # Of the label's variance.
-MOST_EXPLAINED = 64  # Columns. Each costs passes through the model, which grows with them too.
+LEAK = 0.96  # The share of the label's variance.
+MOST_EXPLAINED = 64  # Columns. Explaining one costs several passes through the model.
 TYPICAL = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
@@ -20,46 +20,49 @@ def screen(
 ) -> dict[str, list[float]]:
     """Warns of columns that give the label away, and returns `Schema.typical`."""
     label, random = schema.label, np.random.default_rng(0)
-    is_amount = isinstance(label, Quantity)
+    regression = isinstance(label, Quantity)
     labels = label.encode(table, warn=lambda _: None)
     rows = random.permutation(np.flatnonzero(~np.isnan(labels)))[:SAMPLE_ROWS]
-    labels = _ranks(labels[rows]) if is_amount else labels[rows].astype(int)
+    if table.groups is not None:  # Among copies of a row, every column predicts the label.
+        _, first = np.unique(table.groups[rows], return_index=True)
+        rows = rows[np.sort(first)] if len(first) >= 30 else rows
+    labels = ranks(labels[rows]) if regression else labels[rows].astype(int)
 
     strengths, typical = {}, {}
     for name, values in numeric.items():
         places = np.argsort(np.argsort(values[rows], kind="stable"))
-        runs = places // 2, places * 8 // len(rows)  # Pairs see any rule, and eighths a faint one.
-        strengths[name] = [_explained(groups, labels, is_amount) for groups in runs]
+        runs = places // 2, places * 8 // len(rows)  # Pairs find any rule; eighths, a weak one.
+        strengths[name] = [variance_explained(groups, labels, regression) for groups in runs]
         typical[name] = np.nanquantile(values, TYPICAL, method="nearest").tolist()
     for name, known in schema.categorical.items():
         ids = category_ids(table.cells[name].take(rows), known)
-        strengths[name] = [_explained(ids, labels, is_amount)]
+        strengths[name] = [variance_explained(ids, labels, regression)]
         typical[name] = np.quantile(ids, TYPICAL, method="nearest").tolist()
 
     columns = schema.columns
-    bar = GIVES_AWAY - 4 / len(rows)  # A pair or two straddle the places where the label changes.
-    leaks = [c for c in columns if any(max(strengths[name]) > bar for name in columns[c])]
+    threshold = LEAK - 4 / len(rows)  # The label changes inside a pair or two.
+    leaks = [c for c in columns if any(max(strengths[name]) > threshold for name in columns[c])]
     if leaks:
         console.warn(
-            f"{' and '.join(leaks[:10])} may leak: alone, {'each' if leaks[1:] else 'it'} gives "
-            f"away the label, {label.name}.\nLeave out what is not known until the label is, with "
-            f"--exclude_columns={','.join(leaks[:10])}."
+            f"{' and '.join(leaks[:10])} may leak the label: {'each' if leaks[1:] else 'it'} "
+            f"predicts {label.name} almost perfectly.\nIf a column is not known until the label "
+            f"is, leave it out with --exclude_columns={','.join(leaks[:10])}."
         )
     ranked = sorted(columns, key=lambda c: -max(strengths[name][-1] for name in columns[c]))
     return {name: typical[name] for column in ranked[:MOST_EXPLAINED] for name in columns[column]}
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
+def ranks(values: np.ndarray) -> np.ndarray:
     ordered = np.sort(values)
     return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / 2
 
 
-def _explained(groups: np.ndarray, labels: np.ndarray, is_amount: bool) -> float:
+def variance_explained(groups: np.ndarray, labels: np.ndarray, regression: bool) -> float:
     """Adjusted R² of the labels' means in `groups`. Classes count as one-hot vectors."""
 
     def variance_within(groups: np.ndarray) -> float:
         sizes = np.bincount(groups)
-        if is_amount:
+        if regression:
             between = (np.bincount(groups, labels) ** 2 / np.maximum(sizes, 1)).sum()
             squares = labels @ labels - between
         else:

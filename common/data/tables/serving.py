@@ -47,7 +47,7 @@ class RawColumns:
     def encode(self, raw: dict[str, tf.Tensor]) -> Features:
         schema, inputs = self._schema, dict(raw)
         for name, column in schema.dates.items():
-            parts = dates.parse_in_graph(raw[name], column.order)
+            parts = column.read_in_graph(raw[name])
             inputs |= {new: parts[:, dates.PARTS.index(p)] for p, new in column.features.items()}
 
         def stacked(names: list[str], dtype: tf.DType) -> tf.Tensor:

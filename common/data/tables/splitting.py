@@ -10,15 +10,36 @@ from common.data.tables.reading import Table, column_name, require_columns
 
 
 def split(table: Table, with_test: bool, by_time: str = "", by_group: str = "") -> list[Table]:
-    """The training and validation splits, and the test split if wanted. Those two get a tenth."""
+    """The training split, and a tenth of the rows each for validation and, if wanted, testing."""
     count = 1 + with_test
-    if by_time:  # The latest rows come first here, and are the test split.
-        held = _tenths(_ages(table, column_name(by_time)), count, "split_by_time")[::-1]
+    if by_time:  # The latest rows have the lowest keys, and are the test split.
+        held = _tenths(_ages(table, column_name(by_time)), count, "--split_by_time")[::-1]
     elif by_group:
-        held = _tenths(_groups(table, column_name(by_group)), count, "split_by_group")
+        keys = _shuffled_groups(table, column_name(by_group))
+        held = _tenths(_shared_in_groups(table, keys), count, "--split_by_group")
     else:
-        held = _tenths(np.argsort(np.random.default_rng(0).permutation(len(table))), count, "data")
-    return [table.take(np.flatnonzero(rows)) for rows in (~np.any(held, axis=0), *held)]
+        keys = np.argsort(np.random.default_rng(0).permutation(len(table)))
+        held = _tenths(_shared_in_groups(table, keys), count, "--data")
+    masks = [~np.any(held, axis=0), *held]
+    if by_time and table.groups is not None:
+        masks = _without_earlier_groups(table, masks)
+    return [table.take(np.flatnonzero(mask)) for mask in masks]
+
+
+def folds_of(table: Table, labels: np.ndarray, count: int, by_group: str = "") -> np.ndarray:
+    """Each row's fold. Whole groups are dealt out in order of size, and then of label."""
+    keys = _shuffled_groups(table, column_name(by_group)) if by_group else np.arange(len(table))
+    _, first, groups, sizes = np.unique(_shared_in_groups(table, keys), True, True, True)
+    ties = () if by_group else (np.random.default_rng(0).random(len(first)), labels[first])
+    return (np.argsort(np.lexsort((*ties, -sizes))) % count)[groups]
+
+
+def _shared_in_groups(table: Table, keys: np.ndarray) -> np.ndarray:
+    """Gives each row the key of the first row in its group. Very large groups sort last."""
+    if table.groups is None:
+        return keys
+    _, first, groups, sizes = np.unique(table.groups, True, True, True)
+    return (keys[first] + (sizes > len(table) / 5) * (keys.max() + 1))[groups]
 
 
 def _tenths(keys: np.ndarray, count: int, flag: str) -> list[np.ndarray]:
@@ -26,8 +47,8 @@ def _tenths(keys: np.ndarray, count: int, flag: str) -> list[np.ndarray]:
     distinct, ranks, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     if len(distinct) <= count:
         raise UserError(
-            f"The column of --{flag} has {console.count(len(distinct), 'value')}, too few for "
-            f"{count + 1} splits. Name another."
+            f"{flag} gives {console.count(len(distinct), 'separate group')} of rows, too few for "
+            f"{count + 1} splits. Name a column or file with more different values."
         )
     masks, start = [], 0
     for still_to_fill in range(count, 0, -1):
@@ -38,19 +59,35 @@ def _tenths(keys: np.ndarray, count: int, flag: str) -> list[np.ndarray]:
     return masks
 
 
+def _without_earlier_groups(table: Table, masks: list[np.ndarray]) -> list[np.ndarray]:
+    """Drops the later rows of a group that spans splits. Moving them would train on the future."""
+    groups, places = np.asarray(table.groups), np.argmax(masks, axis=0)
+    kept = [mask & ~np.isin(groups, groups[places < i]) for i, mask in enumerate(masks)]
+    ids = ",".join(table.id_columns)
+    cause = f"have the same {ids or 'inputs'} as a row in an earlier split"
+    if not all(mask.any() for mask in kept):
+        flag = f"--categorical_columns={ids}" if ids else "--nogroup_duplicates"
+        raise UserError(
+            f"With --split_by_time, no rows are left to score: the latest rows all {cause}.\n"
+            f"If that will also be true of new data, pass {flag}. If not, drop --split_by_time."
+        )
+    if dropped := len(table) - int(np.sum(kept)):
+        console.warn(f"not scoring {dropped:,} of the latest rows, which {cause}.")
+    return kept
+
+
 def _ages(table: Table, name: str) -> np.ndarray:
-    """The later a row, the less. One with no time is taken for the oldest, so it is trained on."""
+    """Lower for later rows. A row with no time counts as the oldest, so it is trained on."""
     require_columns(table, [name], "Correct --split_by_time.")
     cells = table.cells[name]
     present = cells.filter(~numbers.is_missing(cells))
     if len(present) and dates.are_dates(present):
-        column = dates.Dates(dates.order_of(table, name), {})
-        times = column.read(table, name, warn=lambda _: None)[:, 0]
+        times = dates.infer(table, name).read(table, name, warn=lambda _: None)[:, 0]
     else:
-        times = numbers.read(cells, table.mark_of(name) or ".")
+        times = numbers.read(cells, table.separator_of(name) or ".")
     if len(timeless := np.flatnonzero(np.isnan(times))) > len(times) / 2:
         raise UserError(
-            f"{table.cell_in_words(name, timeless[0])}. "
+            f"{table.describe_cell(name, timeless[0])}. "
             "Give --split_by_time a column of dates or numbers."
         )
     if len(timeless):
@@ -58,22 +95,10 @@ def _ages(table: Table, name: str) -> np.ndarray:
     return np.nan_to_num(-times, nan=np.inf)
 
 
-def _groups(table: Table, name: str) -> np.ndarray:
-    """A number for each row's group, in a shuffled order. A row with none is its own group."""
+def _shuffled_groups(table: Table, name: str) -> np.ndarray:
+    """A random number for each value of a column. A row with no value gets a number of its own."""
     require_columns(table, [name], "Correct --split_by_group.")
     cells = table.cells[name]
     groups = np.asarray(pc.rank(pc.utf8_lower(cells), tiebreaker="dense")).astype(int) - 1
     groups = np.where(numbers.is_missing(cells), len(table) + np.arange(len(table)), groups)
     return np.random.default_rng(0).permutation(2 * len(table))[groups]
-
-
-def folds_of(table: Table, labels: np.ndarray, count: int, by_group: str = "") -> np.ndarray:
-    """Each row's fold. Rows are dealt out in order of label, or whole groups in order of size."""
-    if by_group:
-        groups = _groups(table, column_name(by_group))
-        _, units, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        order = np.argsort(-sizes, kind="stable")
-    else:
-        units = np.arange(len(table))
-        order = np.lexsort((np.random.default_rng(0).random(len(table)), labels))
-    return (np.argsort(order) % count)[units]

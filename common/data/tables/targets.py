@@ -1,7 +1,7 @@
-"""The three kinds of label: one of two values, one of several, and an amount.
+"""The three kinds of label: binary, multiclass and regression.
 
-A model's answer for a row is the probability of the positive label; the probability of each
-class; or the amount. `guess` is the answer of a model that sees no input.
+A model's answer for a row is the probability of the positive class, the probability of each
+class, or a number. `guess` is the answer of a model that sees no input.
 """
 
 import dataclasses
@@ -15,8 +15,7 @@ import pyarrow.compute as pc
 from common.base import console
 from common.base.errors import UserError
 from common.data.tables import numbers
-from common.data.tables.marks import numbers_as_trained
-from common.data.tables.reading import Table, require_columns
+from common.data.tables.reading import Table, numbers_as_trained, require_columns
 
 Warn = Callable[[str], None]
 
@@ -27,13 +26,11 @@ class Label:
     name: str
     negative: str
     positive: str
-    guess: float | None = None  # The share of positive rows. None in a run that saved none.
+    guess: float | None = None  # The share of positive rows. None if it is unknown.
 
     def encode(self, table: Table, warn: Warn = console.warn) -> np.ndarray:
         """0 or 1 for each row, and NaN where the label is missing."""
-        require_columns(table, [self.name])
-        cells = spelled_alike(table.cells[self.name])
-        codes = np.asarray(pc.index_in(cells, pa.array([self.negative, self.positive])), np.float32)
+        cells, codes = _class_indices(table, self.name, [self.negative, self.positive])
         if len(wrong := np.flatnonzero(np.isnan(codes) & ~numbers.is_missing(cells))):
             raise UserError(
                 f"{table.where(wrong[0])}: {self.name} is {cells[wrong[0]].as_py()!r}. "
@@ -59,14 +56,13 @@ class Classes:
 
     def encode(self, table: Table, warn: Warn = console.warn) -> np.ndarray:
         """Each row's class from 0; -1 for one that training never saw; and NaN for none."""
-        require_columns(table, [self.name])
-        cells, known = map(spelled_alike, (table.cells[self.name], pa.chunked_array([self.values])))
-        codes = np.array(pc.index_in(cells, known), np.float32)
-        if len(new := numbers.strays(cells, codes)):
+        known = spelled_alike(pa.chunked_array([self.values])).to_pylist()
+        cells, codes = _class_indices(table, self.name, known)
+        if len(new := numbers.unreadable(cells, codes)):
             codes[new] = -1
             warn(
-                f"{table.cell_in_words(self.name, new[0])}, a class that the model lacks. "
-                f"It gets {console.count(len(new), 'such row')} wrong."
+                f"{table.describe_cell(self.name, new[0])}, a class that training never saw. "
+                f"The score counts {console.count(len(new), 'such row')} as wrong."
             )
         return codes
 
@@ -93,11 +89,12 @@ class Quantity:
 
     @property
     def log_spread(self) -> float:
-        """About the spread of a skewed label's logarithm."""
+        """Roughly the standard deviation of a skewed label's logarithm."""
         return min(self.spread / self.guess, 1.0)
 
     def encode(self, table: Table, warn: Warn = console.warn) -> np.ndarray:
         require_columns(table, [self.name])
+        table.refuse_ambiguous_dashes(self.name)
         values = numbers_as_trained(
             table, self.name, self.decimal_mark, (self.low, self.high), warn
         )
@@ -105,7 +102,7 @@ class Quantity:
 
     def describe(self) -> str:
         shape = ", skewed" if self.skewed else ""
-        return f"the label: an amount from {self.low:g} to {self.high:g}{shape}"
+        return f"the label: a number from {self.low:g} to {self.high:g}{shape}"
 
     def columns(self, answers: np.ndarray) -> dict[str, np.ndarray]:
         return {"prediction": answers}
@@ -113,6 +110,17 @@ class Quantity:
 
 Target = Label | Classes | Quantity
 TARGETS: dict[str, type[Target]] = {kind.task: kind for kind in (Label, Classes, Quantity)}
+
+
+def _class_indices(table: Table, name: str, known: list[str]) -> tuple[pa.ChunkedArray, np.ndarray]:
+    """The normalised labels, and the index of each in `known`, or NaN."""
+    require_columns(table, [name])
+    cells = table.cells[name]
+    if "0" in known and not set(known) & set(numbers.DASHES):
+        table.refuse_ambiguous_dashes(name)
+        cells = table.number_cells(name)
+    cells = spelled_alike(cells)
+    return cells, np.array(pc.index_in(cells, pa.array(known)), np.float32)
 
 
 def spelled_alike(labels: pa.ChunkedArray) -> pa.ChunkedArray:

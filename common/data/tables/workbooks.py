@@ -6,7 +6,6 @@ import itertools
 import warnings
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from common.base import console
@@ -20,23 +19,36 @@ if TYPE_CHECKING:
 SAMPLE_ROWS = 100
 
 
-def is_workbook(path: Path) -> bool:
-    if not (path.is_file() and zipfile.is_zipfile(path)):
-        return False
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return "xl/workbook.xml" in archive.namelist()
-    return False
+def table_rows(file: File, sheet: str = "") -> tuple[Iterator[Row], int]:
+    """The rows, padded to the table's width and without the margin to its left; and that width."""
+    rows = _rows(file, sheet)
+    top = list(itertools.islice(rows, 2 * SAMPLE_ROWS))
+    # The table need not start in the first column, although a title above it may.
+    full = [cells for _, cells in top if sum(map(bool, cells)) > 1] or [c for _, c in top[:1]]
+    margin = min((next(i for i, cell in enumerate(cells) if cell) for cells in full), default=0)
+    width = max(map(len, full), default=0) - margin
+
+    def padded() -> Iterator[Row]:
+        last = 0
+        for number, cells in itertools.chain(top, rows):
+            if any(cells[:margin]):
+                console.say(f"{file.path}, line {number}: skipping the cells left of the table.")
+            yield from ((blank, []) for blank in range(last + 1, number))
+            last, cells = number, cells[margin:]
+            yield number, cells and cells + [""] * (width - len(cells))
+
+    return padded(), width
 
 
-def rows(file: File, sheet: str = "") -> Iterator[Row]:
+def _rows(file: File, sheet: str) -> Iterator[Row]:
     """Leaves out blank rows, and the blank cells at a row's end. A formula gives its last value."""
     import openpyxl
 
-    with file.open() as stream, _intact(file.path):
+    with file.open() as stream, _reporting_damage(file.path):
         if sum(part.file_size for part in zipfile.ZipFile(stream).infolist()) > MAX_UNPACKED_BYTES:
             limit = MAX_UNPACKED_BYTES >> 30
             raise UserError(f"{file.path} unpacks to more than {limit} GiB. Save it as CSV.")
-        with warnings.catch_warnings(action="ignore"):  # Of styles that it does not know.
+        with warnings.catch_warnings(action="ignore"):  # It warns about unknown styles.
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
         yield from _rows_of(_chosen(book.worksheets, sheet, file.path))
 
@@ -48,7 +60,7 @@ def _chosen(sheets: list["Worksheet"], wanted: str, path: str) -> "Worksheet":
         return sheets[titles.index(wanted.strip().lower())]
     if wanted.isdecimal() and 1 <= int(wanted) <= len(sheets):
         return sheets[int(wanted) - 1]
-    if len(sheets) == 1:  # A run's --sheet also meets the workbooks that it predicts for.
+    if len(sheets) == 1:  # The run's saved --sheet also applies to files for prediction.
         if wanted:
             console.warn(f"{path} has no sheet {wanted!r}. Reading its only one, {listed}.")
         return sheets[0]
@@ -87,10 +99,10 @@ def _text(value: object) -> str:
 
 
 @contextlib.contextmanager
-def _intact(path: str) -> Iterator[None]:
+def _reporting_damage(path: str) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, LookupError, SyntaxError, TypeError, ValueError) as error:
         raise UserError(
-            f"{path} is no sound workbook ({error}). Save it again, or as CSV."
+            f"{path} is not a valid Excel file ({error}). Save it again, or as CSV."
         ) from None

@@ -6,9 +6,10 @@ import pytest
 
 from common.base.errors import UserError
 from common.data.files.archives import File
-from common.data.tables.inference import ColumnSettings, infer_schema
+from common.data.tables.inference import infer_schema
 from common.data.tables.reading import from_columns, read_table
 from common.data.tables.schema import Schema
+from common.data.tables.settings import ColumnSettings
 from common.data.tables.synthetic import synthetic_census
 
 ROWS = range(40)
@@ -138,21 +139,25 @@ def trained_on(delimiter, *values):
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize("beside", ["7", "2,5", "2.5", "1.000.000"])
 @pytest.mark.parametrize(("mark", "value"), [(",", 1.234), (".", 1234)])
-def test_a_row_is_read_the_same_whatever_stands_beside_it(delimiter, beside, mark, value):
+def test_another_row_never_changes_how_a_number_is_read(delimiter, beside, mark, value):
     schema = trained_on(";", f"0{mark}5", f"2000{mark}5")
     table = table_of(f'a{delimiter}x\nq{delimiter}"1,234"\nq{delimiter}"{beside}"\n')
-    assert schema.encode(table).numbers[0, 0] == pytest.approx(value)
+    if (mark, beside) in {(",", "2.5"), (".", "2,5"), (".", "1.000.000")}:  # Unlike in training.
+        with pytest.raises(UserError, match="--decimal_mark"):
+            schema.encode(table)
+    else:
+        assert schema.encode(table).numbers[0, 0] == pytest.approx(value)
 
 
-def test_a_file_with_another_decimal_mark_is_read_rightly_or_warned_of(capsys):
+def test_a_file_with_another_decimal_mark_is_read_rightly_or_refused(capsys):
     densities = trained_on(",", "0.99", "1.002")
     german = "a;x\nq;1,001\nq;0,99\n"
     assert densities.encode(table_of(german)).numbers[:, 0] == pytest.approx([1.001, 0.99])
     assert not capsys.readouterr().err
 
     prices = trained_on(",", "0.99", "2000.5")
-    assert prices.encode(table_of(german)).numbers[0, 0] == 1001
-    assert "line 2: x is '1,001', read as 1001, but" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"line 2: x is '1,001'.*\n.*--decimal_mark=comma"):
+        prices.encode(table_of(german))
     assert prices.encode(table_of(german, ",")).numbers[0, 0] == pytest.approx(1.001)
 
 

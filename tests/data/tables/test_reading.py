@@ -1,3 +1,4 @@
+import csv
 import io
 
 import numpy as np
@@ -6,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from common.base.errors import UserError
+from common.data import TableSettings, print_predictions, read_file
 from common.data.catalogue import adult
 from common.data.files.archives import File, files_in
 from common.data.tables import reading
@@ -28,7 +30,9 @@ def parquet():
 SAVED = {
     "clean": CLEAN,
     "parquet": parquet(),
-    "german": "City;Unit Price\r\nParis, TX;1.234,5\r\nMalmö;#N/A\r\nOslo;-0,25".encode("cp1252"),
+    "german": "City;Unit Price\r\nParis, TX;1.234,5\r\nMalmö;#N/A\r\nOslo;-0,25".encode(
+        "utf-8-sig"
+    ),
     "french": "sep=;\ncity;unit-price\nParis, TX;1\u202f234,50 €\nMalmö;-\nOslo;\u22120,25\n",
     "thousands": 'CITY,UNIT_PRICE\n"Paris, TX","$1,234.50"\nMalmö,NULL\nOslo,(0.25)\n',
     "tabs": "unit_price\tcity\n1234.5\tParis, TX\nNaN\tMalmö\n-.25\tOslo\n".encode("utf-16"),
@@ -80,9 +84,9 @@ def test_the_rest_of_the_file_or_a_flag_settles_a_doubtful_number(content, mark,
         ("a,x\nq,1\n\nq,abc\n", "line 4: x is 'abc', not a number"),
         ("a,x\nq,1\nq,2\nq,1,5\n", "line 4: 3 cells, but 2 columns"),
         ('a,x\nq,1\n"q,2\nq,3\n', "line 3: a quoted cell is not closed"),
-        ("q,1.5\nr,2\n", "line 1: these are values, not names"),
-        ("red,big,drop\nred,small,keep\nblue,big,drop\n", "line 1: these are values, not names"),
-        ("Cars\nann,7,red,no\nbo,8,red,no\ncy,9,tan,yes\n", "line 2: these are values, not names"),
+        ("q,1.5\nr,2\n", "line 1: .*values, not names"),
+        ("red,big,drop\nred,small,keep\nblue,big,drop\n", "line 1: .*values, not names"),
+        ("Cars\nann,7,red,no\nbo,8,red,no\ncy,9,tan,yes\n", "line 2: .*values, not names"),
         ("a,x\nq,1,5\nq,2,5\nq,3,5\n", "line 2: 3 cells, but 2 columns"),
         ("a,x\nq,1\nq,2\nq,3\n4\n", "line 5: 1 cells, but 2 columns"),
         ("x,X\n1,2\n", "2 columns named x"),
@@ -118,6 +122,33 @@ def test_what_is_ambiguous_is_named(content, message):
 def test_the_header_and_the_data_are_told_apart(content, names, rows):
     table = read(content)
     assert (table.names, len(table)) == (names, rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "ages"),
+    [
+        ('age\n25\n""\n75\n', ["25", "", "75"]),
+        ('age\n\n25\n\n75\n""\n\n', ["", "25", "", "75", ""]),
+        ('Title\n\nage,a\n25,"x\n\ny"\n,\n\n75,z\n\n', ["25", "", "", "75"]),
+        ("age\ta\r\n25\tx\r\n\t\r\n75\tz\r\n", ["25", "", "75"]),
+        ("age,a\n25,x\nage,a\n50,y\n\n75,z\n", ["25", "", "50", "", "75"]),
+        (",age\n0,25\n1,\n2,75\n", ["25", "", "75"]),
+    ],
+)
+def test_predictions_line_up_with_their_rows(content, ages, tmp_path, capsys):
+    (tmp_path / "t.csv").write_text(content)
+    settings = TableSettings(data=str(tmp_path / "t.csv"))
+    print_predictions(settings, lambda table: np.zeros(len(table)))
+    assert [row["age"] for row in csv.DictReader(io.StringIO(capsys.readouterr().out))] == ages
+
+
+def test_whatever_is_skipped_is_named(tmp_path, capsys):
+    (tmp_path / "t.csv").write_text("Prices in May\n" + CLEAN)
+    (tmp_path / "more.txt").write_text(CLEAN)
+    read_file(tmp_path, TableSettings())
+    log = capsys.readouterr().err
+    assert "more.txt" in log
+    assert "1 line above the header" in log
 
 
 def test_a_plain_layout_keeps_every_row():

@@ -18,8 +18,8 @@ CENTS = st.integers(-(10**9), 10**9) | st.none()
 TABLES = st.lists(st.tuples(WORDS, CENTS, st.sampled_from(["yes", "no"])), min_size=1)
 
 
-def assert_same(content, rows, encoding=""):
-    table = read_table(File("t", lambda: io.BytesIO(content), encoding))
+def assert_same(content, rows, encoding="", name="t"):
+    table = read_table(File(name, lambda: io.BytesIO(content), encoding))
     words, cents, labels = zip(*rows, strict=True)
     assert sorted(table.names) == sorted(NAMES)
     assert tuple(table.cells["word"].to_pylist()) == words
@@ -54,7 +54,8 @@ def test_delimited_text(
     writer = csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\n")
     writer.writerows([*title, *([row[i] for i in order] for row in cells)])
     content = pack(text.getvalue().replace("\n", line_end).encode(encoding))
-    assert_same(content, rows, encoding if encoding == "mac-roman" else "")
+    name = "t" if pack is bytes else "t.gz"
+    assert_same(content, rows, "" if encoding.startswith("utf") else encoding, name)
 
 
 @given(TABLES, st.integers(1, 5))

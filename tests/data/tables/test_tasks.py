@@ -1,5 +1,6 @@
 """Tasks, leaks, splits and folds."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -32,6 +33,51 @@ def schema_of(columns, **flags):
 def test_the_task_is_inferred_and_said(values, task, capsys):
     assert schema_of({"y": np.resize(values, 120)}).label.task == task
     assert f"The task is {task}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("word", ["NA", "n/a", "null", "Missing", "-"])
+@pytest.mark.parametrize("others", [["AS", "EU"], ["AS", "EU", "SA"]])
+def test_a_word_that_may_be_a_class_must_be_settled(word, others):
+    columns = {"y": np.resize([*others, word, ""], 120)}
+    with pytest.raises(UserError, match="--na_label=class"):
+        schema_of(columns)
+    table = from_columns({"y": [word, ""]}, "t")
+    kept, dropped = (schema_of(columns, na_label=each).label for each in ("class", "missing"))
+    assert set(kept.values) == {*others, word}
+    assert np.isnan(kept.encode(table)).tolist() == [False, True]
+    assert np.isnan(dropped.encode(table)).all()
+
+
+def test_an_input_that_has_both_none_and_blanks_tells_them_apart():
+    schema = schema_of({"y": NOISE > 0, "pool": np.resize(["None", "", "Big"], 120)})
+    assert schema.categorical["pool"] == ["big", "none"]
+
+
+def with_dash(meaning, **columns):
+    table = from_columns({name: np.resize(each, 120) for name, each in columns.items()}, "t")
+    table = dataclasses.replace(table, dash=meaning)
+    return table, Schema.load(infer_schema(table, TaskSettings(label="y")).dump())
+
+
+@pytest.mark.parametrize("dash", ["-", "\u2013", "$ -", "$   -", "- €"])
+@pytest.mark.parametrize("values", [["1.5", "2.5"], ["1", "2"]])
+def test_a_dash_in_a_numeric_label_must_be_settled(dash, values):
+    columns = {"x": NOISE, "y": [dash, *values]}
+    with pytest.raises(UserError, match="--dash=zero or --dash=missing"):
+        with_dash("", **columns)
+    for meaning, expected in (("zero", 0), ("missing", np.nan)):
+        table, schema = with_dash(meaning, **columns)
+        np.testing.assert_equal(schema.label.encode(table)[0], expected)
+
+
+def test_a_dash_in_an_input_is_missing_only_if_the_column_writes_its_zeros():
+    for meaning, values, expected in (("", [0, 7], np.nan), ("zero", [5, 7], 0)):
+        table, schema = with_dash(meaning, x=["-", *values], y=[0, 1])
+        np.testing.assert_equal(schema.encode(table).numbers[0, 0], expected)
+    with pytest.raises(UserError, match="--dash=zero"):
+        with_dash("", x=["-", 5, 7], y=[0, 1])
+    with pytest.raises(UserError, match="--dash=zero"):
+        with_dash("", x=[0, 5, 7], y=[0, 1])[1].encode(from_columns({"x": ["-"]}, "t"))
 
 
 def test_a_label_that_does_not_fit_its_task_is_refused():

@@ -1,10 +1,11 @@
 import datetime
 
+import numpy as np
 import openpyxl
 import pytest
 
 from common import UserError
-from common.data import TableSettings, read_file
+from common.data import TableSettings, print_predictions, read_file
 
 ROWS = [["Day", "Unit Price", "City"], [datetime.date(2024, 3, 5), 1.234, "Oslo"], [None, 7, None]]
 
@@ -30,6 +31,16 @@ def test_a_table_is_found_under_its_title_on_the_longest_sheet(workbook, capsys)
     assert table.numbers("unit_price").tolist() == [1.234, 7] * 2
     assert table.lines.tolist() == [5, 6, 7, 8]
     assert "the sheet 'Sales'" in capsys.readouterr().err
+
+
+def test_a_blank_row_keeps_its_place_among_the_predictions(tmp_path, capsys):
+    book = openpyxl.Workbook()
+    for row in (["age", "city"], [25, "Oslo"], [], [75, "Rome"]):
+        book.active.append(row)
+    book.save(tmp_path / "book.xlsx")
+    settings = TableSettings(data=str(tmp_path / "book.xlsx"))
+    print_predictions(settings, lambda table: np.zeros(len(table)))
+    assert capsys.readouterr().out.split()[1:] == ["25,Oslo,0", ",,0", "75,Rome,0"]
 
 
 def test_a_sheet_is_chosen_by_name_or_number(workbook):

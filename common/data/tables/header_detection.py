@@ -1,9 +1,11 @@
-"""Where the table is in a file: below its title and units, and above its totals and notes."""
+"""Finds the table in a file: below its title and units, and above its totals and notes."""
 
 import collections
+import functools
+import heapq
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -23,35 +25,77 @@ _MISSING = frozenset(numbers.MISSING)
 
 
 def header_and_rows(
-    rows: Iterator[Row], width: int, path: str, plain: bool
+    rows: Iterator[Row], width: int, path: str, plain: bool, keep_blank: bool = False
 ) -> tuple[list[str], Iterator[Row]]:
-    """If `plain`, the first full row is the header and every later one is data."""
+    """The header's cells, and the rows of data.
+
+    If `plain`, the first full row is the header and every later one is data. With `keep_blank`,
+    blank rows and repeats of the header come out as rows of empty cells, so no row changes place.
+    """
+    skipped: list[Row] = []  # A heap, ordered by line number.
+    skip = functools.partial(heapq.heappush, skipped)
+
+    def filled_rows() -> Iterator[Row]:
+        for row in rows:
+            if any(row[1]):
+                yield row
+            elif keep_blank:
+                skip(row)
+
+    (line, header), data = _header_and_data(filled_rows(), width, path, plain, skip)
+
+    def with_blank_rows() -> Iterator[Row]:
+        for row in data:
+            while skipped and skipped[0][0] < row[0]:
+                if (number := heapq.heappop(skipped)[0]) > line:
+                    yield number, [""] * len(header)
+            yield row
+        # Empty lines at the end are not rows, unlike a line such as `,,` or `""`.
+        last = max((number for number, cells in skipped if cells), default=line)
+        yield from ((n, [""] * len(header)) for n, _ in sorted(skipped) if line < n <= last)
+
+    return header, with_blank_rows() if keep_blank else data
+
+
+def _header_and_data(
+    rows: Iterator[Row], width: int, path: str, plain: bool, on_repeat: Callable[[Row], None]
+) -> tuple[Row, Iterator[Row]]:
     # A title is shorter than the table, or fills one cell of a row that a spreadsheet has padded.
-    rows = itertools.dropwhile(lambda r: len(r[1]) < width - 1 or _filled(r) < min(width, 2), rows)
-    if not (top := list(itertools.islice(rows, SAMPLE_ROWS))):
-        return [], rows
-    if adult.is_row(top[0][1]):
-        return list(adult.COLUMNS[: len(top[0][1])]), itertools.chain(top, rows)
+    titles = 0
+    for row in rows:
+        # pandas leaves the name of its index column empty.
+        has_index = not plain and width == len(row[1]) == 2 and row[0] == 1 and not row[1][0]
+        if len(row[1]) >= width - 1 and (_filled(row) >= min(width, 2) or has_index):
+            break
+        titles += 1
+    else:
+        return (0, []), rows
+    top = [row, *itertools.islice(rows, SAMPLE_ROWS - 1)]
+    if adult.is_row(row[1]):
+        return (row[0] - 1, list(adult.COLUMNS[: len(row[1])])), itertools.chain(top, rows)
     first, *below = top if plain else top[_title_rows(top) :]
-    header = first[1][: _reach(first)]  # Lines may end with a delimiter.
+    header = first[1][: _length(first)]  # Lines may end with a delimiter.
+    if titles := titles + len(top) - 1 - len(below):
+        lines = console.count(titles, "line")
+        console.say(f"{path}: skipping {lines} above the header, which is on line {first[0]}.")
     if plain:
-        return header, itertools.chain(below, rows)
+        return (first[0], header), itertools.chain(below, rows)
     if _holds_values(first, below):
         raise UserError(
-            f"{path}, line {first[0]}: these are values, not names, by the look of them: "
+            f"{path}, line {first[0]}: these look like values, not names: "
             f"{', '.join(header[:6])}.\n"
-            "Add a first row that names the columns. If it does, pass --table_layout=plain."
+            "Add a first row that names the columns. If this row names them, pass --table_layout=plain."
         )
     if below and _holds_units(below[0], below[1:]):
         console.warn(f"{path}, line {below.pop(0)[0]}: leaving out this row of units.")
-    return header, _only_data(itertools.chain(below, rows), first, path)
+    return (first[0], header), _only_data(itertools.chain(below, rows), first, path, on_repeat)
 
 
 def _filled(row: Row) -> int:
     return sum(map(bool, row[1]))
 
 
-def _reach(row: Row) -> int:
+def _length(row: Row) -> int:
     """The number of cells up to the last that is filled."""
     return next(i for i in range(len(row[1]), 0, -1) if row[1][i - 1])
 
@@ -69,7 +113,7 @@ def _are_numbers(values: list[str]) -> bool:
 
 
 def _words_over_numbers(row: Row, below: list[Row]) -> int:
-    """How many columns of numbers have a word in `row`. None, if any of its cells is like data."""
+    """How many columns of numbers have a word in `row`. 0 if any cell looks like data."""
     count = 0
     for cell, values in _columns(row, below):
         if cell in values or _NUMBER.fullmatch(cell):
@@ -79,15 +123,17 @@ def _words_over_numbers(row: Row, below: list[Row]) -> int:
 
 
 def _title_rows(top: list[Row]) -> int:
-    """The rows above the header that have several cells: export details, or names of groups."""
-    reach = collections.Counter(map(_reach, top[len(top) // 2 :])).most_common(1)[0][0]
-    i = next((i for i, row in enumerate(top[:TITLE_ROWS]) if _reach(row) >= reach), 0)
+    """Counts the rows of several cells above the header, such as names of column groups."""
+    length = collections.Counter(map(_length, top[len(top) // 2 :])).most_common(1)[0][0]
+    i = next((i for i, row in enumerate(top[:TITLE_ROWS]) if _length(row) >= length), 0)
     row = top[i]
     if i and _holds_values(row, top[i + 1 :]):
         return 0
-    if len(top) > i + 2 and _filled(following := top[i + 1]) >= reach:
+    if len(top) > i + 2 and _filled(following := top[i + 1]) >= length:
         set_apart = following[0] > row[0] + 1 and top[i + 2][0] == following[0] + 1
-        if (set_apart or _filled(row) < reach) and _words_over_numbers(following, top[i + 2 :]):
+        if (set_apart or _filled(row) < _filled(following)) and _words_over_numbers(
+            following, top[i + 2 :]
+        ):
             return i + 1
     return i
 
@@ -98,12 +144,12 @@ def _holds_values(row: Row, below: list[Row]) -> bool:
     is_number = np.isfinite(values)
     if is_number.sum() > 1 and (np.diff(values[is_number]) == 1).all():  # 0, 1, 2, or years.
         return False
-    # A column that holds its own name or nothing is a column of ticks.
+    # A column that holds its own name or nothing is a column of check marks.
     recurs = [cell in under and len(set(under)) > 1 for cell, under in _columns(row, below)]
     repeats = sum(cells == row[1] for _, cells in below)
     return bool(
         is_number.mean() >= 1 / 3
-        or (is_number | recurs).sum() > max(_reach(row) / 2, 1)
+        or (is_number | recurs).sum() > max(_length(row) / 2, 1)
         or repeats > max(len(below) / 5, 2)
     )
 
@@ -115,7 +161,9 @@ def _holds_units(row: Row, below: list[Row]) -> bool:
     return words > 1 or words == sum(cell.lower() not in _MISSING for cell in row[1]) == 1
 
 
-def _only_data(rows: Iterator[Row], header: Row, path: str) -> Iterator[Row]:
+def _only_data(
+    rows: Iterator[Row], header: Row, path: str, on_repeat: Callable[[Row], None]
+) -> Iterator[Row]:
     """Leaves out the totals and notes at the end, and the header where files have been joined."""
     held: list[Row] = []  # These are a footer if no data follows.
     totals_are_data, repeats, last = False, 0, header[0]
@@ -123,6 +171,7 @@ def _only_data(rows: Iterator[Row], header: Row, path: str) -> Iterator[Row]:
         number, cells = row
         if cells == header[1]:
             repeats += 1
+            on_repeat(row)
         elif _is_note(row, header, bool(held) or number > last + 1) or (
             not totals_are_data and _is_total(cells)
         ):
@@ -132,7 +181,7 @@ def _only_data(rows: Iterator[Row], header: Row, path: str) -> Iterator[Row]:
             yield from held
             yield row
             held, last = [], number
-    if last == header[0]:  # There is no table for them to be the footer of.
+    if last == header[0]:  # No data came before them, so they are not a footer.
         yield from held
     elif held:
         console.warn(f"{path}, line {held[0][0]}: leaving out the totals or notes from here on.")

@@ -1,0 +1,275 @@
+"""Rows that must not be both trained on and scored: duplicates, and rows with the same ID.
+
+A model can memorise a row. If a copy of that row is then scored, or another row of the same
+customer, the score is better than the model will be on new data.
+"""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from common.base import console
+from common.data.catalogue import adult
+from common.data.splits import keys_of
+from common.data.tables import dates, inference, numbers, screening
+from common.data.tables.labels import MAX_WHOLE_NUMBER_CLASSES
+from common.data.tables.reading import Table, column_name, require_columns
+from common.data.tables.settings import ColumnSettings, TableSettings, names_in
+
+MISSING = 0  # The hash of a missing cell.
+MANY = 20  # Values in a column, or rows with one value.
+FIXES_LABEL = 0.75  # The share of the label's variance that a repeated ID explains.
+NAMED_ID_FIXES_LABEL = 0.5  # The same for a column whose name and size both suggest an ID.
+
+_PERSON = "account|client|customer|employee|member|participant|patient|person|student|subject|user"
+_PERSON_NAME = re.compile(rf"({_PERSON})(_?(no|nr|num|number|code|key|ref|name))?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """A column in a form that does not depend on case, spacing, or how the file was saved."""
+
+    hashes: np.ndarray  # uint64. Equal values have equal hashes.
+    values: np.ndarray | None  # If the column is numeric.
+    style: str  # The order of its dates, or the decimal separator of its numbers. Empty for text.
+    is_ignored: bool  # Whether it holds serial numbers or free text, which are not inputs.
+
+    @staticmethod
+    def of(table: Table, name: str, style: str | None = None) -> "Column":
+        """`style` is that of the training file. It applies unless this file shows another."""
+        cells = table.number_cells(name)
+        distinct = pa.chunked_array([pc.unique(cells)])
+        rows, missing = np.asarray(pc.index_in(cells, distinct)), numbers.is_missing(distinct)
+        present = distinct.filter(~missing)
+        if style in dates.ORDERS or (style is None and len(present) and dates.are_dates(present)):
+            orders = dates.possible_orders(distinct)
+            style = table.date_order or (style if style in orders else orders[0])
+            values = dates.instants(distinct, style)
+        else:
+            shown = table.decimal_separator or numbers.separator_shown_by(distinct)
+            style = shown or style or ("," if table.delimiter == ";" else ".")
+            values = numbers.parse(distinct, style)
+            style = (
+                style if 0 < 0.9 * (~missing[rows]).sum() <= np.isfinite(values[rows]).sum() else ""
+            )
+        # Files differ in how many digits they keep, so fractions are compared as float32.
+        rounded = np.where(values % 1 == 0, values, values.astype(np.float32)) + 0.0
+        hashes = _mixed(rounded.view(np.uint64) + np.uint64(1))
+        words = np.flatnonzero(np.isnan(values) | (np.abs(values) >= 2**53))
+        hashes[words] = keys_of(map(_normalised, distinct.take(words).to_pylist()))
+        hashes[missing] = MISSING
+        if style in numbers.OTHER_SEPARATOR:
+            values = values[rows]
+            return Column(hashes[rows], values, style, inference.is_serial_number(name, values))
+        is_ignored = not style and inference.mostly_distinct(cells.filter(~missing[rows]))
+        return Column(hashes[rows], None, style, is_ignored)
+
+    @property
+    def has_fractions(self) -> bool:
+        return self.values is not None and bool((self.values % 1 > 0).any())
+
+
+def _normalised(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _mixed(hashes: np.ndarray) -> np.ndarray:
+    """The output function of the SplitMix64 generator."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
+    return hashes ^ (hashes >> np.uint64(31))
+
+
+def row_keys(columns: Iterable[Column]) -> np.ndarray:
+    first, *others = (column.hashes for column in columns)
+    for hashes in others:
+        first = _mixed(first + np.uint64(1)) ^ hashes
+    return first
+
+
+def sizes(keys: np.ndarray) -> np.ndarray:
+    """For each row, the number of rows that have its key."""
+    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[inverse]
+
+
+def _first_rows(keys: np.ndarray, alone: np.ndarray) -> np.ndarray:
+    """For each row, the first row that has its key. Rows that are `alone` match no other."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return np.where(alone, np.arange(len(keys)), first[inverse])
+
+
+def _merged(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Joins two groupings, in each of which a row is given by the first row of its group."""
+    groups = np.arange(len(one))
+    while True:
+        before = groups.copy()
+        for firsts in (one, other):
+            np.minimum.at(groups, groups[firsts], groups.copy())
+            np.minimum.at(groups, groups.copy(), groups[firsts])
+            groups = groups[groups]
+        if np.array_equal(groups, before):
+            return groups
+
+
+def label_of(settings: TableSettings) -> str:
+    return column_name(settings.label) if isinstance(settings, ColumnSettings) else adult.LABEL
+
+
+def compared_columns(
+    columns: Mapping[str, Column], ids: Iterable[str], settings: TableSettings
+) -> list[str]:
+    """The columns in which duplicates agree: all but the label, IDs, and excluded columns."""
+    skipped = {label_of(settings), *names_in(settings.split_by_group), *ids}
+    named: list[str] = []
+    if isinstance(settings, ColumnSettings):
+        named = names_in(f"{settings.numeric_columns},{settings.categorical_columns}")
+        if settings.exclude_columns != "auto":  # What Adult excludes still tells people apart.
+            skipped |= set(names_in(settings.exclude_columns)) - set(named)
+    names = [name for name in sorted(columns.keys() - skipped) if np.ptp(columns[name].hashes)]
+    return [name for name in names if name in named or not columns[name].is_ignored]
+
+
+def chance_matches(columns: list[Column]) -> np.ndarray:
+    """For each row, how many others would equal it if the columns were shuffled separately."""
+    others = max(len(columns[0].hashes) - 1, 1)
+    expected = np.full(len(columns[0].hashes), float(others))
+    for column in columns:
+        expected *= (sizes(column.hashes) - 1) / others
+    return expected
+
+
+def natural_repeats(columns: list[Column]) -> np.ndarray:
+    """The rows that repeat because few different rows are possible, not because they were copied.
+
+    Passengers described only by class and sex are such rows. New data will repeat them too, so it
+    is right to train on some and score others.
+    """
+    keys = row_keys(columns)
+    natural = sizes(keys) >= max(MANY, len(keys) / 10)
+    if any(each.has_fractions and len(np.unique(each.hashes)) > MANY for each in columns):
+        return natural  # Independent measurements are seldom equal.
+    return natural | (chance_matches(columns) >= 4) | (len(keys) >= MANY * len(np.unique(keys)))
+
+
+def _duplicates(columns: list[Column], rows: int) -> np.ndarray:
+    return _first_rows(row_keys(columns), natural_repeats(columns)) if columns else np.arange(rows)
+
+
+def without_placeholders(ids: np.ndarray) -> np.ndarray:
+    """A value in over a fifth of the rows, such as 0 or `guest`, stands for a missing ID."""
+    return np.where(sizes(ids) > len(ids) / 5, MISSING, ids)
+
+
+def _is_repeated_id(name: str, column: Column, label: Column, rows: np.ndarray) -> bool:
+    """Whether, among `rows`, the column has many values that each nearly fix the label."""
+    keys, labelled = without_placeholders(column.hashes), rows[label.hashes[rows] != MISSING]
+    rows = labelled[keys[labelled] != MISSING]
+    distinct, named = len(np.unique(keys[rows])), _is_named_as_id(name)
+    few_each = len(rows) <= distinct * np.clip(distinct / 4, 12, 50)
+    if distinct < (MANY / 2 if named and few_each else MANY) or not (named or few_each):
+        return False
+
+    repeated = rows[sizes(keys[rows]) > 1]
+    _, first, ids = np.unique(keys[repeated], return_index=True, return_inverse=True)
+    _, labels, counts = np.unique(label.hashes[repeated], return_inverse=True, return_counts=True)
+    # Of the repeats, this many would differ in label by chance. Fewer than 8 prove nothing.
+    if not len(ids) or (len(ids) - len(first)) * (1 - ((counts / len(ids)) ** 2).sum()) < 8:
+        return False
+    regression = label.values is not None and len(counts) > MAX_WHOLE_NUMBER_CLASSES
+    if label.values is not None and regression:
+        labels = screening.ranks(label.values[repeated])
+    enough = NAMED_ID_FIXES_LABEL if named and few_each else FIXES_LABEL
+    if screening.variance_explained(ids, labels, regression) < enough:
+        return False
+    if named or column.values is None:
+        return True
+
+    # A number is an ID only if most rows repeat one, and neighbouring values have unrelated labels.
+    # That is not so for a quantity such as age.
+    ordered = labels[first[np.argsort(column.values[repeated][first])]]
+    neighbours = np.stack([ordered[:-1], ordered[1:]], axis=1).ravel()
+    smooth = screening.variance_explained(np.arange(len(neighbours)) // 2, neighbours, regression)
+    return (
+        smooth < 0.35 and np.count_nonzero(np.diff(ordered)) >= 5 and len(ids) > 0.8 * len(labelled)
+    )
+
+
+def _is_named_as_id(name: str) -> bool:
+    return bool(inference.ID_NAME.search(name) or _PERSON_NAME.fullmatch(name))
+
+
+def _repeated_ids(
+    columns: Mapping[str, Column], settings: TableSettings, copies: np.ndarray, groups: np.ndarray
+) -> tuple[list[str], np.ndarray]:
+    """The columns that are repeated IDs, and `groups` joined by them."""
+    label = label_of(settings)
+    if label not in columns or not isinstance(settings, ColumnSettings):
+        return [], groups
+    categorical = names_in(settings.categorical_columns)
+    skipped = names_in(f"{settings.split_by_group},{settings.split_by_time}")
+    names = sorted(columns.keys() - {label, *skipped})
+    names = [name for name in names if columns[name].style not in dates.ORDERS]
+    names = [name for name in names if not columns[name].has_fractions]
+    # A number may only describe the customer, as a credit score does. So numbers with ordinary
+    # names come last, and are tested on one row of each group that has been found by then.
+    plain = [n for n in names if columns[n].values is not None and not _is_named_as_id(n)]
+    plain.sort(key=lambda name: (name not in categorical, -len(np.unique(columns[name].hashes))))
+    found, rows, known = [], np.unique(copies), groups
+    for name in [*(name for name in names if name not in plain), *plain]:
+        tested = rows[known[rows] == rows] if name in plain else rows
+        if _is_repeated_id(name, columns[name], columns[label], tested):
+            keys = without_placeholders(columns[name].hashes)
+            same_id = _first_rows(keys, keys == MISSING)
+            known = _merged(known, same_id)
+            if name not in categorical:
+                groups = _merged(groups, same_id)
+                found.append(name)
+    return found, groups
+
+
+def grouped(table: Table, columns: Mapping[str, Column], settings: TableSettings) -> Table:
+    """The table with its `groups` and `id_columns`."""
+    groups = rows = np.arange(len(table))
+    for name in names_in(settings.split_by_group):
+        require_columns(table, [name], "Correct --split_by_group.")
+        keys, may_be_a_group = columns[name].hashes, numbers.may_be_a_class(table.cells[name])
+        groups = _first_rows(np.where(may_be_a_group, 1, keys), (keys == MISSING) & ~may_be_a_group)
+    inputs = [columns[name] for name in compared_columns(columns, (), settings)]
+    copies = _duplicates(inputs, len(table))
+    # A copy is no evidence that an ID fixes the label, but a copy with another label is against.
+    label = columns.get(label_of(settings))
+    exact = np.where(label.hashes == label.hashes[copies], copies, rows) if label else copies
+    ids, groups = _repeated_ids(columns, settings, exact, groups)
+    table = dataclasses.replace(table, id_columns=tuple(ids))
+    if ids:
+        console.say(
+            f"Found a repeated ID that nearly fixes the label: {', '.join(ids)}. Rows with the "
+            "same ID stay in one split and one fold.\nIf new data will have "
+            f"these same values, pass --categorical_columns={','.join(ids)}."
+        )
+        inputs = [columns[name] for name in compared_columns(columns, ids, settings)]
+        copies = _duplicates(inputs, len(table))
+    if count := np.count_nonzero(copies != rows):
+        console.say(
+            f"Found {console.count(count, 'row')} with the same inputs as an earlier row. "
+            "Such rows stay in one split and one fold."
+        )
+    merged = _merged(groups, copies)
+    if (groups == rows).all() or sizes(merged).max() <= max(len(table) / 5, sizes(groups).max()):
+        return dataclasses.replace(table, groups=merged)
+
+    # Equal rows chain many groups together, so the groups could not be split.
+    table = dataclasses.replace(table, groups=groups)
+    crossing = (groups != groups[copies]) & (chance_matches(inputs) < 0.01)
+    if crossing.any():
+        console.warn(
+            f"leaving out {console.count(crossing.sum(), 'row')} with a duplicate in another "
+            f"group. The first is {table.where(crossing.argmax())}."
+        )
+    return table.take(np.flatnonzero(~crossing))
