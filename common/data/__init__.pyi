@@ -51,27 +51,27 @@ from .tables.folds import (
     to_learn_from as to_learn_from,
 )
 from .tables.heads import Head as Head, head_for as head_for
-from .tables.inference import (
-    ColumnSettings as ColumnSettings,
-    TaskSettings as TaskSettings,
-    infer_schema as infer_schema,
-    names_in as names_in,
-)
+from .tables.inference import infer_schema as infer_schema
 from .tables.labelled import (
     Example as Example,
     load_labelled as load_labelled,
     read_labelled as read_labelled,
 )
-from .tables.loading import (
-    TableSettings as TableSettings,
-    load_tables as load_tables,
-    read_file as read_file,
-)
-from .tables.marks import numbers_as_trained as numbers_as_trained
+from .tables.loading import load_tables as load_tables, read_file as read_file
 from .tables.predictions import print_predictions as print_predictions
-from .tables.reading import Table as Table, require_columns as require_columns
+from .tables.reading import (
+    Table as Table,
+    numbers_as_trained as numbers_as_trained,
+    require_columns as require_columns,
+)
 from .tables.schema import Features as Features, Numeric as Numeric, Schema as Schema
 from .tables.serving import RawColumns as RawColumns
+from .tables.settings import (
+    ColumnSettings as ColumnSettings,
+    TableSettings as TableSettings,
+    TaskSettings as TaskSettings,
+    names_in as names_in,
+)
 from .tables.targets import (
     Classes as Classes,
     Label as Label,

@@ -84,7 +84,7 @@ def _header_and_data(
         raise UserError(
             f"{path}, line {first[0]}: these look like values, not names: "
             f"{', '.join(header[:6])}.\n"
-            "Add a first row that names the columns. If this row names them, pass --table_layout=plain."
+            "Add a first row that names the columns. If this row does, pass --table_layout=plain."
         )
     if below and _holds_units(below[0], below[1:]):
         console.warn(f"{path}, line {below.pop(0)[0]}: leaving out this row of units.")
