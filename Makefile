@@ -14,7 +14,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .DEFAULT_GOAL := help
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
-	install-estimator serve train-finetune test-transformers \
+	benchmark-improvements install-estimator serve train-finetune test-transformers \
 	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote benchmark-tables lock
 
 help: ## List the targets
@@ -42,7 +42,7 @@ train-census-estimator: $(ESTIMATOR_ENV) ## Train wide & deep as a tf.estimator,
 train-%: recipes/%.py $(ENV) ## Train recipes/NAME.py
 	@$(PY) -m recipes.$* $(ARGS)
 
-sample: $(ENV) ## Write with the trained character RNN
+sample: $(ENV) ## Generate text with the trained character RNN
 	@$(PY) -m recipes.shakespeare --mode=sample $(ARGS)
 
 chat: $(ENV) ## Talk to the trained chatbot
@@ -54,7 +54,7 @@ serve: $(ENV) ## Serve the trained chatbot: a chat page, and OpenAI's API
 tensorboard: $(ENV) ## Show all runs in TensorBoard
 	@$(PY) -m tensorboard.main --logdir=runs $(ARGS)
 
-doctor: $(ENV) ## Show the GPUs, the one that would be chosen, or why none
+doctor: $(ENV) ## Show the GPUs, and check that the chosen one can train
 	@$(PY) -m common.devices $(ARGS)
 
 verify-gpu: $(ENV) ## Check the recipes on a real GPU, and print a report
@@ -78,7 +78,7 @@ test-estimator: $(ENV) $(ESTIMATOR_ENV) ## Test the Estimator recipe in its own 
 test-slow: $(ENV) ## Test packaging, the docs' commands, and KILLS=50 random kills
 	KILLS=$(or $(KILLS),50) $(PY) -m pytest --numprocesses=2 --dist=worksteal -m slow $(ARGS)
 
-test-transformers: $(ENV) $(BENCHMARK_ENV) ## Hold the pretrained chatbot to transformers' logits
+test-transformers: $(ENV) $(BENCHMARK_ENV) ## Compare the pretrained chatbot with the transformers library
 	$(PY) -m pytest -m transformers $(ARGS)
 
 test-cluster: $(ENV) ## Submit the job scripts to real single-node schedulers (as root)
@@ -96,8 +96,11 @@ benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes beside K
 benchmark-quality: $(ENV) $(BENCHMARK_ENV) ## Train each recipe with its defaults, and report scores, time and memory
 	@$(PY) -m benchmarks.quality $(ARGS)
 
-benchmark-release: $(ENV) ## Time start-up and the character model beside the first release
+benchmark-release: $(ENV) ## Compare the default scores and speed with an earlier commit
 	@$(PY) -m benchmarks.release $(ARGS)
+
+benchmark-improvements: $(ENV) ## Measure what each improvement adds to the textbook models
+	@$(PY) -m benchmarks.improvements $(ARGS)
 
 benchmark-tables: $(ENV) $(BENCHMARK_ENV) ## Score and time wide & deep beside CatBoost, on a folder of tables
 	@$(PY) -m benchmarks.tables $(ARGS)

@@ -35,7 +35,7 @@ def count(settings: finetune.Settings, hardware: devices.Hardware, run: Run) -> 
         right = {"of": len(pairs), "each alone": 0, "in one chat": 0}
         for how, earlier in (("each alone", None), ("in one chat", turns)):
             for question, answer in pairs:
-                reply = "".join(bot.answer("", [] if earlier is None else earlier, question))
+                reply = "".join(bot.answer([] if earlier is None else earlier, question))
                 right[how] += reply == answer
                 if reply != answer:
                     print(f"{how}: {question} -> {reply}", file=sys.stderr)

@@ -11,7 +11,7 @@ from benchmarks import workloads as w
 from benchmarks.contest import Round, compete
 from common import devices
 from common.base.backend import Nest, keras, tf
-from common.data import Message, Pretrained, Rows
+from common.data import Message, Pretrained, PretrainedBot, Rows
 from common.data.text.characters import Characters
 from common.hardware.prefetch import prefetched
 from common.hardware.step import TrainStep
@@ -66,7 +66,7 @@ def finetuning() -> Round:
     with hardware.scope():
         model, optimizer = finetune.Llama(base, settings), keras.optimizers.Adam(1e-5)
     loss_fn = partial(finetune.reply_loss, model, training=True)
-    step = hardware.train_step(loss_fn, model.tuned, optimizer, clip_norm=1.0)
+    step = hardware.train_step(loss_fn, model, optimizer, clip_norm=1.0)
     ids = w.token_rows()
     positions = np.indices(ids.shape, np.int32)[1]
     rows = Rows(ids, positions, np.ones_like(ids), np.roll(ids, -1, axis=1))
@@ -78,12 +78,12 @@ def replying() -> Round:
     hardware, base = devices.connect(settings), _pretrained()
     with hardware.scope():
         model = finetune.Llama(base, settings)
-        model.merge_adapters()
+        model.merge_lora()
     base.chat_format.ends.clear()  # So that every reply has the full length.
-    bot = finetune.Bot(model, base.chat_format, settings, hardware)
+    bot = PretrainedBot(model, finetune.reply_loss, base.chat_format, settings, hardware)
 
     def work() -> float:
-        bot.forget()
+        bot.generator.clear_cache()
         return len(list(bot.stream([Message("user", w.QUESTION)], settings).pieces))
 
     return work

@@ -31,10 +31,10 @@ def main() -> None:
             print(
                 f"{DELAYS[port] * 1000:2.0f} ms added: {rates[port][-1]:,.0f} chars/s", flush=True
             )
-    near, far = map(statistics.mean, rates.values())
-    print(f"Kept {far / near:.0%} of the throughput.")
+    direct, delayed = map(statistics.mean, rates.values())
+    print(f"Kept {delayed / direct:.0%} of the throughput.")
     by_delay = {DELAYS[port]: found for port, found in rates.items()}
-    whole_runs.save("remote", {"chars_per_second": by_delay, "kept": far / near})
+    whole_runs.save("remote", {"chars_per_second": by_delay, "kept": delayed / direct})
 
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ def main() -> None:
         "census": lambda: census(settings),
     }
     chosen = whole_runs.chosen(settings.only, tasks)
-    devices.claim_gpus(settings)  # One card, for all the contenders.
+    devices.claim_gpus(settings)  # One GPU, for all the contenders.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
     OUTPUT.mkdir(parents=True, exist_ok=True)

@@ -60,9 +60,7 @@ def main() -> None:
     settings = Settings(**flags.parse(Settings, sys.argv, __doc__))
     index = Path(settings.tables, "INDEX.tsv")
     if not index.exists():
-        raise UserError(
-            f"{index} does not exist. Name a folder with --tables; --help says what of."
-        )
+        raise UserError(f"{index} does not exist. Give --tables a folder that has one.")
     entries = csv.DictReader(index.read_text().splitlines(), delimiter="\t")
     listed = {entry["file"]: entry for entry in entries}
     names = whole_runs.chosen(settings.only, listed)

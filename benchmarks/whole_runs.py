@@ -66,7 +66,7 @@ def save(name: str, report: dict[str, Any]) -> Path:
     machine = {
         "cpu": model[1] if model else platform.processor(),
         "cores": usable_cores(),
-        "gpus": [card.name for card in read_inventory().gpus],
+        "gpus": [gpu.name for gpu in read_inventory().gpus],
     }
     path = OUTPUT / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -22,9 +22,9 @@ from common.nn import Dropout, Trapezoid
 class Settings(RunSettings):
     """The classifier."""
 
-    filters: int = flag(128, "Patterns of bytes to look for.", low=1, high=16_384, fixed=True)
-    max_bytes: int = flag(64, "How much of each text to read.", low=4, high=65_536, fixed=True)
-    dropout: float = flag(0.3, "Share of the patterns to drop.", low=0, high=0.99)
+    filters: int = flag(128, "Number of convolution filters.", low=1, high=16_384, fixed=True)
+    max_bytes: int = flag(64, "Bytes of each text to read.", low=4, high=65_536, fixed=True)
+    dropout: float = flag(0.3, "Dropout rate.", low=0, high=0.99)
 
     batch_size: int = 64
     learning_rate: float = 0.01
@@ -55,7 +55,7 @@ def build_model(labels: list[str], settings: Settings) -> keras.Model:
 
 
 def scores(model: keras.Model, batch: Batch, training: bool = False) -> dict[str, tf.Tensor]:
-    """For each row: its loss, and whether it was right."""
+    """Returns each row's loss, and whether its prediction is correct."""
     texts, labels = batch
     logits = model(texts, training=training)  # [rows, labels + 1]
     return {
@@ -65,7 +65,7 @@ def scores(model: keras.Model, batch: Batch, training: bool = False) -> dict[str
 
 
 def label_list(examples: list[Example], stored: bytes = b"[]") -> bytes:
-    """The labels in `stored`, which --init_from brings, then the examples' others."""
+    """Lists the labels. With --init_from, those in `stored` keep their positions."""
     known = json.loads(stored)
     new = sorted({label for _, label in examples} - set(known))
     if known and new:

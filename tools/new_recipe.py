@@ -25,7 +25,7 @@ def test_training_longer_lowers_the_validation_loss(recipe, tmp_path):
 class Settings(flags.Flags):
     """The new recipe."""
 
-    name: str = flags.flag("", "Its name.")
+    name: str = flags.flag("", "Name of the new recipe.")
     source: str = flags.flag("template", "The recipe to copy.")
 
 

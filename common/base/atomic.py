@@ -25,8 +25,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise UserError(
             f"Cannot write {path}: {error.strerror}.\n"
-            "Nothing written earlier is harmed. "
-            f"Put that right, then go on with: {command.to_resume()}"
+            "The earlier files are intact. "
+            f"Fix the cause, then resume with: {command.to_resume()}"
         ) from None
     finally:
         with contextlib.suppress(OSError):

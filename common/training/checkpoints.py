@@ -76,25 +76,25 @@ class Checkpoints:
         return 0
 
     def latest(self) -> Checkpoint:
-        """The newest sound one, to resume from. Damaged ones after it are renamed."""
+        """The newest readable one, to resume from. Damaged ones after it are renamed."""
         paths = self.paths()
-        path, checkpoint = self._first_sound(paths)
+        path, checkpoint = self._first_readable(paths)
         for damaged in paths[: paths.index(path)]:
             damaged.replace(damaged.with_name(damaged.name + ".damaged"))
         return checkpoint
 
     def chosen(self, best: bool = True) -> Checkpoint:
-        """The best sound one, if wanted and there is one, else the newest. Changes nothing."""
+        """The best readable one, if wanted and there is one, else the newest. Changes nothing."""
         while True:
             paths = self.paths()
             try:
                 preferred = _best(paths) if best else []
-                return self._first_sound(list(dict.fromkeys(preferred + paths)))[1]
+                return self._first_readable(list(dict.fromkeys(preferred + paths)))[1]
             except FileNotFoundError:  # A training process has just replaced it.
                 if paths == self.paths():
                     raise
 
-    def _first_sound(self, paths: list[Path]) -> tuple[Path, Checkpoint]:
+    def _first_readable(self, paths: list[Path]) -> tuple[Path, Checkpoint]:
         for path in paths:
             try:
                 with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
@@ -105,7 +105,7 @@ class Checkpoints:
             except (zipfile.BadZipFile, OSError, ValueError, EOFError, KeyError, RuntimeError):
                 console.warn(f"{path} is damaged. Falling back to the checkpoint before it.")
         raise UserError(
-            f"{self.folder} holds no sound checkpoint. "
+            f"{self.folder} holds no readable checkpoint. "
             "Restore a copy, or train a new run in another --model_dir."
         )
 

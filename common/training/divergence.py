@@ -1,4 +1,4 @@
-"""Telling that training has diverged, and which checkpoints it has left sound."""
+"""Detecting that training has diverged, and finding the last good checkpoint."""
 
 import math
 
@@ -20,7 +20,7 @@ class Watch:
     def __init__(self, state: State):
         self._state = state
         self._last_was_sound = False
-        # A run of format 1 has no record of this, and its checkpoints are taken on trust.
+        # With no recorded loss to compare with, the checkpoints so far count as good.
         if state.first_loss is None:
             state.sound_step = state.step
 
@@ -39,12 +39,16 @@ class Watch:
     def go_back(
         self, checkpoints: Checkpoints, step: int, rate: float, usual_rate: float
     ) -> UserError:
-        """Sets aside the checkpoints that are ruined already, and says how to go on."""
-        # A NaN out of the blue casts no doubt on the checkpoint just before it.
+        """Sets aside the checkpoints that have diverged, and says how to continue."""
+        # A sudden NaN casts no doubt on the checkpoint just before it.
         kept = checkpoints.set_aside_after(self._state.sound_step + self._last_was_sound)
-        way = f"go back to step {kept}, the last sound one" if kept else "start from the beginning"
+        way = (
+            f"go back to step {kept}, the last good checkpoint"
+            if kept
+            else "start from the beginning"
+        )
         lower = lower_rate(rate, usual_rate)
         return UserError(
             f"Training diverged by step {step}: the loss or the weights were huge, or not finite.\n"
-            f"To {way}, at a lower rate: {command.to_resume(learning_rate=lower)}"
+            f"To {way}, with a lower learning rate: {command.to_resume(learning_rate=lower)}"
         )

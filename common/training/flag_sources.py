@@ -24,9 +24,10 @@ def overlay(below: Values, above: Values) -> dict[str, Value]:
 
 def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict[str, Value]:
     """Fills in from the run folder whatever the command leaves out."""
-    automatic = folder.read_record().automatic
+    specs, resolved = flags.specs(cls), folder.read_record().automatic
+    automatic = {name: v for name, v in resolved.items() if name in specs and specs[name].fixed}
     saved = _recorded(cls, folder.saved_settings())
-    # A value that asks for an automatic default gets the one that the run has resolved.
+    # Asking again for a fixed flag's automatic value gives the one that the run resolved.
     given = {name: v for name, v in given.items() if name not in automatic or automatic[name] != v}
     training = given.get("mode", "train") == "train"
     # Outside training, the seed and the batch size are free: they shape no weights.

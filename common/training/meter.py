@@ -13,12 +13,12 @@ from common.hardware.step import TrainStep
 from common.training.progress import Progress
 from common.training.summaries import Summaries
 
-PROOF_STEPS = 10
+PLACEMENT_STEPS = 10  # After so many steps, say where TensorFlow put the weights and the step.
 STARVED = 0.2  # Above this share of time spent waiting for input, say what to do.
 
 
 class Meter:
-    """Reads the loss only every second or few, since each reading waits for the device."""
+    """Reads the loss only every few seconds, since each reading waits for the device."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Meter:
         self._read_at = self._started = time.monotonic()
         self._busy = self._items = self._first_step = 0.0
         self._rows, self._earlier_seconds = step.rows, sum(each.seconds for each in self._all)
-        self._proved = False
+        self._has_shown_placement = False
 
     @contextlib.contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -45,7 +45,7 @@ class Meter:
         self._seconds[activity] += time.perf_counter() - started
 
     def is_due(self, step: int) -> bool:
-        early = step - self._steps.start in (1, 1 + PROOF_STEPS)
+        early = step - self._steps.start in (1, 1 + PLACEMENT_STEPS)
         return early or time.monotonic() - self._read_at >= self._interval
 
     def read(self, step: int) -> np.ndarray:
@@ -59,7 +59,7 @@ class Meter:
         loss, throughput = totals[0] / max(totals[1], 1), items / max(self._busy - before, 1e-9)
         scalars = {"loss": loss} if totals[1] else {}
         scalars |= {f"loss/{each.model.name}": t[0] / t[1] for each, t in others.items() if t[1]}
-        if step == self._steps.start + 1:  # That one compiled the graph: leave it out.
+        if step == self._steps.start + 1:  # The first step includes compilation.
             self._first_step = self._busy = stepping
             self._seconds["input"] = 0.0
         else:
@@ -69,8 +69,10 @@ class Meter:
             scalars["learning_rate"] = self._step.learning_rate
             self._summaries.scalars("train", step, scalars)
         self._progress.update(step, loss, throughput)
-        if not self._proved and step >= min(self._steps.start + 1 + PROOF_STEPS, self._steps.stop):
-            self._prove()
+        if not self._has_shown_placement and step >= min(
+            self._steps.start + 1 + PLACEMENT_STEPS, self._steps.stop
+        ):
+            self._show_placement()
         self._read_at = time.monotonic()
         return totals
 
@@ -86,9 +88,9 @@ class Meter:
             "saving_share": self._seconds["saving"] / seconds,
         }
 
-    def _prove(self) -> None:
+    def _show_placement(self) -> None:
         """Reports what TensorFlow really did, which need not be what it was asked to do."""
-        self._proved = True
+        self._has_shown_placement = True
         weights = self._step.model.trainable_variables[0].value
         copies = self._step.hardware.strategy.experimental_local_results(weights)
         waiting = self.timings()["input_share"]
@@ -100,11 +102,11 @@ class Meter:
         if any(each.gradients.draws_freely for each in self._all):
             console.warn(
                 "the loss draws from tf.random, so a resumed run will not repeat an unbroken one. "
-                "With common.nn's normal_noise and Dropout, it does."
+                "Use common.nn's normal_noise and Dropout for exact resumes."
             )
         if waiting > STARVED:
             console.warn(
-                "the device is starved of input. Move work out of the batch function or pipeline, "
+                "the device is waiting for input. Move work out of the batch function or pipeline, "
                 "to before training or into the model, or give this job more cores."
             )
 

@@ -113,15 +113,16 @@ class Pipeline:
 
 
 _STATEFUL = (
-    "it has ops with a state of their own, such as tf.random's, or Python functions. Its order is "
-    "kept, and its random draws are not. The stateless_ ops, with seeds from Dataset.random, are."
+    "it has stateful ops, such as those of tf.random, or Python functions. A resumed run keeps the "
+    "order of the data, but draws other random numbers. For exact resumes, use the stateless_ ops "
+    "with seeds from Dataset.random."
 )
 _UNSAVED = (
     "TensorFlow cannot save its position, as with from_generator, or sample_from_datasets of parts "
     "that do not repeat. A resumed run skips to its place in a finite pass, and starts an endless "
     "one again."
 )
-_CHANGED = "it is not the one whose position was saved, so it starts from its beginning."
+_CHANGED = "it has changed since the checkpoint, so it starts from its beginning."
 
 
 def _check(dataset: tf.data.Dataset) -> None:

@@ -12,7 +12,7 @@ from common.base import command, console
 # Grid Engine sends this before it suspends a job: save, and carry on.
 SUSPENSION = signal.SIGUSR1
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
-OUT_OF_TIME, SAVE_DUE = -1, -2  # Requests that are no signal.
+OUT_OF_TIME, SAVE_DUE = -1, -2  # Requests that are not signals.
 
 
 class Requests:
@@ -69,7 +69,7 @@ def must_stop(requests: set[int], step: int, finished: bool) -> bool:
         console.say(f"Saved step {step} on {name}. To resume: {command.to_resume()}")
         raise SystemExit(128 + number)
     if SUSPENSION in requests:
-        console.say(f"Saved step {step} on {SUSPENSION.name}, and carrying on.")
+        console.say(f"Saved step {step} on {SUSPENSION.name}, and continuing.")
     if OUT_OF_TIME in requests and not finished:
         console.say(f"Saved step {step} at --max_minutes. To resume: {command.to_resume()}")
     return OUT_OF_TIME in requests

@@ -84,14 +84,12 @@ def test_raw_files_come_before_a_download(served, raw, monkeypatch):
     )
 
 
-def test_a_wrong_checksum_is_kept_out_of_the_cache_and_explained(served, monkeypatch, capsys):
+def test_a_wrong_checksum_is_an_error_and_is_kept_out_of_the_cache(served, monkeypatch):
     monkeypatch.setattr(standard, "ADULT", replace(standard.ADULT, sha256="0" * 64))
     for _ in range(2):
-        assert "synthetic" in load_tables(TableSettings()).name
+        with pytest.raises(UserError, match="checksum"):
+            load_tables(TableSettings())
     assert len(served) == 2
-    notice = capsys.readouterr().err
-    assert "checksum" in notice
-    assert "put adult.data and adult.test in DIR/census/, and set RECIPES_RAW_DATA=DIR" in notice
 
 
 def test_a_scheduler_job_never_falls_back(served, raw, monkeypatch):
@@ -107,11 +105,16 @@ def test_a_server_that_never_answers_is_given_up_on(tmp_path, monkeypatch):
         download.download(f"http://127.0.0.1:{silent.getsockname()[1]}/", "", tmp_path / "f")
 
 
-def test_a_builtin_run_never_mixes_with_the_real_data(served, recipe, tmp_path):
-    flags = ("census", f"--model_dir={tmp_path}/run", "--train_steps=1")
-    assert "Training on built-in data" in recipe(*flags, "--nodownload_if_missing").err
+def test_once_the_real_data_is_there_the_same_command_trains_on_it(served, raw, recipe, tmp_path):
+    flags = ("census", f"--model_dir={tmp_path}/run", "--train_steps=1", "--hidden_units=4")
+    published = (raw / "census.zip").rename(raw / "later.zip")
+    assert "RECIPES_RAW_DATA=DIR" in recipe(*flags).err
     assert "synthetic" in results(tmp_path / "run")["data"]
-    assert "but this is UCI Adult" in recipe(*flags, status=1).err
+    published.rename(raw / "census.zip")
+    recipe(*flags)
+    assert results(tmp_path / "run")["data"] == "UCI Adult"
+    kept = recipe("census", "--mode=eval", f"--model_dir={tmp_path}/run-builtin").json
+    assert kept["loss"] == pytest.approx(results(tmp_path / "run-builtin")["test"]["loss"])
 
 
 def test_tiny_shakespeare_by_download_and_by_name(served, raw, real_data, monkeypatch):
