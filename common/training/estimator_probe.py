@@ -28,14 +28,12 @@ Reader = Callable[[Table], tuple[Mapping[str, np.ndarray], np.ndarray]]  # Featu
 @dataclasses.dataclass
 class _Probe:
     cells: dict[str, list[str]]
-    delimiter: str
-    decimal_mark: str
+    reading: dict[str, str]  # The fields of the `Table` that say how its numbers are written.
     training_data: str  # A fingerprint of the training rows, as they were read.
     outputs: list[float] = dataclasses.field(default_factory=list)
 
     def table(self) -> Table:
-        table = from_columns(self.cells, ASSET)
-        return dataclasses.replace(table, delimiter=self.delimiter, decimal_mark=self.decimal_mark)
+        return dataclasses.replace(from_columns(self.cells, ASSET), **self.reading)
 
 
 def require_same_model(
@@ -91,7 +89,8 @@ def _sample(train: Table, read: Reader) -> _Probe:
             read(dataclasses.replace(first_row, cells=first_row.cells.drop_columns(name)))
         except (UserError, KeyError):
             cells[name] = train.cells[name].take(random.integers(len(train), size=ROWS)).to_pylist()
-    return _Probe(cells, train.delimiter, train.decimal_mark, _as_read(train, read))
+    reading = {name: getattr(train, name) for name in ("delimiter", "decimal_separator", "dash")}
+    return _Probe(cells, reading, _as_read(train, read))
 
 
 def _outputs(estimator: "tf.estimator.Estimator", read: Reader, table: Table) -> np.ndarray:

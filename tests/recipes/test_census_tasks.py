@@ -16,14 +16,16 @@ OUTPUT_KERNEL = "model/ensemble/wide_deep/deep/sequential/dense/kernel.1"
 @pytest.mark.parametrize("task", ["multiclass", "regression"])
 def test_a_date_decides_the_label_and_all_modes_agree(recipe, tmp_path, task):
     random = np.random.default_rng(0)
-    days = np.datetime64("2024-01-01") + random.integers(700, size=400)  # From a Monday.
+    days = np.datetime64("2024-01-01") + random.integers(700, size=500)  # From a Monday.
     weekday = (days - days.min().astype("M8[Y]")).astype(int) % 7
     kinds = np.array(["Work", "Friday", "Rest"])[np.digitize(weekday, [4, 5])]
-    labels = kinds if task == "multiclass" else 1e6 * np.exp(weekday + random.random(400) / 5)
+    labels = kinds if task == "multiclass" else 1e6 * np.exp(weekday + random.random(500) / 5)
     spelled = [day.item().strftime("%d.%m.%Y") for day in days]
-    noise = random.random(400).astype(np.float32)
+    noise = random.random(500).astype(np.float32)
     rows = [f"{day},{x},{y}" for day, x, y in zip(spelled, noise, labels, strict=True)]
-    (tmp_path / "f").write_text("\n".join(["day,noise,y", *rows]))
+    (tmp_path / "f").write_text("\n".join(["day,noise,y", *rows[100:]]))
+    (tmp_path / "new").write_text("\n".join(["day,noise,y", *rows[:100]]))
+    spelled, noise, labels = spelled[:100], noise[:100], labels[:100]
     data, folder = f"--data={tmp_path}/f", f"--model_dir={tmp_path}/run"
 
     flags = "--label=y --hidden_units=16 --members=5 -bs 64 -te 25 -ebe 25 --learning_rate=0.02"
@@ -34,10 +36,12 @@ def test_a_date_decides_the_label_and_all_modes_agree(recipe, tmp_path, task):
     assert "trivial guess" in out
     assert outcome["importance"]["day"] > 10 * abs(outcome["importance"]["noise"])
 
-    printed = recipe("census", data, folder, "--mode=predict", "--explain=1").out
+    printed = recipe(
+        "census", f"--data={tmp_path}/new", folder, "--mode=predict", "--explain=1"
+    ).out
     predicted = list(csv.DictReader(io.StringIO(printed)))
     assert np.mean([row["reason_1"].startswith(f"day={row['day']} (") for row in predicted]) > 0.95
-    scores = recipe("census", folder, "--mode=eval", f"--eval_data={tmp_path}/f").json
+    scores = recipe("census", folder, "--mode=eval", f"--eval_data={tmp_path}/new").json
     served = tf.saved_model.load(tmp_path / "out").signatures["serving_default"]
     exported = served(day=tf.constant(spelled), noise=tf.constant(noise))["prediction"].numpy()
     answers = [row["prediction"] for row in predicted]

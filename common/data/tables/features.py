@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from common.base.errors import UserError
-from common.data.tables.inference import names_in
 from common.data.tables.schema import Features, Schema
+from common.data.tables.settings import names_in
 
 ADULT_CROSSES = "education:occupation,age:education:occupation"
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from common.base import console
 from common.base.errors import UserError
-from common.data.splits import Splits
+from common.data.splits import Splits, _used_earlier
 from common.data.tables import splitting
+from common.data.tables.loading import ROWS
 from common.data.tables.reading import Table, joined
 from common.data.tables.schema import Features, Schema
 
@@ -58,6 +59,12 @@ def in_folds(
         return train, TableRows(features, labels, np.ones((len(labels), members), np.float32))
     fold = splitting.folds_of(table, labels, folds, by_group)
     held_out = fold[:, None] == np.arange(members) % folds
+    # With --init_from, the members may have trained on any row that the earlier run used.
+    is_new = ROWS.are_new(table, "test", _used_earlier.get())
+    if (held_out & is_new[:, None]).any():
+        held_out &= is_new[:, None]
+    else:
+        console.say("No row is new to the --init_from run, so validation scores may be too good.")
     train = TableRows(features, labels, held_out.astype(np.float32))
-    validated = np.random.default_rng(0).permutation(np.flatnonzero(fold < members))
+    validated = np.random.default_rng(0).permutation(np.flatnonzero(held_out.any(axis=1)))
     return train, train.take(validated[: max(VALIDATION_ROWS, len(labels) // 10)])

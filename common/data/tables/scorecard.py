@@ -7,9 +7,9 @@ import numpy as np
 
 from common.data.tables import synthetic
 from common.data.tables.heads import head_for
-from common.data.tables.inference import names_in
 from common.data.tables.reading import Table
 from common.data.tables.schema import Features
+from common.data.tables.settings import names_in
 from common.data.tables.targets import Classes, Label, Target
 from common.nn.metrics import pictures
 from common.nn.metrics.binary import Scores, by_group, groups_in_words
