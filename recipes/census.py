@@ -42,6 +42,7 @@ class Settings(TaskSettings):
     embedding_dim: int = flag(automatic(8), "Embedding size.", low=1, high=1024, fixed=True)
     dropout: float = flag(automatic(0.0), "Dropout rate. -1 is automatic.", low=-1, high=0.99)
 
+    # The flags of the improvements.
     members: int = flag(10, "Number of models in the ensemble.", low=1, high=100, fixed=True)
     folds: int = flag(
         5,
@@ -51,8 +52,10 @@ class Settings(TaskSettings):
         fixed=True,
     )
     calibration: bool = flag(True, "Calibrate probabilities by temperature scaling.", fixed=True)
-    numeric_embeddings: bool = flag(True, "Embed numbers. Off: use their quantiles.", fixed=True)
-    curves: bool = flag(True, "Learn those embeddings. Off: use a fixed encoding.", fixed=True)
+    numeric_embeddings: bool = flag(True, "Embed each number, not just its quantile.", fixed=True)
+    curves: bool = flag(
+        True, "Learn the numeric embeddings, instead of using a fixed encoding.", fixed=True
+    )
     column_rate_scale: float = flag(
         automatic(10.0), "Learning rate multiplier for wide weights of columns.", low=0, fixed=True
     )
@@ -149,7 +152,7 @@ class WideDeep(keras.layers.Layer):
 
 
 def build_model(schema: Schema, settings: Settings) -> tuple[nn.Ensemble, Head]:
-    """The head holds all that depends on the task: the loss, the predictions and the metrics."""
+    """The head holds what depends on the task: the loss, the predictions and the metrics."""
     head = head_for(schema.label)
     calibrate = settings.calibration and head.is_classifier
     model = nn.Ensemble(
@@ -176,6 +179,8 @@ def predictor(model: nn.Ensemble, head: Head, hardware: devices.Hardware) -> Cal
 def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     tables = load_tables(settings)
     run.start(tables)
+
+    # Infer the type of each column, and choose the values of the flags that were not given.
     folds = 0 if settings.split_by_time else settings.folds  # Folds would train on the future.
     table = to_learn_from(tables, folds)
     schema = run.asset(SCHEMA, lambda: infer_schema(table, settings).dump(), parse=Schema.load)
@@ -191,6 +196,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     with hardware.scope():
         model, head = build_model(schema, settings)
     predict = predictor(model, head, hardware)
+    # Each member holds out one fold of the rows, and is validated on that fold.
     rows, validation = in_folds(tables, schema, folds, model.members, settings.split_by_group)
     test = labelled(tables.test, schema)
     rows_at, per_epoch = shuffled_rows(len(rows.labels), settings.batch_size, settings.seed)
@@ -220,6 +226,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
             pr_curve = outcome if schema.label.task == "binary" else None
             run.report(head.metrics(*outcome), pr_curve=pr_curve)
 
+    # The model now has the weights that did best in validation.
     outcome = validation.labels, out_of_fold(validation)
     importance = explanations.importance(schema, validation, out_of_fold)
     run.report({}, images=scorecard.charts(schema.label, *outcome, importance))
@@ -230,7 +237,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         scorecard.in_words(schema.label, report.groups, importance),
         then="--mode=predict --data=FILE",
         baseline=report.baseline,
-        more={"task": schema.label.task, "importance": importance},
+        more={"task": schema.label.task, "importance": importance, **validation.identity()},
     )
 
 

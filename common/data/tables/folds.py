@@ -10,7 +10,7 @@ import numpy as np
 
 from common.base import console
 from common.base.errors import UserError
-from common.data.splits import Splits, _used_earlier
+from common.data.splits import Splits, _used_earlier, fingerprint
 from common.data.tables import splitting
 from common.data.tables.loading import ROWS
 from common.data.tables.reading import Table, joined
@@ -26,6 +26,10 @@ class TableRows(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "TableRows":
         return TableRows(self.features.take(rows), self.labels[rows], self.held_out[rows])
+
+    def identity(self) -> dict[str, str]:
+        """For results.json. A sweep ranks only runs that were validated on the same rows."""
+        return {"validation_examples": fingerprint([self.labels])}
 
 
 def labelled(table: Table, schema: Schema) -> tuple[Table, Features, np.ndarray]:
