@@ -2,7 +2,7 @@
 
 A claim is an flock on an empty file. The kernel drops it when its process ends, however that
 happens. The files are opened only for reading and are never removed, so all users of a machine can
-share them. `filelock` opens its files for writing, which fails on another user's file.
+share them. `filelock` needs write access to its files, so it would need world-writable ones.
 """
 
 import contextlib

@@ -1,9 +1,11 @@
 """The installation faults that people often report, on the stand-in for CUDA."""
 
+import importlib.util
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -67,12 +69,17 @@ def test_the_doctor_quotes_the_log_when_cuda_does_not_start(on_standin):
 
 
 @slow
-def test_xla_is_pointed_at_a_libdevice_that_it_would_not_find(on_standin):
-    findings, results = doctor(hiding(on_standin, "/usr/local", "/opt/cuda", "/../"))
+def test_xla_is_pointed_at_a_libdevice_that_it_would_not_find(on_standin, tmp_path):
+    """pip has put it in another folder than TensorFlow, as `pip install --user` does."""
+    installed = Path(importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations[0])
+    (tmp_path / "nvidia").mkdir()
+    (tmp_path / "nvidia/cuda_nvcc").symlink_to(installed)
+    environ = hiding(on_standin, "site-packages/nvidia/cuda_nvcc", "/usr/local/cuda", "/opt/cuda")
+    environ["PYTHONPATH"] += f":{tmp_path}"
+    findings, results = doctor(environ)
     assert (findings["obstacle"], len(results)) == (None, 3)
-    own = on_standin | {"XLA_FLAGS": f"{on_standin['XLA_FLAGS']} --xla_gpu_cuda_data_dir=/nowhere"}
-    findings, _ = doctor(hiding(own, "/usr/local", "/opt/cuda", "/../"))
-    assert "/nowhere from XLA_FLAGS" in findings["obstacle"]["fix"]
+    environ["XLA_FLAGS"] += " --xla_gpu_cuda_data_dir=/nowhere"
+    assert "/nowhere from XLA_FLAGS" in doctor(environ)[0]["obstacle"]["fix"]
 
 
 @pytest.mark.parametrize("flags", ["--xla_gpu_cuda_data_dir=/mine", "/a/file/of/flags", "--other"])
