@@ -1,1 +1,1 @@
-"""One run of a recipe for each combination of flags: `python -m common.sweep`."""
+"""`python -m common.sweep`: trains a recipe once for each combination of flags."""

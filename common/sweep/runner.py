@@ -1,4 +1,4 @@
-"""Starts the runs of a sweep, each in its own process, and passes signals on to them."""
+"""Starts the runs of a sweep, each in its own process, and forwards signals to them."""
 
 import contextlib
 import math
@@ -6,23 +6,23 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from common.base import console, flags
 from common.base.errors import UserError
-from common.base.flags import Value
+from common.base.flags import Values
 from common.base.settings.devices import GpuSettings
 from common.hardware.gpus import claims
 from common.hardware.gpus.choice import Choice
 from common.hardware.gpus.grants import CVD, INHERITED
-from common.sweep import cards
+from common.sweep import gpus
+from common.sweep.folder import SweepFolder
 from common.sweep.grid import Trial
-from common.sweep.record import SweepFolder
 from common.training import signals
 
-LOOK_SECONDS = 2  # Between two looks for a free card.
+POLL_SECONDS = 2  # How often to look for a free GPU.
 
 
 @dataclass
@@ -30,90 +30,88 @@ class _Running:
     trial: Trial
     label: str
     process: subprocess.Popen[bytes]
-    cards: list[str]
+    gpus: list[str]
     log: BinaryIO
     unfinished_line: bytes = b""
 
 
 class Runner:
-    def __init__(self, program: Sequence[str], folder: SweepFolder, ended: Callable[[Trial], None]):
-        self._program, self._folder, self._ended = program, folder, ended
+    def __init__(self, program: Sequence[str], folder: SweepFolder):
+        self._program, self._folder = program, folder
         self._running: list[_Running] = []
         self._waiting_since: float | None = None
         self.failed: list[Trial] = []
-        self.stopped_by = 0  # A signal.
+        self.stopped_by = 0  # The number of the signal that stopped the sweep.
 
     def run(self, trials: Sequence[Trial]) -> None:
-        pending, next_look = list(trials), 0.0
-        with self._taking_signals():
+        pending, next_poll = list(trials), 0.0
+        with self._forwarding_signals():
             while self._running or (pending and not self.stopped_by):
-                if pending and not self.stopped_by and time.monotonic() >= next_look:
+                if pending and not self.stopped_by and time.monotonic() >= next_poll:
                     if (choice := self._place(pending[0])) is None:
-                        next_look = time.monotonic() + LOOK_SECONDS
+                        next_poll = time.monotonic() + POLL_SECONDS
                     else:
                         label = f"[{len(trials) - len(pending) + 1}/{len(trials)}]"
                         self._start(pending.pop(0), label, choice)
                 time.sleep(0.05)
                 if self._watch():
-                    next_look = 0.0
+                    next_poll = 0.0
 
     @contextlib.contextmanager
-    def _taking_signals(self) -> Iterator[None]:
-        def pass_on(number: int, frame: object) -> None:
+    def _forwarding_signals(self) -> Iterator[None]:
+        def forward(number: int, frame: object) -> None:
             if number != signals.SUSPENSION:
                 self.stopped_by = self.stopped_by or number
             for running in self._running:
                 running.process.send_signal(number)
 
-        with signals.handled_by(pass_on):
+        with signals.handled_by(forward):
             try:
                 yield
             finally:
-                for running in self._running:  # Only if the sweep itself has failed.
+                for running in self._running:  # There are some only if the sweep itself failed.
                     running.process.terminate()
 
     def _place(self, trial: Trial) -> Choice | None:
-        """Where to run it, or None for not yet. A run with no card has the machine to itself."""
-        if any(not running.cards for running in self._running):
+        """Chooses the trial's GPUs, or returns None to wait. A run on the CPU runs alone."""
+        if any(not running.gpus for running in self._running):
             return None
         settings = _gpu_settings(trial)
-        choice = cards.take(settings, [uuid for r in self._running for uuid in r.cards])
-        if not cards.is_busy(choice):
+        choice = gpus.take(settings, [uuid for r in self._running for uuid in r.gpus])
+        if not gpus.is_busy(choice):
             self._waiting_since = None
-            return choice if choice.cards or not self._running else None
+            return choice if choice.gpus or not self._running else None
         if self._running:
             return None
         if self._waiting_since is None:
             self._waiting_since = time.monotonic()
             cause = choice.obstacle and choice.obstacle.cause
-            console.say(f"Waiting for a free card: {cause}. --gpus=0 uses the CPU.")
+            console.say(f"Waiting for a free GPU: {cause}. --gpus=0 uses the CPU.")
         patience = settings.gpu_wait if "gpu_wait" in trial.flags else math.inf
         return Choice() if time.monotonic() - self._waiting_since >= patience else None
 
     def _start(self, trial: Trial, label: str, choice: Choice) -> None:
-        values = dict(trial.flags, model_dir=str(self._folder.path / trial.name))
+        values = self._folder.flags_for(trial)
         if not values.get("remote"):
             values.pop("gpu_wait", None)  # The sweep has done the waiting.
         if values.get("export_dir"):
             values["export_dir"] = os.path.join(str(values["export_dir"]), trial.name)
-        if self._folder.must_clean(trial):
-            values["clean"] = True
-        uuids, environ = [card.uuid for card in choice.cards], {"PYTHONUNBUFFERED": "1"}
+        uuids, environ = [gpu.uuid for gpu in choice.gpus], {"PYTHONUNBUFFERED": "1"}
         if uuids:
             environ[CVD] = environ[INHERITED] = ",".join(uuids)
             values.pop("gpu_ids", None)
             if not str(values.get("gpus")).isdecimal():
                 values["gpus"] = len(uuids)
-        where = " + ".join(f"GPU {card.index}" for card in choice.cards)
+        where = " + ".join(f"GPU {gpu.index}" for gpu in choice.gpus)
         console.say(f"{label} Starting {trial.name}{where and ' on '}{where}.")
-        self._folder.note(trial, ended_well=False)
+        self._folder.mark(trial, succeeded=False)
         path = self._folder.log(trial)
         claims.keep_across_exec()
         with path.open("ab") as output:
             log = path.open("rb")
             log.seek(0, os.SEEK_END)
             process = subprocess.Popen(
-                [sys.executable, *self._program, *map(_spelled, values.items())],
+                [sys.executable, *self._program, *_as_arguments(values)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -143,8 +141,7 @@ class Runner:
         running.log.close()
         trial = running.trial
         if status == 0:
-            self._folder.note(trial, ended_well=True)
-            self._ended(trial)
+            self._folder.mark(trial, succeeded=True)
         elif not self.stopped_by:
             self.failed.append(trial)
             how = f"with status {status}" if status > 0 else f"on signal {-status}"
@@ -161,6 +158,9 @@ def _gpu_settings(trial: Trial) -> GpuSettings:
         return GpuSettings(gpus="0")
 
 
-def _spelled(flag: tuple[str, Value]) -> str:
-    name, value = flag
-    return f"--{'' if value else 'no'}{name}" if isinstance(value, bool) else f"--{name}={value}"
+def _as_arguments(values: Values) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no{name}"
+        else:
+            yield from (f"--{name}={v}" for v in (value if isinstance(value, tuple) else [value]))

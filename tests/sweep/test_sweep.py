@@ -3,13 +3,14 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
 from common.sweep import grid
-from tests.hardware.gpus.conftest import cards, fake_library, launch  # noqa: F401
+from tests.hardware.gpus.conftest import fake_library, gpus, launch  # noqa: F401
 from tests.support import TINY, python, read_until, results, wait_until
 
 # It has a recipe's flags, claims and results.json, and no TensorFlow. Its loss is its rate.
@@ -23,7 +24,7 @@ from common.hardware.gpus import acquire
 if __name__ == "__main__":
     with errors.reported():
         settings = RunSettings(**flags.parse(RunSettings, sys.argv, ""))
-        taken = [card.index for card in acquire.acquire(settings.request).cards]
+        taken = [gpu.index for gpu in acquire.acquire(settings.request).gpus]
         run, rate = Path(settings.model_dir), settings.learning_rate
         run.mkdir(exist_ok=True)
         (run / "run.json").write_text("{}")
@@ -40,7 +41,7 @@ SWEEP = ("-m", "common.sweep", "light.py", "--model_dir=out")
 
 @pytest.fixture
 def light(tmp_path, monkeypatch):
-    """Returns the runs that have started so far, as [seed, rate, cards, clean]."""
+    """Returns the runs that have started so far, as [seed, rate, GPUs, clean]."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "light.py").write_text(LIGHT_RECIPE)
     (tmp_path / "starts").touch()
@@ -70,7 +71,7 @@ def table(text):
 
 
 def trials(*words):
-    return grid.trials(grid.read(RunSettings, words))
+    return grid.trials(grid.read(RunSettings, words), {})
 
 
 def test_every_spelling_of_a_flag_joins_its_axis():
@@ -79,6 +80,11 @@ def test_every_spelling_of_a_flag_joins_its_axis():
         f"batch_size={size},xla={xla}" for size in (8, 16) for xla in ("true", "false")
     ]
     assert found[1].flags == {"batch_size": 8, "xla": False, "seed": 1}
+
+
+def test_a_repeatable_flag_is_no_axis():
+    (trial,) = trials("--send=a", "--send=b")
+    assert trial.flags == {"send": ("a", "b")}
 
 
 def test_any_value_gets_a_folder_of_its_own_directly_under_the_sweep():
@@ -103,8 +109,10 @@ def test_a_mistake_is_refused_before_any_run(words, message):
 
 
 def test_a_failed_run_stops_no_other_and_the_rest_rank_by_validation(light):
+    Path("rows.csv").touch(0o600)
     rates = [f"--learning_rate={rate}" for rate in (0.3, -1, 0.1)]
-    done = python(*SWEEP, *rates)
+    done = python(*SWEEP, *rates, "--data=rows.csv")
+    assert not any(path.stat().st_mode & 0o077 for path in [Path("out"), *Path("out").rglob("*")])
     assert done.returncode == 1 and "--learning_rate=-1.0 must be" in done.stderr
     rows = [(r["rank"], r["learning_rate"], r["val_loss"], r["state"]) for r in table(done.stdout)]
     assert rows == [
@@ -112,7 +120,7 @@ def test_a_failed_run_stops_no_other_and_the_rest_rank_by_validation(light):
         ("2", "0.3", "0.3000", "finished"),
         ("-", "-1.0", "-", "failed"),
     ]
-    done = python(*SWEEP, rates[0], rates[2], "--learning_rate=0.2")
+    done = python(*SWEEP, rates[0], rates[2], "--learning_rate=0.2", "--data=rows.csv")
     assert done.returncode == 0 and len(table(done.stdout)) == 3
     assert [rate for _, rate, *_ in light()] == [0.3, 0.1, 0.2]
 
@@ -124,8 +132,8 @@ def test_a_stopped_sweep_resumes_and_remembers_what_it_had_yet_to_clean(light, s
     (tmp_path / "hold-2").touch()
     sweep = start(*seeds, "--clean")
     read_until(sweep.stderr, "[2/3] started")
-    assert "still at work" in python(*SWEEP, *seeds).stderr
-    assert len(light()) == 5  # With no card, in turn.
+    assert "still running" in python(*SWEEP, *seeds).stderr
+    assert len(light()) == 5  # With no GPU, the runs take turns.
     sweep.send_signal(signal.SIGINT)
     out, err = sweep.communicate(timeout=60)
     assert sweep.returncode == 130 and "--clean" not in err
@@ -135,28 +143,28 @@ def test_a_stopped_sweep_resumes_and_remembers_what_it_had_yet_to_clean(light, s
     assert python(*SWEEP, *seeds).returncode == 0
     assert [(seed, clean) for seed, *_, clean in light()[5:]] == [(2, False), (3, True)]
     assert python(*SWEEP, *seeds, "--train_steps=9").returncode == 0
-    assert len(light()) == 10  # Other flags are for each run to judge.
+    assert len(light()) == 10
 
 
 @pytest.mark.slow
-def test_each_run_gets_a_card_as_one_comes_free(light, start, tmp_path, cards, launch):  # noqa: F811
-    cards("0 90 0 0")
+def test_each_run_gets_a_gpu_as_one_becomes_free(light, start, tmp_path, gpus, launch):  # noqa: F811
+    gpus("0 90 0 0")
     stranger = launch("--gpu_ids=3")
     stranger.stdout.readline()
     for seed in range(4):
         (tmp_path / f"hold-{seed}").touch()
     sweep = start(*(f"--seed={seed}" for seed in range(4)))
 
-    def cards_after(count):
+    def gpus_after(count):
         wait_until(lambda: len(light()) >= count)
         return [taken for _, _, taken, _ in sorted(light())]
 
-    assert cards_after(2) == [[0], [2]]
+    assert gpus_after(2) == [[0], [2]]
     assert "is claimed by" in python("-m", "common.devices", "--gpu_ids=2", "--", "true").stderr
     (tmp_path / "hold-1").unlink()
-    assert cards_after(3) == [[0], [2], [2]]
+    assert gpus_after(3) == [[0], [2], [2]]
     stranger.kill()
-    assert cards_after(4) == [[0], [2], [2], [3]]
+    assert gpus_after(4) == [[0], [2], [2], [3]]
     for hold in tmp_path.glob("hold-*"):
         hold.unlink()
     assert sweep.wait(60) == 0
@@ -173,9 +181,9 @@ def test_each_run_gets_a_card_as_one_comes_free(light, start, tmp_path, cards, l
     ],
 )
 def test_runs_divide_what_is_granted_or_named(
-    light, start, tmp_path, cards, monkeypatch, variables, flags, expected  # noqa: F811
+    light, start, tmp_path, gpus, monkeypatch, variables, flags, expected  # noqa: F811
 ):  # fmt: skip
-    cards("0 0 0 0")
+    gpus("0 0 0 0")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     for seed in (0, 1):
