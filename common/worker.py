@@ -21,8 +21,8 @@ from common.base.flags import flag
 from common.base.settings.devices import GpuSettings
 from common.hardware.gpus import acquire, claims
 from common.hardware.gpus.choice import Choice
-from common.hardware.gpus.installation import as_tensorflow_sees_it
-from common.hardware.gpus.natives import has_bfloat16
+from common.hardware.gpus.installation import as_tensorflow_sees_it, point_xla_at_libdevice
+from common.hardware.gpus.inventory import has_bfloat16
 from common.hardware.remote import keys, private, protocol, streams
 from common.hardware.remote.gateway import Gateway, Server
 
@@ -157,6 +157,8 @@ def main() -> None:
         key = _required_key(settings)
         request = replace(settings.request, gpus="0" if settings.gpus == "0" else "1")
         claimed = acquire.acquire(request, settings.gpu_wait)
+        if claimed.gpus:
+            point_xla_at_libdevice()
         with contextlib.suppress(asyncio.CancelledError):
             asyncio.run(_serve(settings, claimed, key))
 

@@ -13,10 +13,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
-from tensorflow.python.eager import context
 
-from common.base import access, command, console, errors
+from common.base import access, command, console, errors, internals
 from common.base.backend import tf
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings
@@ -94,8 +92,7 @@ class Cluster(Hosts):
     def _start_strategy(self, addresses: Sequence[str]) -> None:
         # TensorFlow's coordination service and health check would contact the peers before the
         # server has been made private. `_wait_for_peers` and `_watch` do their work instead.
-        context.context().configure_coordination_service(service_type="")
-        CollectiveAllReduceExtended._enable_check_health = False
+        internals.disable_peer_checks()
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             tf.train.ClusterSpec({"worker": list(addresses)}),
             task_type="worker",
@@ -127,7 +124,8 @@ class Cluster(Hosts):
 
     def _has_joined(self, peer: str, key: str) -> bool:
         try:
-            relay.connect_to_peer(self._addresses, self._addresses.index(peer), key).close()
+            index = self._addresses.index(peer)
+            relay.connect_to_peer(self._addresses, index, key, timeout=3).close()
         except keys.WrongKey:
             time.sleep(1)  # Lets the peer try us too, so that it reports the same cause.
             raise UserError(

@@ -7,11 +7,6 @@ from common.base import ssh
 from common.base.errors import UserError
 from common.base.flags import Flags, flag
 
-# The user, the host and the port. None of them can be taken for an option of ssh.
-SSH_HOST = re.compile(
-    r"(?:ssh://)?(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9A-Fa-f:]+\])(?::(\d{1,5}))?/?"
-)
-
 
 @dataclass(frozen=True)
 class Request:

@@ -93,9 +93,11 @@ async def _for_cluster(
     os._exit(0)
 
 
-def connect_to_peer(addresses: Sequence[str], peer: int, key: str) -> socket.socket:
+def connect_to_peer(
+    addresses: Sequence[str], peer: int, key: str, timeout: float = keys.HANDSHAKE_SECONDS
+) -> socket.socket:
     """An authenticated connection to another host's relay. Raises OSError or ValueError."""
-    connection = socket.create_connection(protocol.split_address(addresses[peer]), timeout=5)
+    connection = socket.create_connection(protocol.split_address(addresses[peer]), timeout)
     try:
         connection.sendall(protocol.CLUSTER_GREETING)
         challenge = protocol.receive(connection).get("challenge", "")
