@@ -1,14 +1,15 @@
-"""A recurrent network that learns to write, one character at a time.
+"""A character-level language model: a recurrent network that writes one character at a time.
 
     python -m recipes.shakespeare                     train on Tiny Shakespeare
+    python -m recipes.shakespeare --preset=plain      train the textbook model
     python -m recipes.shakespeare --mode=sample --prompt="ROMEO:"
 
-Change first: --data for your own text, then --rnn_units and --train_steps. With a GPU, try
---preset=gpu. docs/shakespeare.md has the method and what to expect.
+Use --data for your own text, and then try --rnn_units and --train_steps. With a GPU, try
+--preset=gpu. docs/shakespeare.md explains the model and how to change it.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,43 +18,66 @@ from typing import NamedTuple
 import numpy as np
 
 from common import Loss, Recipe, Run, RunSettings, UserError, flag, keras, tf
-from common import console, devices, export, to_json
-from common.data import UNKNOWN, Characters, load_text, read_text, scoring_windows
-from common.nn import NEVER, Dense, Dropout, NGrams, Stack, Trapezoid, decoding, repeats
+from common import console, devices, export, nn, to_json
+from common.data import UNKNOWN, Characters, TextGenerator
+from common.data import load_text, scoring_windows, text_signatures
 
 
 @dataclass(frozen=True)
 class Settings(RunSettings):
-    """The character model."""
+    """Flags of the character model."""
 
-    cell: str = flag("lstm", "The recurrent cell.", choices=("lstm", "gru"), fixed=True)
-    embedding_dim: int = flag(64, "Width of a character's vector.", low=1, high=8192, fixed=True)
-    ngram: int = flag(3, "Longest run of characters to get a vector.", low=1, high=32, fixed=True)
-    lookback: int = flag(
-        1024, "Characters to search for a repeat. Not with --ngram=1.",
-        low=0, high=8192, fixed=True, formerly=0,
+    unlisted = ("dialogue_format", "hold_out")
+
+    cell: str = flag("lstm", "Type of recurrent layer.", choices=("lstm", "gru"), fixed=True)
+    embedding_dim: int = flag(64, "Size of a character embedding.", low=1, high=8192, fixed=True)
+    rnn_units: int = flag(256, "Units in each recurrent layer.", low=1, high=8192, fixed=True)
+    num_layers: int = flag(1, "Number of recurrent layers.", low=1, high=32, fixed=True)
+    seq_length: int = flag(64, "Characters in each training sequence.", low=1, high=16_384)
+    dropout: float = flag(0.15, "Dropout rate after each recurrent layer.", low=0, high=0.99)
+
+    # The improvements. --preset=plain turns them all off.
+    ngram: int = flag(
+        3, "Also embed character n-grams up to this length. 1 disables this.",
+        low=1, high=32, fixed=True,
     )  # fmt: skip
-    rnn_units: int = flag(256, "Width of each recurrent layer.", low=1, high=8192, fixed=True)
-    num_layers: int = flag(1, "Recurrent layers.", low=1, high=32, fixed=True)
-    seq_length: int = flag(64, "Characters that a gradient flows back through.", low=1, high=16_384)
-    dropout: float = flag(0.15, "Share of each layer's outputs to drop.", low=0, high=0.99)
+    lookback: int = flag(
+        1024, "Search this many recent characters for repeated text. 0 disables this.",
+        low=0, high=8192, fixed=True,
+    )  # fmt: skip
+    copy_gate: bool = flag(True, "Learn to copy the text that --lookback finds.", fixed=True)
+    output_scale: float = flag(
+        4.0, "Multiply the recurrent outputs by this factor. 1 disables this.", low=0.01, fixed=True
+    )
 
     prompt: str = flag("", "Text for the sample to continue.", saved=False)
-    length: int = flag(500, "Characters to sample.", low=0, high=10**7, saved=False)
-    temperature: float = flag(0.8, "Lower is safer; 0 takes the likeliest.", low=0, saved=False)
-    top_k: int = flag(0, "Sample among so many; 0 is all.", low=0, high=10**6, saved=False)
-    top_p: float = flag(1.0, "Sample within this much probability.", low=0, high=1, saved=False)
+    length: int = flag(500, "Number of characters to sample.", low=0, high=10**7, saved=False)
+    temperature: float = flag(0.8, "Sampling temperature. 0 is greedy.", low=0, saved=False)
+    top_k: int = flag(
+        0, "Sample from the k most likely characters. 0 disables this.",
+        low=0, high=10**6, saved=False,
+    )  # fmt: skip
+    top_p: float = flag(
+        1.0, "Sample from the most likely characters whose probabilities add up to p.",
+        low=0, high=1, saved=False,
+    )  # fmt: skip
 
     batch_size: int = 32
     learning_rate: float = 0.012
     train_steps: int = 1700
-    train_epochs: float = 60  # Reached first only on a short text.
+    train_epochs: float = 60  # Only a short text reaches this limit first.
+
+    @property
+    def sampling(self) -> nn.Sampling:
+        return nn.Sampling(self.seed, self.temperature, self.top_k, self.top_p)
 
 
 PRESETS: dict[str, dict[str, float]] = {
+    "plain": {"ngram": 1, "lookback": 0, "copy_gate": False, "output_scale": 1.0},
     "quick": {"rnn_units": 176, "dropout": 0.0, "train_steps": 800},
     "gpu": {
         "ngram": 1,
+        "lookback": 0,
         "rnn_units": 1024,
         "num_layers": 2,
         "dropout": 0.4,
@@ -65,20 +89,69 @@ PRESETS: dict[str, dict[str, float]] = {
 }
 
 VOCABULARY = "characters.txt"
-RESET_CHANCE = 1 / 32  # For a row, at each step.
+
+# The model.
+
+
+class State(NamedTuple):
+    """What each row of a batch remembers of the text so far."""
+
+    recurrent: list[tf.Tensor]  # Each [batch, size].
+    history: tf.Tensor  # The most recent ids, [batch, history_size]. Only improvements read it.
+
+
+class CharRNN(keras.Model):
+    """Embedding, LSTM, Dense. To remove an improvement, delete its line in `call`."""
+
+    def __init__(self, vocabulary_size: int, settings: Settings):
+        super().__init__(name="char_rnn")
+        self.embedding = nn.Embedding(vocabulary_size, settings.embedding_dim)
+        cell = settings.cell  # Or any Keras recurrent layer, such as keras.layers.SimpleRNN.
+        self.rnn = nn.Stack(cell, settings.rnn_units, settings.num_layers, settings.dropout)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.dense = nn.Dense(vocabulary_size)
+
+        # The improvements. Each returns its input unchanged when its flag turns it off.
+        self.ngrams = nn.NGramEmbedding(self.embedding, settings.ngram)
+        self.repeats = nn.RepeatEmbedding(self.embedding, enabled=settings.lookback > 0)
+        self.output_scale = nn.OutputScale(settings.output_scale)
+        self.copy_gate = nn.CopyGate(enabled=settings.copy_gate and settings.lookback > 0)
+        self.history_size = settings.ngram - 1 + settings.lookback
+
+        self(np.zeros((1, 1), np.int32), self.initial_state(1))  # Creates the weights.
+
+    def initial_state(self, rows: int) -> State:
+        sizes = tf.nest.flatten(self.rnn.state_size)
+        recurrent = [np.zeros((rows, size), np.float32) for size in sizes]
+        return State(recurrent, np.zeros((rows, self.history_size), np.int64))
+
+    def call(self, ids: tf.Tensor, state: State, training: bool = False) -> tuple[tf.Tensor, State]:
+        """Maps ids [batch, time] to logits [batch, time, vocabulary] and the next state."""
+        x = self.embedding(ids)
+        x = self.ngrams(x, ids, state.history)  # Improvement.
+        x = self.repeats(x, ids, state.history)  # Improvement.
+        x, *recurrent = self.rnn(x, state.recurrent, training=training)
+        x = self.output_scale(x)  # Improvement.
+        x = self.dropout(x, training=training)
+        logits = self.dense(x)
+        logits = self.copy_gate(logits, x, ids, state.history)  # Improvement.
+        return logits, State(recurrent, nn.updated_history(state.history, ids))
+
 
 # The batches.
 
-Batch = tuple[np.ndarray, np.ndarray]  # Ids [batch, time + 1]; whether to reset each row's state.
-ScoringBatch = tuple[np.ndarray, np.ndarray]  # Such ids; which predictions count, [batch, time].
+Batch = tuple[np.ndarray, np.ndarray]  # Ids [batch, time + 1], and whether to reset each row.
+ScoringBatch = tuple[np.ndarray, np.ndarray]  # The same ids, and a mask [batch, time].
+
+RESET_PROBABILITY = 1 / 32  # For each row, at each step.
 
 
 def training_batches(ids: np.ndarray, settings: Settings) -> tuple[Callable[[int], Batch], int]:
     """Returns the function from a step to its batch, and the number of steps in an epoch.
 
-    Each row reads on through its own part of the text, so the state can be carried from one batch
-    to the next. Each epoch cuts the text at other places. Now and then a row is reset, or the
-    model would never learn to start from the blank state, as it must on a prompt.
+    Each row continues through its own part of the text, so its state can be carried from one batch
+    to the next (truncated backpropagation through time). Each epoch starts at a new offset. Rows
+    are reset at random, so that the model also learns to start from zeros, as it does on a prompt.
     """
     rows, time = settings.batch_size, settings.seq_length
     per_epoch = len(ids) // (rows * time)
@@ -88,167 +161,42 @@ def training_batches(ids: np.ndarray, settings: Settings) -> tuple[Callable[[int
         offset = np.random.default_rng([settings.seed, epoch]).integers(len(ids))
         starts = offset + np.arange(rows) * (len(ids) // rows) + position * time
         windows = ids.take(starts[:, None] + np.arange(time + 1), mode="wrap")
-        by_chance = np.random.default_rng([settings.seed, step, 2]).random(rows) < RESET_CHANCE
-        # Not int32, which TensorFlow takes for sizes, and copies back to the host in mid-step.
-        return windows.astype(np.int64), by_chance | (position == 0)
+        reset = np.random.default_rng([settings.seed, step, 2]).random(rows) < RESET_PROBABILITY
+        # TensorFlow keeps int32 tensors on the host, which would stall a GPU.
+        return windows.astype(np.int64), reset | (position == 0)
 
     return batch_at, per_epoch
-
-
-# The model.
-
-
-class State(NamedTuple):
-    """What a row remembers of the text so far."""
-
-    recurrent: tf.Tensor  # [batch, state_size]
-    recent: tf.Tensor  # The last ids, [batch, recent].
-
-
-class CharModel(keras.Model):
-    def __init__(self, vocabulary_size: int, settings: Settings):
-        super().__init__(name="char_rnn")
-        shape = (vocabulary_size, settings.embedding_dim)
-        # At unit scale. With Keras's tiny default, the first hundreds of steps go to growing it.
-        unit_normal = keras.initializers.RandomNormal(stddev=1.0)
-        self.embedding = self.add_weight(shape, unit_normal, name="embedding")
-        self.lookback = settings.lookback if settings.ngram > 1 else 0
-        self.recent = settings.ngram - 1 + self.lookback
-        self.ngrams = NGrams(settings.ngram, settings.embedding_dim) if self.recent else None
-        self.rnn = Stack(settings.cell, settings.rnn_units, settings.num_layers, settings.dropout)
-        self.dropout = Dropout(settings.dropout)
-        self.head = Dense(vocabulary_size)
-        if self.lookback:  # Vectors for a repeat's length and its guess; how far to trust that.
-            lengths = (repeats.LONGEST + 1, settings.embedding_dim)
-            self.lengths = self.add_weight(lengths, unit_normal, name="lengths")
-            self.guesses = self.add_weight(shape, "zeros", name="guesses")
-            self.trust = Dense(1)
-        self(np.zeros((1, 1), np.int32), self.blank_state(1))  # Creates the weights.
-
-    def blank_state(self, rows: int) -> State:
-        recurrent = np.zeros((rows, self.rnn.state_size), np.float32)
-        return State(recurrent, np.zeros((rows, self.recent), np.int64))
-
-    def call(self, ids: tf.Tensor, state: State, training: bool = False) -> tuple[tf.Tensor, State]:
-        """Ids [batch, time] -> logits [batch, time, vocabulary], and the state after them."""
-        recurrent, recent = state
-        table = tf.cast(self.embedding, self.compute_dtype)
-        if self.ngrams:
-            history = tf.concat([recent, tf.cast(ids, tf.int64)], axis=1)  # [batch, recent + time]
-            vectors = tf.gather(table, ids)  # [batch, time, embedding]
-            vectors += self.ngrams(history[:, self.lookback :])
-            if self.lookback:
-                length, guess = repeats.find(history, self.recent)  # Each [batch, time].
-                hints = tf.gather(self.lengths, length) + tf.gather(self.guesses, guess)
-                vectors += tf.cast(hints, vectors.dtype)
-            outputs, recurrent = self.rnn(vectors, recurrent, training=training)
-            recent = history[:, -self.recent :]
-        else:
-            outputs, recurrent = self.rnn(ids, recurrent, table=table, training=training)
-        # A cell's outputs are small. Scaled up, they spare the head from growing to match.
-        outputs = self.dropout(4 * outputs, training=training)
-        logits = self.head(outputs)
-        if self.lookback:  # A copy gate, for the character that followed the repeat.
-            logits += self.trust(outputs) * tf.one_hot(guess, logits.shape[2], dtype=logits.dtype)
-        return logits, State(recurrent, recent)
 
 
 # The loss.
 
 
-def window_loss(model: CharModel, windows: tf.Tensor, state: State, training: bool) -> Loss:
-    """The loss of each character but the first, [batch, time], and the state after them."""
+def window_loss(model: CharRNN, windows: tf.Tensor, state: State, training: bool) -> Loss:
+    """Returns the cross-entropy of each next character, [batch, time], and the next state."""
     logits, state = model(windows[:, :-1], state, training=training)
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(windows[:, 1:], logits)
     return Loss(losses, state=state)
 
 
-def training_loss(model: CharModel, batch: Batch, state: State) -> Loss:
+def training_loss(model: CharRNN, batch: Batch, state: State) -> Loss:
     windows, reset = batch
-    state = State(*(tf.where(reset[:, None], tf.zeros_like(part), part) for part in state))
+    state = tf.nest.map_structure(lambda x: tf.where(reset[:, None], tf.zeros_like(x), x), state)
     return window_loss(model, windows, state, training=True)
 
 
-def scoring_loss(model: CharModel, batch: ScoringBatch, state: State) -> Loss:
-    windows, counted = batch
-    return window_loss(model, windows, state, training=False)._replace(mask=counted)
+def scoring_loss(model: CharRNN, batch: ScoringBatch, state: State) -> Loss:
+    windows, mask = batch
+    return window_loss(model, windows, state, training=False)._replace(mask=mask)
 
 
 def score(
-    model: CharModel, characters: Characters, hardware: devices.Hardware, text: str
+    model: CharRNN, characters: Characters, hardware: devices.Hardware, text: str
 ) -> dict[str, float]:
-    """Scores every character of a text, with the state carried along."""
+    """Scores every character of a text, carrying the state from batch to batch."""
     ids = np.insert(characters.encode(text), 0, characters.start)
-    loss_fn, state = partial(scoring_loss, model), model.blank_state(1)
+    loss_fn, state = partial(scoring_loss, model), model.initial_state(1)
     loss = hardware.evaluate(loss_fn, scoring_windows(ids), state=state)["loss"]
     return {"loss": loss, "bits_per_char": loss / math.log(2)}
-
-
-# Writing.
-
-
-class Context(NamedTuple):
-    logits: tf.Tensor  # For the next character, [1, vocabulary].
-    state: State
-
-
-class Style(NamedTuple):
-    """The flags of the same names, as scalars."""
-
-    seed: tf.Tensor
-    temperature: tf.Tensor
-    top_k: tf.Tensor
-    top_p: tf.Tensor
-
-
-def read(model: CharModel, ids: tf.Tensor) -> Context:
-    blank = tf.nest.map_structure(tf.constant, model.blank_state(1))
-    logits, state = model(ids[None], blank)
-    return Context(logits[:, -1], state)
-
-
-def draw_characters(
-    model: CharModel, context: Context, first: tf.Tensor, last: tf.Tensor, style: Style
-) -> tuple[tf.Tensor, Context]:
-    """Draws the ids from place `first` up to `last` of a sample."""
-    never_unknown = tf.one_hot(UNKNOWN, model.embedding.shape[0], NEVER, 0.0)
-
-    def draw_one(
-        i: tf.Tensor, context: Context, drawn: tf.TensorArray
-    ) -> tuple[tf.Tensor, Context, tf.TensorArray]:
-        logits = context.logits + never_unknown
-        id_ = decoding.draw(logits, [style.seed, i], style.temperature, style.top_k, style.top_p)
-        logits, state = model(id_[:, None], context.state)
-        return i + 1, Context(logits[:, 0], state), drawn.write(i - first, id_[0])
-
-    drawn = tf.TensorArray(tf.int32, last - first, element_shape=[])
-    _, context, drawn = tf.while_loop(lambda i, *_: i < last, draw_one, (first, context, drawn))
-    return drawn.stack(), context
-
-
-def writer(
-    model: CharModel, characters: Characters, hardware: devices.Hardware
-) -> Callable[[Settings], Iterator[str]]:
-    """Returns a function that yields the prompt, then its continuation a few words at a time."""
-    reading = hardware.function(partial(read, model))
-    drawing = hardware.function(partial(draw_characters, model))
-
-    def stream(settings: Settings) -> Iterator[str]:
-        ids = np.insert(characters.encode(settings.prompt), 0, characters.start).astype(np.int32)
-        context = reading(ids[ids != UNKNOWN])
-        style = Style(
-            np.int32(settings.seed),
-            np.float32(settings.temperature),
-            np.int32(settings.top_k),
-            np.float32(settings.top_p),
-        )
-        yield settings.prompt
-        for first in range(0, settings.length, 100):
-            last = min(first + 100, settings.length)
-            drawn, context = drawing(context, np.int32(first), np.int32(last), style)
-            yield characters.decode(drawn)
-
-    return stream
 
 
 # The modes.
@@ -259,7 +207,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     needed = max(settings.batch_size * settings.seq_length, 20)
     if len(text.train) < needed:
         raise UserError(
-            f"The text is too short: one batch needs {math.ceil(needed / 0.9):,} characters in all."
+            f"The text is too short: training needs {math.ceil(needed / 0.9):,} characters."
             "\nAdd more text, or lower --batch_size and --seq_length."
         )
     run.start(text)
@@ -273,34 +221,34 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     total_steps = settings.total_steps(per_epoch)
 
     with hardware.scope():
-        model = CharModel(len(characters), settings)
-        rate = Trapezoid(settings.learning_rate, total_steps)
-        optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99)
+        model = CharRNN(len(characters), settings)
+        learning_rate = nn.Trapezoid(settings.learning_rate, total_steps)
+        optimizer = keras.optimizers.AdamW(learning_rate, weight_decay=0.1, beta_2=0.99)
 
-    loss_fn, state = partial(training_loss, model), model.blank_state(settings.batch_size)
+    loss_fn, state = partial(training_loss, model), model.initial_state(settings.batch_size)
     step = hardware.train_step(loss_fn, model, optimizer, clip_norm=1.0, state=state)
     scores_of = partial(score, model, characters, hardware)
-    stream = writer(model, characters, hardware)
+    generator = TextGenerator(model, characters, hardware.function)
+    write = partial(generator.stream, settings.prompt, settings.length, settings.sampling)
 
     for batch in run.batches(batch_at, step, total_steps, unit="chars"):
         step(batch)
-        if run.evaluation_due:  # On at most so much text, to keep it brief.
-            run.report(scores_of(text.validation[:200_000]), sample="".join(stream(settings)))
+        if run.evaluation_due:  # The limit keeps this quick on a long text.
+            run.report(scores_of(text.validation[:200_000]), sample="".join(write()))
 
-    sample = "".join(stream(settings))
-    run.finish(scores_of(text.validation), scores_of(text.test), sample, then="--mode=sample")
+    validation, test = scores_of(text.validation), scores_of(text.test)
+    run.finish(validation, test, sample="".join(write()), then="--mode=sample")
 
 
-def load_model(settings: Settings, run: Run) -> tuple[CharModel, Characters]:
+def load_model(settings: Settings, run: Run) -> tuple[CharRNN, Characters]:
     characters = run.asset(VOCABULARY, parse=Characters)
-    model = CharModel(len(characters), settings)
+    model = CharRNN(len(characters), settings)
     run.restore(model)
     return model, characters
 
 
 def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, float]:
-    source = settings.eval_data
-    text = read_text(source, settings.encoding) if source else run.test_split(load_text)
+    text = run.test_split(load_text)
     with hardware.scope():
         model, characters = load_model(settings, run)
     if unknown := int((characters.encode(text) == UNKNOWN).sum()):
@@ -312,11 +260,9 @@ def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[s
 
 def sample(settings: Settings, hardware: devices.Hardware, run: Run) -> str:
     with hardware.scope():
-        model, characters = load_model(settings, run)
-    if unknown := {c for c in settings.prompt if characters.encode(c)[0] == UNKNOWN}:
-        console.warn(f"the model has never seen {''.join(sorted(unknown))!r}, and skips them.")
+        generator = TextGenerator(*load_model(settings, run), hardware.function)
     pieces = []
-    for piece in writer(model, characters, hardware)(settings):
+    for piece in generator.stream(settings.prompt, settings.length, settings.sampling):
         print(console.printable(piece), end="", flush=True)
         pieces.append(piece)
     print()
@@ -327,29 +273,8 @@ def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Pa
     """Writes a SavedModel whose `generate("ROMEO:")["text"]` is what --mode=sample prints."""
     with export.scope():
         model, characters = load_model(settings, run)
-    text, whole, real = (tf.TensorSpec([], type_) for type_ in (tf.string, tf.int32, tf.float32))
-
-    @tf.function(input_signature=[text, whole, whole, real, whole, real], autograph=False)
-    def generate(
-        prompt: tf.Tensor,
-        length: tf.Tensor = settings.length,
-        seed: tf.Tensor = settings.seed,
-        temperature: tf.Tensor = settings.temperature,
-        top_k: tf.Tensor = settings.top_k,
-        top_p: tf.Tensor = settings.top_p,
-    ) -> dict[str, tf.Tensor]:
-        points = tf.strings.unicode_decode(prompt, "UTF-8")
-        matches = points[:, None] == characters.points[1:]  # [prompt, vocabulary - 1]
-        known = tf.cast(tf.where(matches)[:, 1] + 1, tf.int32)
-        context = read(model, tf.concat([[characters.start], known], 0))
-        style = Style(seed, temperature, top_k, top_p)
-        drawn, _ = draw_characters(model, context, 0, length, style)
-        written = tf.strings.unicode_encode(tf.gather(characters.points, drawn), "UTF-8")
-        return {"text": prompt + written}
-
-    # A serving signature has no defaults, so the default one takes the prompt alone.
-    serve = tf.function(lambda prompt: generate(prompt), input_signature=[text], autograph=False)
-    return export.save(settings, {"serve": serve, "generate": generate}, model.variables)
+    signatures = text_signatures(model, characters, settings.length, settings.sampling)
+    return export.save(settings, signatures, model.variables)
 
 
 recipe = Recipe(

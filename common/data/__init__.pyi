@@ -1,3 +1,4 @@
+from .dialogues.bot import Chatbot as Chatbot
 from .dialogues.buckets import bucketed as bucketed, each_once as each_once
 from .dialogues.chats import (
     Chat as Chat,
@@ -7,8 +8,14 @@ from .dialogues.chats import (
     usual_system as usual_system,
     with_system as with_system,
 )
+from .dialogues.encoded import (
+    MAX_SUBWORDS as MAX_SUBWORDS,
+    EncodedPairs as EncodedPairs,
+    with_prompt_dropout as with_prompt_dropout,
+)
 from .dialogues.lengths import within_length as within_length
 from .dialogues.loading import load_pairs as load_pairs, read_pairs as read_pairs
+from .dialogues.search import MutualInformation as MutualInformation, ReplySearch as ReplySearch
 from .dialogues.splitting import Pair as Pair
 from .dialogues.subwords import (
     END as END,
@@ -79,5 +86,6 @@ from .tables.targets import (
     Target as Target,
 )
 from .text.characters import UNKNOWN as UNKNOWN, Characters as Characters
+from .text.generation import TextGenerator as TextGenerator, text_signatures as text_signatures
 from .text.loading import load_text as load_text
 from .text.windows import scoring_windows as scoring_windows

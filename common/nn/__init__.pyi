@@ -1,4 +1,5 @@
 from . import decoding as decoding, repeats as repeats
+from .attention import EmbeddingShortcut as EmbeddingShortcut, attend as attend
 from .columns import (
     Buckets as Buckets,
     CategoryEmbeddings as CategoryEmbeddings,
@@ -10,8 +11,9 @@ from .columns import (
     Ramps as Ramps,
     SparseLinear as SparseLinear,
 )
-from .decoding import NEVER as NEVER
+from .decoding import NEVER as NEVER, Sampling as Sampling
 from .dropout import Dropout as Dropout
+from .embedding import Embedding as Embedding, OutputLayer as OutputLayer
 from .llama import (
     AttentionInputs as AttentionInputs,
     Cache as Cache,
@@ -35,8 +37,13 @@ from .metrics.binary import (
 )
 from .metrics.pictures import heat_map as heat_map
 from .metrics.replies import reply_metrics as reply_metrics
-from .ngrams import NGrams as NGrams
+from .multiplication import Dense as Dense, matmul as matmul
+from .ngrams import NGramEmbedding as NGramEmbedding, NGrams as NGrams
 from .noise import normal_noise as normal_noise
-from .products import Dense as Dense, matmul as matmul
-from .recurrent import GRU as GRU, LSTM as LSTM, Stack as Stack
+from .recurrent import GRU as GRU, LSTM as LSTM, OutputScale as OutputScale, Stack as Stack
+from .repeats import (
+    CopyGate as CopyGate,
+    RepeatEmbedding as RepeatEmbedding,
+    updated_history as updated_history,
+)
 from .schedules import Trapezoid as Trapezoid

@@ -1,8 +1,8 @@
-"""One recurrent layer as one cuDNN call, from Keras's weights.
+"""Runs a recurrent layer with Keras's weights as one cuDNN call.
 
-Keras makes the same call, but orders a GRU's gates by the build of the process that traces, which
-under --remote is not the one that computes. It also refuses any mask but right padding, by a check
-that waits for the device on every step.
+Keras makes the same call, but it orders a GRU's gates according to the local TensorFlow build,
+which is wrong when a --remote worker does the computing. It also accepts only right-padded masks,
+and its check for that waits for the GPU on every step.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from common.base.backend import tf
 
 Tensors = Sequence[tf.Tensor]
 
-# Where each of cuDNN's gates stands among Keras's. Its GRU has reset before update.
+# The index in Keras of each of cuDNN's gates. In cuDNN's GRU, reset comes before update.
 _GATES = {"lstm": (0, 1, 2, 3), "gru": (1, 0, 2)}
 
 
@@ -27,19 +27,21 @@ def run(
     if mask is None:
         return _call(cell, inputs, weights, state, tf.fill(shape[:1], shape[1]))
 
-    # cuDNN reads the first so many steps of a row, and at least one.
+    # cuDNN takes a length of at least 1 for each row, so the unmasked steps move to the front.
     mask = tf.cast(mask, tf.bool)
     lengths = tf.reduce_sum(tf.cast(mask, tf.int64), axis=1, keepdims=True)
-    places = _unmasked_first(mask, lengths)
-    packed = tf.scatter_nd(places, inputs, tf.shape(inputs, tf.int64))
+    positions = _unmasked_first(mask, lengths)
+    packed = tf.scatter_nd(positions, inputs, tf.shape(inputs, tf.int64))
     at_least_one = tf.cast(tf.maximum(lengths[:, 0], 1), tf.int32)
     outputs, last = _call(cell, packed, weights, state, at_least_one)
-    outputs = tf.where(mask[:, :, None], tf.gather_nd(outputs, places), tf.zeros([], inputs.dtype))
+    outputs = tf.where(
+        mask[:, :, None], tf.gather_nd(outputs, positions), tf.zeros([], inputs.dtype)
+    )
     return outputs, [tf.where(lengths > 0, new, old) for new, old in zip(last, state, strict=True)]
 
 
 def _unmasked_first(mask: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    """Each step's row and new time, [batch, time, 2]. In int64: int32 is computed on the host."""
+    """Each step's row and new position, [batch, time, 2]. int32 would be computed on the host."""
     ones = tf.ones_like(mask, tf.int64)
     rows, times = (tf.cumsum(ones, axis, exclusive=True) for axis in (0, 1))
     before = tf.cumsum(tf.cast(mask, tf.int64), axis=1, exclusive=True)
@@ -57,7 +59,7 @@ def _call(
         params=tf.concat([_flat(weight, _GATES[cell]) for weight in weights], axis=0),
         sequence_lengths=lengths,
         rnn_mode=cell,
-        is_training=True,  # Or there could be no gradient.
+        is_training=True,  # Otherwise cuDNN cannot compute a gradient.
         time_major=False,
     )
     return outputs, [tf.squeeze(part, axis=1) for part in last[: len(state)]]

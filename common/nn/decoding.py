@@ -1,25 +1,41 @@
-"""Choosing tokens from a model's scores, in graph ops, so that the loops can be exported."""
+"""Sampling and beam search, written in graph ops so that they can be exported."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from common.base.backend import tf
+import numpy as np
+
+from common.base.backend import Nest, tf
 
 NEVER = -1e9  # The score of a token that must not be chosen.
 
-Whole: TypeAlias = int | tf.Tensor
+Integer: TypeAlias = int | tf.Tensor
 Real: TypeAlias = float | tf.Tensor
 # (tokens so far [beams, time], state [beams, ...]) -> (next scores [beams, vocabulary], state)
-Advance = Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+Advance = Callable[[tf.Tensor, Nest], tuple[tf.Tensor, Nest]]
+
+
+class Sampling(NamedTuple):
+    """How to sample. `draw` explains the fields."""
+
+    seed: Integer
+    temperature: Real
+    top_k: Integer = 0
+    top_p: Real = 1.0
+
+    def as_numpy(self) -> "Sampling":
+        """A `tf.function` is traced again for each new Python number, but not for these."""
+        types = (np.int32, np.float32, np.int32, np.float32)
+        return Sampling(*(type_(value) for type_, value in zip(types, self, strict=True)))
 
 
 def draw(
-    logits: tf.Tensor, seed: Sequence[Whole], temperature: Real, top_k: Whole, top_p: Real
+    logits: tf.Tensor, seed: Sequence[Integer], temperature: Real, top_k: Integer, top_p: Real
 ) -> tf.Tensor:
-    """One token for each row of `logits`. `seed` is two integers.
+    """Samples one token for each row of `logits`. `seed` is two integers.
 
-    Temperature 0 takes the likeliest. `top_k` keeps that many tokens (0: all), and `top_p` then
-    keeps the fewest whose probabilities add up to it.
+    Temperature 0 takes the most likely token. `top_k` keeps the k most likely tokens, or all of
+    them if it is 0. `top_p` then keeps the fewest tokens whose probabilities add up to p.
     """
     size = tf.shape(logits)[-1]
     ranked, tokens = tf.math.top_k(logits, tf.where((top_k > 0) & (top_k < size), top_k, size))
@@ -30,39 +46,42 @@ def draw(
     return tf.gather(tokens, tf.argmax(ranked + gumbel, -1), batch_dims=1)
 
 
-def repeats(tokens: tf.Tensor, n: Whole, vocabulary: int) -> tf.Tensor:
-    """Which next tokens would repeat an n-gram of their row, [rows, vocabulary]. 0 allows all."""
+def repeats(tokens: tf.Tensor, n: Integer, vocabulary: int) -> tf.Tensor:
+    """Marks the next tokens that would repeat an n-gram, [rows, vocabulary]. n=0 marks none."""
     length = tf.shape(tokens)[1]
     context = tf.clip_by_value(n - 1, 0, length)
     starts = tf.range(tf.where(n > 0, length - context, 0))
     earlier = tf.gather(tokens, starts[:, None] + tf.range(context), axis=1)
     same = tf.reduce_all(earlier == tokens[:, None, length - context :], axis=-1)
-    followers = tf.where(same, tf.gather(tokens, starts + context, axis=1), -1)
-    return tf.reduce_any(followers[..., None] == tf.range(vocabulary), axis=1)
+    followers = tf.gather(tokens, starts + context, axis=1)
+    rows = tf.shape(tokens)[0]
+    slots = followers + vocabulary * tf.range(rows)[:, None]
+    counts = tf.math.unsorted_segment_sum(tf.cast(same, tf.float32), slots, rows * vocabulary)
+    return tf.reshape(counts, [rows, vocabulary]) > 0
 
 
 def beam_search(
     advance: Advance,
-    state: tf.Tensor,
+    state: Nest,
     start: int,
     end: int,
-    max_length: Whole,
-    width: Whole,
+    max_length: Integer,
+    width: Integer,
     length_penalty: Real,
 ) -> tf.Tensor:
-    """The sequence with the best sum of scores over `length ** length_penalty`.
+    """Returns the sequence with the best total score, divided by `length ** length_penalty`.
 
-    `state` has one row. The result has neither `start` nor `end`, though `end` counts in the
-    length. A hypothesis that ends gives up its place in the beam, so a width of 1 is greedy.
+    `state` is tensors with one row each. The result includes neither `start` nor `end`, but `end`
+    counts toward the length. A finished hypothesis leaves the beam, so a width of 1 is greedy.
     """
 
     def extend(
         tokens: tf.Tensor,
         totals: tf.Tensor,
-        state: tf.Tensor,
+        state: Nest,
         best: tf.Tensor,
         best_score: tf.Tensor,
-    ) -> tuple[tf.Tensor, ...]:
+    ) -> tuple[Nest, ...]:
         scores, state = advance(tokens, state)
         length, size = tf.shape(tokens)[1], tf.shape(scores)[1]
         must_end = (length > max_length) & (tf.range(size) != end)
@@ -80,30 +99,26 @@ def beam_search(
         )
         parents, chosen, totals = parents[alive], chosen[alive], totals[alive]
         tokens = tf.concat([tf.gather(tokens, parents), chosen[:, None]], axis=1)
-        return tokens, totals, tf.gather(state, parents), best, tf.where(better, score, best_score)
+        state = tf.nest.map_structure(lambda part: tf.gather(part, parents), state)
+        return tokens, totals, state, best, tf.where(better, score, best_score)
 
     first = (tf.constant([[start]]), tf.zeros(1), state, tf.zeros(0, tf.int32), -float("inf"))
-    shapes: tuple[list[int | None], ...] = (
-        [None, None],
-        [None],
-        [None, *state.shape[1:]],
-        [None],
-        [],
-    )
+    vector, matrix = tf.TensorShape([None]), tf.TensorShape([None, None])
+    state_shapes = tf.nest.map_structure(lambda part: vector.concatenate(part.shape[1:]), state)
     return tf.while_loop(
         lambda tokens, *_: tf.shape(tokens)[0] > 0,
         extend,
         first,
-        shape_invariants=tuple(map(tf.TensorShape, shapes)),
+        shape_invariants=(matrix, vector, state_shapes, vector, tf.TensorShape([])),
     )[3]
 
 
-def sampling(advance: Advance, seed: Whole, temperature: Real, top_p: Real) -> Advance:
-    """Leaves one drawn token possible at each step, which turns the search into sampling."""
+def sampling(advance: Advance, seed: Integer, temperature: Real, top_p: Real) -> Advance:
+    """Turns a search into sampling, by allowing only one sampled token at each step."""
 
-    def advance_by_chance(tokens: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def sample(tokens: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
         scores, state = advance(tokens, state)
         drawn = draw(scores, [seed, tf.shape(tokens)[1]], temperature, 0, top_p)
         return tf.where(tf.range(tf.shape(scores)[1]) == drawn[:, None], scores, NEVER), state
 
-    return advance_by_chance
+    return sample

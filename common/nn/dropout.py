@@ -1,7 +1,7 @@
-"""Dropout that is a function of the seed, the step and the row.
+"""Dropout whose masks depend only on the seed, the step and the row.
 
-A resumed run therefore repeats an unbroken one, and the number of devices makes no difference.
-The training step draws a key for each row of the batch; a mask is a hash of key and position.
+A resumed run therefore equals an uninterrupted one, on any number of devices. The training step
+draws a key for each row of the batch, and the mask is a hash of that key and the position.
 """
 
 from common.base import row_keys
@@ -9,7 +9,7 @@ from common.base.backend import keras, tf
 
 
 class Dropout(keras.layers.Layer):
-    """Takes [rows, ...]. Outside training and scoring it draws at random, as Keras's does."""
+    """Takes [rows, ...]. Outside a training step or an evaluation, it behaves like Keras's."""
 
     def __init__(self, rate: float, **kwargs: object):
         super().__init__(**kwargs)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from common.base.backend import keras, tf
 from common.nn.decoding import NEVER
-from common.nn.products import matmul
+from common.nn.multiplication import matmul
 
 KeysValues = tuple[tf.Tensor, tf.Tensor]  # Of one block, each [batch, key heads, time, head width].
 Cache = list[KeysValues]

@@ -2,13 +2,13 @@
 
 Three things make them fast:
 
-- Automatic differentiation adds to the kernels' gradients at every time step, which is a thin
-  product and a pass over the whole kernel each time. These loops keep only the gates' gradients,
-  and get the kernels' from large products afterwards.
+- Automatic differentiation adds to the kernels' gradients at every time step, which takes a small
+  multiplication and a pass over the whole kernel each time. These loops keep only the gradients of
+  the gates, and compute those of the kernels afterwards, in a few large multiplications.
 - Tensors are [time, features, batch], so a step computes `kernel @ h`, not `h @ kernel`. XLA
-  rearranges the right operand of every product, and this way that is the small one. Batches in
-  multiples of 16 rows fill its vectors best.
-- All that the backward loop needs is kept in the type of the products, which may be bfloat16.
+  rearranges the right operand of every multiplication, and in this layout that is the small one.
+  Batch sizes that are multiples of 16 fill the CPU's vector registers best.
+- The values that the backward loop needs are kept in the operands' type, which may be bfloat16.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.base.backend import Nest, tf
-from common.nn.products import dot, factor
+from common.nn.multiplication import dot, factor
 
 Tensors = Sequence[tf.Tensor]
 
@@ -27,9 +27,9 @@ class Cell(NamedTuple):
 
     # (projected input, projected h, state) -> (next state, what `backward` needs)
     forward: Callable[[tf.Tensor, tf.Tensor, Tensors], tuple[Tensors, Tensors]]
-    # (that, state, next state's gradient) -> ([gradients of the projections], state's gradient)
+    # (those values, state, next state's gradient) -> (projections' gradients, state's gradient)
     backward: Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
-    adds: bool = False  # It only adds the two projections, so one product can make their sum.
+    adds: bool = False  # The cell only adds the projections, so one matmul computes both.
 
 
 def _lstm_forward(x: tf.Tensor, r: tf.Tensor, state: Tensors) -> tuple[Tensors, Tensors]:
@@ -101,7 +101,7 @@ def _over_all_steps(stack: tf.Tensor) -> tf.Tensor:
 def scan(
     cell: Cell,
     inputs: tf.Tensor,  # [time, features, batch]
-    weights: Tensors,  # Kernels [features, gates] and [units, gates]; a bias for the second.
+    weights: Tensors,  # Kernels [features, gates] and [units, gates]; the second one's bias.
     state: Tensors,  # each [units, batch]
     mask: tf.Tensor | None,  # [time, 1, batch]. A masked step keeps its state and outputs zeros.
     differentiable: bool = True,

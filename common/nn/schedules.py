@@ -1,4 +1,4 @@
-"""Learning rates, which depend on the step alone."""
+"""Learning rate schedules."""
 
 import math
 
@@ -6,7 +6,7 @@ from common.base.backend import keras, tf
 
 
 class Trapezoid(keras.optimizers.schedules.LearningRateSchedule):
-    """Warms up, holds the peak rate, then falls in a line to zero over the last `decay` share."""
+    """Warms up, holds the peak, then decays linearly to zero over the last `decay` of the steps."""
 
     def __init__(self, peak: float, total_steps: int, warmup_steps: int = 20, decay: float = 0.6):
         self.peak, self.total_steps, self.decay = peak, total_steps, decay

@@ -47,3 +47,9 @@ def test_an_epoch_holds_every_pair_in_a_few_shapes():
     assert all((s[:, 0] == t[:, 0]).all() for s, t in batches)
     assert not np.array_equal(batch_at(0)[0], batch_at(per_epoch)[0])
     assert sorted(i for s, _ in each_once(sources, targets) for i in s[:, 0]) == [*range(1, 3001)]
+
+
+def test_one_long_reply_does_not_pad_all_the_others():
+    sources, targets = [[1]] * 200, [[1] * 10] * 199 + [[1] * 500]
+    batch_at, per_epoch = bucketed(sources, targets, 64, seed=0)
+    assert sum(batch_at(step)[1].size for step in range(per_epoch)) < 4000

@@ -97,7 +97,7 @@ def test_cudnns_formula_gives_what_the_cpu_does(cell, mask, monkeypatch, request
 
 @pytest.mark.parametrize("cell", CELLS)
 def test_cudnn_gets_the_weights_as_keras_gives_them_in_a_cuda_build(cell, monkeypatch):
-    """Keras's call has run on real cards, which the formula above has not."""
+    """Keras's call has run on real GPUs, which the formula above has not."""
     (layer, stock), inputs, given = pair(cell), normal(3, 5, 4), []
 
     def op(input, input_h, params, **_):
@@ -122,7 +122,18 @@ def test_a_function_that_must_compile_whole_gets_no_cudnn(compiled):
     assert ("CudnnRNNV3" in {op.type for op in graph.get_operations()}) != compiled
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize(
+    ("cell", "stock"), [("lstm", keras.layers.LSTM), ("gru", keras.layers.GRUCell)]
+)
+def test_a_stack_of_keras_layers_or_cells_equals_ours(cell, stock):
+    ours, theirs = Stack(cell, 5, depth=2), Stack(stock, 5, depth=2)
+    inputs, state, mask = normal(3, 5, 4), normal(3, ours.state_size), tf.constant(MASK)
+    ours(inputs), theirs(inputs)
+    theirs.set_weights(ours.get_weights())
+    assert_all_close(ours(inputs, state, mask=mask), theirs(inputs, state, mask=mask))
+
+
+@pytest.mark.parametrize("cell", [*CELLS, keras.layers.SimpleRNN])
 def test_a_carried_state_continues_the_sequence(cell):
     stack, inputs = Stack(cell, 5, depth=3), normal(2, 6, 4)
     whole, last = stack(inputs)

@@ -1,3 +1,4 @@
+import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -6,21 +7,24 @@ import numpy as np
 import psutil
 import pytest
 
+from common import UserError, tf
 from common.data.dialogues.buckets import each_once
+from common.data.dialogues.encoded import EncodedPairs, encode_pairs, with_prompt_dropout
 from common.data.dialogues.loading import read_pairs
 from common.data.dialogues.subwords import PAD, Subwords
-from recipes.chatbot import Settings, encode, training_batches
+from recipes.chatbot import PRESETS, Settings, with_automatic_values
 from tests.support import SAMPLES, TINY, python, results
 from tests.support.serving import served
 
 PAIRS = read_pairs(SAMPLES / "dialogues.tsv")
+SUBWORDS = Subwords(Subwords.learn([text for pair in PAIRS for text in pair], 320))
 
 
 @pytest.fixture(scope="module")
 def folder(recipe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bot")
     flags = [*TINY["chatbot"], "--rnn_units=48", "--embedding_dim=32", "--vocab_size=400"]
-    flags += ["--batch_size=16", "--learning_rate=0.01", "--train_steps=250"]
+    flags += ["--hold_out=auto", "--batch_size=16", "--learning_rate=0.01", "--train_steps=250"]
     recipe("chatbot", *flags, f"--model_dir={folder}")
     return folder
 
@@ -35,12 +39,13 @@ def chat(recipe, folder):
     return replies
 
 
-@pytest.mark.parametrize("flag", ["--beam_width=4", "--beam_width=1", "--temperature=0.2"])
+@pytest.mark.parametrize(
+    "flag", ["--beam_width=4", "--beam_width=1", "--temperature=0.2", "--relevance=0.5"]
+)
 def test_it_answers_the_question(chat, folder, flag):
     prompts, expected = zip(*PAIRS, strict=True)
     assert np.mean(np.array(chat(prompts, flag)) == expected) > 0.9
-    scores = results(folder)["test"]
-    assert "taken from 60 training pairs" in results(folder)["note"]
+    scores = results(folder)["training_examples"]
     assert scores["shuffled_bits_per_byte"] > scores["bits_per_byte"]
 
 
@@ -50,6 +55,67 @@ def test_odd_input_gets_one_line_each_and_a_transcript(chat, tmp_path):
     assert len(replies) == len(prompts)
     assert all(reply.strip() and reply.isprintable() for reply in replies)
     assert [line.split("\t")[1] for line in (tmp_path / "log").read_text().splitlines()] == replies
+
+
+def saved_flags(folder):
+    return json.loads((folder / "run.json").read_text())["settings"]
+
+
+def test_a_short_list_is_decoded_plainly(folder):
+    assert (saved_flags(folder)["relevance"], saved_flags(folder)["no_repeat_ngram"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, (32, 0.85, 3)),
+        ({"prompt_dropout": 0}, (32, 0, 3)),
+        ({"max_length": 5, "relevance": 0.1, "no_repeat_ngram": 0}, (5, 0.1, 0)),
+    ],
+)
+def test_only_the_flags_that_are_not_given_are_chosen(given, expected):
+    encoded = EncodedPairs([("Tea?", "Yes.")] * 1000, SUBWORDS)
+    chosen = with_automatic_values(Settings(**given), encoded)
+    assert (chosen.max_length, chosen.relevance, chosen.no_repeat_ngram) == expected
+
+
+@pytest.mark.parametrize(
+    ("short", "long", "fits"),
+    [(2, 1, True), (5000, 1, True), (20_000, 1, False), (15_000, 5000, True)],
+)
+def test_only_a_large_corpus_loses_its_few_long_replies(short, long, fits):
+    reply = " ".join(["Yes."] * 50)
+    encoded = EncodedPairs([("Tea?", "Yes.")] * short + [("More?", reply)] * long, SUBWORDS)
+    length = encoded.automatic_length()
+    assert length >= len(SUBWORDS.encode([reply])[0]) if fits else length == 32
+
+
+def test_a_reply_that_cannot_fit_is_named():
+    with pytest.raises(UserError, match=r"(?s)'More\?'.*--max_length"):
+        EncodedPairs([("Tea?", "Yes."), ("More?", "Yes. " * 3000)], SUBWORDS).automatic_length()
+
+
+@pytest.mark.slow
+def test_a_plain_run_on_a_long_answer_keeps_its_flags_in_later_commands(recipe, tmp_path):
+    answer = " ".join(f"Clause {i} applies." for i in range(20))
+    (tmp_path / "faq.csv").write_text(f"question,answer\nOpen?,At nine.\nTerms?,{answer}\n")
+    flags = [f"--model_dir={tmp_path}/run", "--beam_width=1"]
+    small = [
+        "--rnn_units=8",
+        "--embedding_dim=8",
+        "--train_steps=2",
+        f"--export_dir={tmp_path}/out",
+    ]
+    trained = recipe("chatbot", "--preset=plain", f"--data={tmp_path}/faq.csv", *flags, *small)
+    assert "Training on 2 pairs" in trained.err
+    saved = saved_flags(tmp_path / "run")
+    assert saved["max_length"] > 60 and PRESETS["plain"].items() <= saved.items()
+
+    printed = recipe("chatbot", "--mode=chat", *flags, stdin="Terms?\n").out
+    subwords = Subwords((tmp_path / "out/tokenizer.model").read_bytes())
+    exported = tf.saved_model.load(tmp_path / "out")
+    reply = exported.reply(tf.constant(subwords.encode(["Terms?"])[0]))["reply"]
+    assert printed == subwords.decode(reply.numpy()) + "\n"
 
 
 def test_it_never_talks_from_random_weights(recipe, tmp_path):
@@ -83,10 +149,10 @@ def test_eval_reads_a_file_as_the_flags_say(recipe, folder, tmp_path):
 def test_every_mask_is_one_that_cudnn_accepts():
     from keras.src.backend.tensorflow.rnn import _assert_valid_mask
 
-    subwords = Subwords(Subwords.learn([text for pair in PAIRS for text in pair], 320))
     pairs = [("", "Yes?"), *PAIRS * 10]
-    batch_at, per_epoch = training_batches(pairs, subwords, Settings(batch_size=8))
-    batches = [*map(batch_at, range(per_epoch)), *each_once(*encode(pairs, subwords, 32))]
+    batch_at, per_epoch = EncodedPairs(pairs, SUBWORDS).batches(32, batch_size=8, seed=0)
+    batch_at = with_prompt_dropout(batch_at, 0.05, seed=0)
+    batches = [*map(batch_at, range(per_epoch)), *each_once(*encode_pairs(pairs, SUBWORDS, 32))]
     for prompts, _ in batches:
         _assert_valid_mask(prompts != PAD)
     assert sum((prompts[:, 1] == PAD).sum() for prompts, _ in batches) > 10  # The risky rows.

@@ -3,10 +3,17 @@ import itertools
 import numpy as np
 import pytest
 
-from common.base.backend import keras
+from common.base.backend import keras, tf
 from common.training.folder import RunFolder
 from common.training.run import Run
-from recipes.shakespeare import CharModel, Settings, load_model, training_batches, window_loss
+from recipes.shakespeare import (
+    PRESETS,
+    CharRNN,
+    Settings,
+    load_model,
+    training_batches,
+    window_loss,
+)
 from tests.support import TINY, python, results
 
 VERSE = "月が出た🌙山の上🏔月が沈む"  # No space, no newline, and characters beyond 16 bits.
@@ -63,7 +70,7 @@ def test_evaluation_scores_every_character_once(recipe, reference, tmp_path):
     settings = Settings(rnn_units=16, embedding_dim=8)
     model, characters = load_model(settings, Run(settings, RunFolder(folder, "shakespeare"), None))
     ids = characters.encode("\n" + text).astype(np.int32)[None]
-    loss = np.mean(window_loss(model, ids, model.blank_state(1), training=False).values)
+    loss = np.mean(window_loss(model, ids, model.initial_state(1), training=False).values)
     assert scores.json == pytest.approx({"loss": loss, "bits_per_char": loss / np.log(2)}, rel=1e-5)
     default = recipe("shakespeare", "--mode=eval", f"--model_dir={folder}").json
     assert default == pytest.approx(results(folder)["test"])
@@ -75,12 +82,12 @@ def test_reading_one_character_at_a_time_gives_the_same_logits(ngram, policy):
     """So no logit sees a later character."""
     keras.config.set_dtype_policy(policy)
     try:
-        model = CharModel(5000, Settings(rnn_units=8, embedding_dim=4, ngram=ngram))
+        model = CharRNN(5000, Settings(rnn_units=8, embedding_dim=4, ngram=ngram))
     finally:
         keras.config.set_dtype_policy("float32")
     random = np.random.default_rng(0)
     model.set_weights([random.normal(0, 0.5, w.shape) for w in model.get_weights()])
-    ids, state = random.integers(4097, 5000, (2, 7), np.int32), model.blank_state(2)
+    ids, state = random.integers(4097, 5000, (2, 7), np.int32), model.initial_state(2)
     whole, _ = model(ids, state)
     for t in range(7):
         logits, state = model(ids[:, t : t + 1], state)
@@ -88,9 +95,35 @@ def test_reading_one_character_at_a_time_gives_the_same_logits(ngram, policy):
 
 
 def test_the_plain_model_trains_with_no_recent_ids_to_carry(recipe, tmp_path):
-    flags = ["--ngram=1", "--train_steps=2", "--cpu_replicas=2", f"--model_dir={tmp_path}"]
+    flags = ["--preset=plain", "--train_steps=2", "--cpu_replicas=2", f"--model_dir={tmp_path}"]
     recipe("shakespeare", *TINY["shakespeare"], *flags)
     assert results(tmp_path)["step"] == 2
+
+
+def test_lookback_is_used_without_ngrams():
+    model = CharRNN(9, Settings(rnn_units=4, embedding_dim=4, ngram=1, lookback=8))
+    state, ids = model.initial_state(1), np.array([[1, 2]], np.int32)
+    seen = state._replace(history=np.array([[0, 0, 0, 0, 0, 1, 2, 3]]))
+    assert not np.allclose(model(ids, state)[0], model(ids, seen)[0])
+
+
+def test_the_plain_model_is_embedding_lstm_dense():
+    model = CharRNN(9, Settings(rnn_units=4, embedding_dim=6, **PRESETS["plain"]))
+    layers = keras.layers
+    textbook = keras.Sequential(
+        [layers.Embedding(9, 6), layers.LSTM(4, return_sequences=True), layers.Dense(9)]
+    )
+    ids = np.array([[1, 2, 1, 2, 8]], np.int32)
+    textbook(ids)
+    textbook.set_weights(model.get_weights())
+    np.testing.assert_allclose(model(ids, model.initial_state(1))[0], textbook(ids), atol=1e-5)
+
+
+def test_the_repeat_search_is_compiled_once_for_both_layers():
+    model = CharRNN(9, Settings(rnn_units=4, embedding_dim=4, lookback=8))
+    call = tf.function(model, jit_compile=True, autograph=False)
+    compiled = call.experimental_get_compiler_ir(np.ones((2, 5), np.int32), model.initial_state(2))
+    assert compiled(stage="optimized_hlo").count(" xor(") == 1
 
 
 def test_each_row_reads_on_where_it_stopped():
@@ -103,4 +136,4 @@ def test_each_row_reads_on_where_it_stopped():
 
 def test_a_text_too_short_says_how_much_is_needed(recipe, tmp_path):
     outcome = recipe("shakespeare", TINY["shakespeare"][0], f"--model_dir={tmp_path}", status=1)
-    assert "needs 2,276 characters" in outcome.err
+    assert "2,276 characters" in outcome.err

@@ -1,4 +1,4 @@
-"""Batches of sequence pairs of like length, in only a few shapes, since each shape is compiled."""
+"""Batches of sequence pairs of similar length. There are few shapes, because each is compiled."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from common.data.dialogues.packed import Packed
 Sequences = Sequence[Sequence[int]]
 Batch = tuple[np.ndarray, np.ndarray]
 
-MOST_WIDTHS = (2, 4)  # For sources and for targets, whose padding costs more.
+MOST_WIDTHS = (2, 4)  # For sources and for targets. Padding costs more in a target.
 
 
 def padded(sequences: Sequences, width: int = 0) -> np.ndarray:
@@ -24,7 +24,7 @@ def padded(sequences: Sequences, width: int = 0) -> np.ndarray:
 
 
 def _widths(lengths: np.ndarray, most: int) -> np.ndarray:
-    """Each sequence's width, among the `most` widths that need the least padding in all."""
+    """Chooses the `most` widths that need the least padding, and returns each sequence's width."""
     values, counts = np.unique(lengths, return_counts=True)
     below = np.concatenate([[0], np.cumsum(counts)])
 
@@ -42,19 +42,25 @@ def _widths(lengths: np.ndarray, most: int) -> np.ndarray:
     return chosen[np.searchsorted(chosen, lengths)]
 
 
+def _is_skewed(lengths: np.ndarray) -> bool:
+    """Whether a few long sequences would make a batch of one width mostly padding."""
+    return lengths.max() > max(64, 4 * lengths.mean())
+
+
 def bucketed(
     sources: Sequences | Packed, targets: Sequences | Packed, batch_size: int, seed: int
 ) -> tuple[Callable[[int], Batch], int]:
     """Returns the function from a step to its batch, and the number of steps in an epoch.
 
-    Batches have `batch_size` rows on average: more of short targets and fewer of long ones, so
-    that every target token weighs the same.
+    Batches have `batch_size` rows on average. A batch of short targets has more rows than one of
+    long targets, so that every target token has the same weight.
     """
     sides = [side if isinstance(side, Packed) else Packed.of(side) for side in (sources, targets)]
     lengths = [side.lengths for side in sides]
-    plenty = len(sources) >= 64 * batch_size  # Or compiling would cost more than padding.
+    plenty = len(sources) >= 64 * batch_size  # Otherwise compiling costs more than padding.
     widths = [
-        _widths(n, most if plenty else 1) for n, most in zip(lengths, MOST_WIDTHS, strict=True)
+        _widths(n, most if plenty or _is_skewed(n) else 1)
+        for n, most in zip(lengths, MOST_WIDTHS, strict=True)
     ]
     buckets: list[tuple[tuple[int, int], np.ndarray, int, int]] = []
     slots: list[tuple[int, int]] = []  # A bucket, and one of its batches.
@@ -63,7 +69,7 @@ def bucketed(
         if not len(members):
             continue
         rows = math.ceil(batch_size * lengths[1].mean() / lengths[1][members].mean())
-        rows = rows if rows < 24 else 16 * round(rows / 16)  # Whole vectors, for the processor.
+        rows = rows if rows < 24 else 16 * round(rows / 16)  # This fills the CPU's vectors.
         shape = (math.ceil(len(members) / rows), min(rows, len(members)))
         slots += [(len(buckets), i) for i in range(shape[0])]
         buckets.append((shape, members, source_width, target_width))
@@ -85,7 +91,7 @@ def bucketed(
 
 
 def each_once(sources: Sequences, targets: Sequences, tokens: int = 4096) -> Iterator[Batch]:
-    """Every pair once, for evaluation, in batches of about so many tokens."""
+    """Yields every pair once, for evaluation, in batches of about `tokens` target tokens."""
     pairs = sorted(zip(sources, targets, strict=True), key=lambda pair: -len(pair[1]))
     start = 0
     while start < len(pairs):

@@ -1,4 +1,4 @@
-"""Many sequences of ids."""
+"""Compact storage for many sequences of ids."""
 
 import array
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Packed:
-    """Sequences of ids in one flat array, where lists would take ten times the memory."""
+    """Sequences of ids in one flat array. Python lists would take ten times the memory."""
 
     def __init__(self, ids: np.ndarray, starts: np.ndarray, lengths: np.ndarray):
         self.ids, self.starts, self.lengths = ids, starts, lengths
@@ -28,7 +28,7 @@ class Packed:
         return len(self.lengths)
 
     def __getitem__(self, rows: np.ndarray) -> "Packed":
-        """Those that the indices, or the mask, choose. No id is copied."""
+        """Selects sequences by their indices or by a mask, without copying the ids."""
         return Packed(self.ids, self.starts[rows], self.lengths[rows])
 
     def flat(self) -> np.ndarray:
@@ -37,7 +37,7 @@ class Packed:
         return self.ids[np.repeat(shifts, self.lengths) + np.arange(self.lengths.sum())]
 
     def last(self, count: int) -> "Packed":
-        """At most so many ids from the end of each."""
+        """Keeps the last `count` ids of each sequence."""
         lengths = np.minimum(self.lengths, count)
         return Packed(self.ids, self.starts + self.lengths - lengths, lengths)
 

@@ -1,4 +1,4 @@
-"""A subword vocabulary that can spell any text: what has no piece falls back to its bytes."""
+"""A subword vocabulary that can encode any text. Unknown characters are encoded as bytes."""
 
 import collections
 import io
@@ -13,9 +13,9 @@ from common.base import console
 from common.data.dialogues.packed import Packed
 
 PAD, START, END, _UNUSED = 0, 1, 2, 3
-_RESERVED = 4 + 256 + 1  # Those, the bytes, and the mark that begins a word.
-SMALLEST = 300
-_SAMPLE = 400_000  # Texts to learn from. More hardly change the pieces.
+_RESERVED = 4 + 256 + 1  # The special ids, the bytes, and the marker that begins a word.
+SMALLEST = 300  # The smallest vocabulary size.
+_SAMPLE = 400_000  # The number of texts to learn from. More would hardly change the result.
 _CHUNK = 100_000  # Texts to encode at a time.
 
 
@@ -26,16 +26,16 @@ class Subwords:
         self._model = sentencepiece.SentencePieceProcessor(model_proto=stored)
         self.pieces: list[str] = self._model.id_to_piece(list(range(len(self._model))))
         spelled = [self._model.decode([id_]) for id_ in range(len(self))]
-        # Ids that a reply must not hold, and ids that show nothing by themselves.
+        # Ids that must not appear in a reply, and ids that decode to nothing or to white space.
         self.unspeakable = np.array([not text.isprintable() for text in spelled])
         self.unspeakable[[PAD, START, _UNUSED]] = True
         self.blank = np.array([not text.strip() for text in spelled])
-        # Ids that carry on a word, where the others begin one or are punctuation.
+        # Ids that continue a word. The others begin a word or are punctuation.
         self.mid_word = np.array([piece[0].islower() for piece in self.pieces])
 
     @staticmethod
     def learn(texts: Sequence[str], size: int) -> bytes:
-        """At most `size` pieces, by byte-pair encoding. Case and punctuation are kept."""
+        """Learns at most `size` subwords by byte-pair encoding. Case and punctuation are kept."""
         texts, stored = texts[:: len(texts) // _SAMPLE + 1], io.BytesIO()
         # SentencePiece fails if the characters alone overflow the vocabulary, as Chinese would.
         if len(set(whole := "".join(texts))) > size - _RESERVED:
@@ -63,11 +63,11 @@ class Subwords:
 
     @staticmethod
     def keep(stored: bytes, texts: Sequence[str]) -> bytes:
-        """`stored` as it is, for new texts. Says which of their characters it has no piece for."""
+        """Returns `stored` unchanged, and reports the characters of `texts` that it lacks."""
         known = {" ", *"".join(piece for piece in Subwords(stored).pieces if len(piece) == 1)}
         if new := "".join(sorted(set().union(*texts) - known)):
             counted = console.count(len(new), "character")
-            console.say(f"New to the vocabulary, and spelled in bytes, {counted}: {new[:200]!r}")
+            console.say(f"The vocabulary lacks {counted}, which it encodes as bytes: {new[:200]!r}")
         return stored
 
     def __len__(self) -> int:
@@ -77,7 +77,7 @@ class Subwords:
         return self._model.encode(list(texts))
 
     def packed(self, texts: Sequence[str]) -> Packed:
-        """`encode`, for millions of texts. No piece spans a space, so a word is encoded once."""
+        """Like `encode`, for millions of texts. Each distinct word is encoded only once."""
         ids, lengths = [], []
         for start in range(0, len(texts), _CHUNK):
             chunk = texts[start : start + _CHUNK]
@@ -93,5 +93,5 @@ class Subwords:
             lengths.append(np.add.reduceat(by_word.lengths, words.offsets.to_numpy()[:-1]))
         return Packed.end_to_end(np.concatenate(ids), np.concatenate(lengths))
 
-    def decode(self, ids: np.ndarray) -> str:
-        return " ".join(self._model.decode(ids.tolist()).split())
+    def decode(self, ids: np.ndarray | Sequence[int]) -> str:
+        return " ".join(self._model.decode(list(map(int, ids))).split())

@@ -1,1 +1,1 @@
-"""Plain text: its splits and its vocabulary."""
+"""Plain text: its splits, its vocabulary, and generating more of it."""

@@ -1,4 +1,4 @@
-"""How varied a chatbot's replies are, and how close to the real ones."""
+"""How varied a chatbot's replies are, and how close they are to the reference replies."""
 
 import collections
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def reply_metrics(replies: Sequence[str], references: Sequence[str]) -> dict[str
 
 
 def _distinct(replies: Sequence[str], n: int) -> float:
-    """The number of different runs of n words, over the number of such runs."""
+    """Distinct-n (Li et al., 2016): the fraction of word n-grams that are distinct."""
     sentences = [reply.lower().split() for reply in replies]
-    runs = [tuple(words[i : i + n]) for words in sentences for i in range(len(words) - n + 1)]
-    return len(set(runs)) / max(len(runs), 1)
+    ngrams = [tuple(words[i : i + n]) for words in sentences for i in range(len(words) - n + 1)]
+    return len(set(ngrams)) / max(len(ngrams), 1)
