@@ -148,7 +148,7 @@ def test_a_copy_trains_with_another_optimizer(base, tmp_path):
     command = sys.executable, tmp_path / "mine.py", *flags, *sizes, f"--model_dir={tmp_path}/run"
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"PYTHONPATH": str(ROOT)})
     scores = results(tmp_path / "run")
-    assert any("optimizer/SGD" in name for name in newest_values(tmp_path / "run"))
+    assert any("optimizer/sgd" in name for name in newest_values(tmp_path / "run"))
     assert scores["training_examples"]["loss"] < math.log(260)  # That of a uniform guess.
 
 
@@ -220,7 +220,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, tuning):
 def test_devices_parts_and_precision_change_only_the_rounding(train, tmp_path):
     def run(*flags):
         folder = tmp_path / "".join(flags)
-        train(folder, "--train_steps=4", "--batch_size=5", *flags)
+        train(folder, "--train_steps=4", "--batch_size=5", "--hold_out=always", *flags)
         return folder
 
     plain = run("--precision=float32")
@@ -228,7 +228,7 @@ def test_devices_parts_and_precision_change_only_the_rounding(train, tmp_path):
     loss = results(run("--precision=bfloat16", "--xla"))["train"]["loss"]
     assert loss == pytest.approx(results(plain)["train"]["loss"], rel=0.05)
     halved = results(run("--precision=float16"))  # It skips updates while it finds its loss scale.
-    assert halved["training_examples"]["loss"] < 0.9 * halved["train"]["loss"]
+    assert halved["validation"]["loss"] < 0.9 * halved["train"]["loss"]
 
 
 @pytest.mark.slow
@@ -236,6 +236,7 @@ def test_it_trains_and_chats_on_a_remote_worker(hosts, recipe, folder, tmp_path)
     laptop, desktop = hosts
     (tmp_path / "laptop").mkdir()
     flags = *tiny_llama.flags(tmp_path / "laptop/llama"), "--train_steps=8", "--precision=float32"
+    flags += ("--hold_out=always",)
     here, there = tmp_path / "here", tmp_path / "laptop/run"
     recipe("finetune", *flags, f"--model_dir={here}")
     worker = desktop.python(
