@@ -1,5 +1,7 @@
 """The part of a training step after the all-reduce: averaging, clipping and the optimizer."""
 
+from __future__ import annotations  # Keras 2, which the launcher supports, lacks `Variable`.
+
 from collections.abc import Callable
 
 from common.base import internals

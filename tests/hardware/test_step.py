@@ -171,6 +171,7 @@ def test_each_optimizer_moves_the_weights_as_it_does_in_keras(name, hardware, ca
         plain.optimizer.apply(tape.gradient(loss, weights), weights)
     for ours, expected in zip(step.model.get_weights(), plain.model.get_weights(), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-6)
+    assert Saver(plain.variables).misfit(Saver(step.variables).snapshot()) == ""
     assert "uncompiled" not in capsys.readouterr().err
 
 

@@ -124,10 +124,10 @@ def _known_fault(text: str, cudnn_path: str = "") -> Obstacle | None:
 
 
 def _missing_for_xla(file: str) -> Obstacle:
-    fix = f"It is part of nvidia-cuda-nvcc-cu12. {how_to_install()}"
+    fix = f"The file is part of nvidia-cuda-nvcc-cu12. {how_to_install()}"
     given = re.search(rf"{CUDA_DATA_DIR}(\S+)", os.environ.get("XLA_FLAGS", ""))
     if given and not given[1].strip("\"'").endswith("nvidia/cuda_nvcc"):
-        fix = f"Remove {given[0]} from XLA_FLAGS, or correct it. If that does not help: {fix}"
+        fix = f"Remove {given[0]} from XLA_FLAGS, or correct it. {fix}"
     return Obstacle(f"no_{file}", f"XLA cannot find {file}, which it needs to compile", fix)
 
 
@@ -136,11 +136,8 @@ def _wrong_cudnn(loaded: str, needed: str, path: str) -> Obstacle:
     cause = f"cuDNN {loaded} was loaded{source}, but TensorFlow was built for cuDNN {needed}"
     folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     first = next((folder for folder in folders if any(Path(folder).glob("libcudnn.so*"))), None)
-    if first:
-        fix = f"Remove {first} from LD_LIBRARY_PATH. If cuDNN is then missing: {how_to_install()}"
-    else:
-        fix = f"Remove or upgrade that copy. {how_to_install()}"
-    return Obstacle("old_cudnn", cause, fix)
+    remove = f"Remove {first} from LD_LIBRARY_PATH" if first else "Remove that copy"
+    return Obstacle("old_cudnn", cause, f"{remove}, and install the right one. {how_to_install()}")
 
 
 def how_to_install() -> str:
