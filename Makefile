@@ -52,7 +52,7 @@ serve: $(ENV) ## Serve the trained chatbot: a chat page, and OpenAI's API
 	@$(PY) -m recipes.chatbot --mode=serve $(ARGS)
 
 tensorboard: $(ENV) ## Show all runs in TensorBoard
-	@$(PY) -m tensorboard.main --logdir=runs $(ARGS)
+	@$(PY) -m tools.show_runs --logdir=runs $(ARGS)
 
 doctor: $(ENV) ## Show the GPUs, and check that the chosen one can train
 	@$(PY) -m common.devices $(ARGS)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import workloads
+from common.data import EncodedPairs
 from common.data.dialogues.loading import load_pairs
 from common.data.dialogues.subwords import Subwords
 from common.data.tables.inference import infer_schema
@@ -22,7 +23,7 @@ def save_pairs(path: Path) -> None:
     settings = chatbot.Settings()
     pairs = load_pairs(settings).train
     subwords = Subwords(Subwords.learn([reply for _, reply in pairs], workloads.SUBWORDS))
-    batch_at, _ = chatbot.training_batches(pairs, subwords, settings)
+    batch_at, _ = EncodedPairs(pairs, subwords).batches(32, settings.batch_size, settings.seed)
     np.savez(path, *(array for step in range(40) for array in batch_at(step)))
 
 

@@ -11,7 +11,7 @@ from benchmarks import workloads as w
 from benchmarks.contest import Round, compete
 from common import devices
 from common.base.backend import Nest, keras, tf
-from common.data import Message, Pretrained, PretrainedBot, Rows
+from common.data import Message, Pretrained, PretrainedBot, Rows, TextGenerator
 from common.data.text.characters import Characters
 from common.hardware.prefetch import prefetched
 from common.hardware.step import TrainStep
@@ -19,7 +19,12 @@ from recipes import chatbot, finetune, shakespeare
 
 PRECISION = os.environ.get(w.PRECISION, "auto")
 CHARS = shakespeare.Settings(
-    embedding_dim=w.EMBEDDING, ngram=1, rnn_units=w.UNITS, dropout=0.0, precision=PRECISION
+    embedding_dim=w.EMBEDDING,
+    ngram=1,
+    lookback=0,
+    rnn_units=w.UNITS,
+    dropout=0.0,
+    precision=PRECISION,
 )
 
 
@@ -32,11 +37,11 @@ def _train(step: TrainStep, batches: Sequence[Nest]) -> float:
 def char_rnn(cell: str) -> Round:
     hardware = devices.connect(CHARS)
     with hardware.scope():
-        model = shakespeare.CharModel(w.SYMBOLS, replace(CHARS, cell=cell))
+        model = shakespeare.CharRNN(w.SYMBOLS, replace(CHARS, cell=cell))
         optimizer = keras.optimizers.Adam()
 
     loss_fn = partial(shakespeare.window_loss, model, training=True)
-    step = hardware.train_step(loss_fn, model, optimizer, state=model.blank_state(w.ROWS))
+    step = hardware.train_step(loss_fn, model, optimizer, state=model.initial_state(w.ROWS))
     return partial(_train, step, [w.char_windows()] * w.CHAR_STEPS)
 
 
@@ -44,9 +49,9 @@ def sampling() -> Round:
     hardware = devices.connect(CHARS)
     characters = Characters(bytes(range(33, 32 + w.SYMBOLS)))
     with hardware.scope():
-        model = shakespeare.CharModel(len(characters), CHARS)
-    stream = shakespeare.writer(model, characters, hardware)
-    return lambda: len("".join(stream(replace(CHARS, length=w.SAMPLE_LENGTH))))
+        model = shakespeare.CharRNN(len(characters), CHARS)
+    generator = TextGenerator(model, characters, hardware.function)
+    return lambda: len("".join(generator.stream("", w.SAMPLE_LENGTH, CHARS.sampling)))
 
 
 def seq2seq(batches: str) -> Round:
@@ -93,7 +98,7 @@ def _pretrained() -> Pretrained:
     return Pretrained(w.PRETRAINED, Pretrained.identify(w.PRETRAINED))
 
 
-def matrix_products() -> Round:
+def large_matmuls() -> Round:
     """Counts floating-point operations."""
     hardware, size, times = devices.connect(CHARS), 2048, 4
     with hardware.scope():
@@ -110,5 +115,5 @@ def matrix_products() -> Round:
 
 
 if __name__ == "__main__":
-    contenders = (char_rnn, sampling, seq2seq, finetuning, replying, matrix_products)
+    contenders = (char_rnn, sampling, seq2seq, finetuning, replying, large_matmuls)
     compete({fn.__name__: fn for fn in contenders})

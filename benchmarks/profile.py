@@ -40,5 +40,5 @@ if __name__ == "__main__":
     print(f"Shares of {wall:.2f} s. Ops can overlap. ynn_fusion is a matrix product.")
     for name, spent in seconds.most_common(8):
         print(f"{spent / wall:6.1%}  {name}")
-    products = seconds["ynn_fusion"] + seconds["MatMul"]
-    print(f"{(seconds.total() - products) / wall:6.1%}  all ops but the products")
+    matmuls = seconds["ynn_fusion"] + seconds["MatMul"]
+    print(f"{(seconds.total() - matmuls) / wall:6.1%}  all ops but the matmuls")

@@ -1,4 +1,4 @@
-"""This checkout beside an earlier commit, in one run: start-up, steps and the character model."""
+"""This checkout beside an earlier commit, in one run: start-up, steps and whole default runs."""
 
 import contextlib
 import operator
@@ -8,22 +8,23 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks import contest, whole_runs, workloads
 from common.base import errors, flags
 
 HERE = Path.cwd()
-TRIALS = 5  # Of each start-up.
+RECIPES = ("shakespeare", "census", "chatbot")
+TRIALS = 3  # Of each start-up.
 
 
 @dataclass(frozen=True)
 class Settings(flags.Flags):
     """The benchmark."""
 
-    commit: str = flags.flag("02dd3c4", "What to compare with.")
-    only: str = flags.flag("start,steps,quick,default", "Which parts to run.")
-    seeds: int = flags.flag(3, "Runs of this checkout's character model.", low=1, high=100)
+    commit: str = flags.flag("d5c82fe", "The commit to compare with.")
+    only: str = flags.flag("", "Some of start,steps,finetune,shakespeare,census,chatbot.")
 
 
 def seconds_to_first_step(name: str, scratch: Path) -> float:
@@ -39,48 +40,52 @@ def seconds_to_first_step(name: str, scratch: Path) -> float:
 
 
 def start_up(earlier: Path, scratch: Path) -> dict[str, float]:
-    """Medians of runs after the first, taken in turns. The import alone is the floor."""
-    importing = "import os, common.base.backend; os._exit(0)"
+    """Medians of runs after the first, taken in turns."""
     report: dict[str, float] = {}
-    for name in ("shakespeare", "census", "chatbot"):
-        seconds_to_first_step(name, scratch)
-        now, before, floor = [], [], []
+    for name in RECIPES:
+        for code in (HERE, earlier):  # These first runs fill the compilation cache.
+            with contextlib.chdir(code):
+                seconds_to_first_step(name, scratch / code.name)
+        now, before = [], []
         for _ in range(TRIALS):
             now.append(seconds_to_first_step(name, scratch))
             with contextlib.chdir(earlier):
                 before.append(seconds_to_first_step(name, earlier / "runs"))
-            floor.append(whole_runs.timed(sys.executable, "-c", importing)["seconds"])
         ratios = list(map(operator.truediv, now, before))
-        trials = {"now": now, "before": before, "ratio": ratios, "import alone": floor}
+        trials = {"now": now, "before": before, "ratio": ratios}
         report |= {f"{name}, {label}": statistics.median(each) for label, each in trials.items()}
     return report
 
 
+def throughput_ratio(earlier: Path, *task: str, rounds: int = 7) -> float:
+    """This checkout's throughput, divided by the earlier commit's. The two take turns."""
+    command = [sys.executable, "-m", "benchmarks.ours", *task]
+    commands = {"now": command, "before": ["env", f"--chdir={earlier}", *command]}
+    now, before = (each["rates"] for each in contest.hold(commands, rounds).values())
+    return statistics.median(map(operator.truediv, now, before))
+
+
 def steps(earlier: Path, scratch: Path) -> dict[str, float]:
-    """Throughput in float32, as a processor with no bfloat16 has it, over that of before."""
-    report = {}
     whole_runs.timed(sys.executable, "-m", "benchmarks.inputs", scratch)
     tasks = {cell: ("char_rnn", cell) for cell in workloads.GATES}
-    for name, task in (tasks | {"chatbot": ("seq2seq", str(scratch / "pairs.npz"))}).items():
-        command = [sys.executable, "-m", "benchmarks.ours", *task]
-        commands = {
-            "now": [*workloads.IN_FLOAT32, *command],
-            "before": ["env", f"--chdir={earlier}", *command],
-        }
-        now, before = (each["rates"] for each in contest.hold(commands, 7).values())
-        report[f"{name}, ratio"] = statistics.median(map(operator.truediv, now, before))
-    return report
+    tasks["chatbot"] = ("seq2seq", str(scratch / "pairs.npz"))
+    return {f"{name}, ratio": throughput_ratio(earlier, *task) for name, task in tasks.items()}
 
 
-def characters(earlier: Path, scratch: Path, seeds: int, *preset: str) -> dict[str, float]:
+def finetune(earlier: Path) -> dict[str, float]:
+    tasks = ("finetuning", "replying")
+    return {f"{task}, ratio": throughput_ratio(earlier, task, rounds=3) for task in tasks}
+
+
+def default_runs(name: str, earlier: Path, scratch: Path) -> dict[str, float]:
     report: dict[str, float] = {}
-    runs = [(f"seed {seed}", HERE, seed) for seed in range(seeds)]
-    runs.insert(1, ("before", earlier, 0))
-    for label, code, seed in runs:
+    for label, code in (("now", HERE), ("before", earlier)):
         with contextlib.chdir(code):
-            run = whole_runs.train("shakespeare", scratch / label, f"--seed={seed}", *preset)
-        report |= {f"{label}, {split}": run[split]["loss"] for split in ("validation", "test")}
-        report[f"{label}, seconds"] = run["seconds"]
+            run = whole_runs.train(name, scratch / f"{name}-{label}")
+        scores = ("loss", "accuracy", "auc", "bits_per_byte")
+        report |= {f"{label}, test {key}": run["test"][key] for key in scores if key in run["test"]}
+        report[f"{label}, validation loss"] = run["validation"]["loss"]
+        report |= {f"{label}, {key}": run[key] for key in ("seconds", "peak_mb")}
     return report
 
 
@@ -97,13 +102,13 @@ def main() -> None:
         parts = {
             "start": lambda: start_up(earlier, scratch),
             "steps": lambda: steps(earlier, scratch),
-            "quick": lambda: characters(earlier, scratch, settings.seeds, "--preset=quick"),
-            "default": lambda: characters(earlier, scratch, settings.seeds),
+            "finetune": lambda: finetune(earlier),
+            **{name: partial(default_runs, name, earlier, scratch) for name in RECIPES},
         }
         for part in whole_runs.chosen(settings.only, parts):
             report[part] = parts[part]()
             for name, value in report[part].items():
-                print(f"{part:9}{name:28}{value:9.4g}", flush=True)
+                print(f"{part:13}{name:28}{value:9.4g}", flush=True)
     whole_runs.save("release", report)
 
 

@@ -19,7 +19,7 @@ CONTENDERS = {
     "recipe": (sys.executable, "benchmarks.ours"),
     "stock Keras": (sys.executable, "benchmarks.stock_keras"),
     "PyTorch": (TORCH_PYTHON, "benchmarks.pytorch"),
-    "products only": (sys.executable, "benchmarks.products"),
+    "matmuls only": (sys.executable, "benchmarks.matmuls"),
 }
 
 
@@ -42,19 +42,19 @@ def race(settings: Settings, *task: str, among: int = 4, **more: list[str]) -> d
 
 
 def char_rnn(settings: Settings, cell: str) -> dict[str, Any]:
-    products = [sys.executable, "-m", "benchmarks.ours", "matrix_products"]
-    results = race(settings, "char_rnn", cell, products=products)
-    flops = results.pop("products")["rate"]
+    matmuls = [sys.executable, "-m", "benchmarks.ours", "large_matmuls"]
+    results = race(settings, "char_rnn", cell, matmuls=matmuls)
+    flops = results.pop("matmuls")["rate"]
     for result in results.values():
         result["machine_gflops"] = flops / 1e9
-        result["share_of_product_rate"] = result["rate"] * workloads.char_flops(cell) / flops
+        result["share_of_matmul_rate"] = result["rate"] * workloads.char_flops(cell) / flops
     return results
 
 
 def seq2seq(settings: Settings) -> dict[str, Any]:
     task = "seq2seq", str(OUTPUT / "pairs.npz")
-    products = [*workloads.IN_FLOAT32, sys.executable, "-m", "benchmarks.products", *task]
-    return race(settings, *task, float32_products=products)
+    matmuls = [*workloads.IN_FLOAT32, sys.executable, "-m", "benchmarks.matmuls", *task]
+    return race(settings, *task, float32_matmuls=matmuls)
 
 
 def pretrained(settings: Settings, task: str) -> dict[str, Any]:

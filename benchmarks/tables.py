@@ -27,8 +27,10 @@ class Settings(flags.Flags):
 def split(source: Path, folder: Path) -> tuple[Path, Path]:
     header, *rows = (line + b"\n" for line in source.read_bytes().splitlines() if line.strip())
     train, test = folder / "train.csv", folder / "test.csv"
-    test.write_bytes(b"".join([header, *rows[4::5]]))
+    held_out = rows[4::5]
     del rows[4::5]
+    trained = set(rows)  # The recipe scores no copy of a trained row, so neither may CatBoost.
+    test.write_bytes(b"".join([header, *(row for row in held_out if row not in trained)]))
     train.write_bytes(b"".join([header, *rows]))
     return train, test
 

@@ -31,7 +31,7 @@ def char_windows() -> np.ndarray:
 
 
 def char_flops(cell: str) -> int:
-    """A character's share of the recurrent products: one forward, and two backward."""
+    """A character's share of the recurrent matmuls: one forward, and two backward."""
     return 3 * 2 * UNITS * UNITS * GATES[cell]
 
 

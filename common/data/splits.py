@@ -34,7 +34,7 @@ class Used(NamedTuple):
         return np.concatenate([self.trained, self.validated]) if split == "test" else self.trained
 
 
-_used_earlier: contextvars.ContextVar[Sequence[Used]] = contextvars.ContextVar("used", default=())
+used_earlier: contextvars.ContextVar[Sequence[Used]] = contextvars.ContextVar("used", default=())
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Loader(Generic[S, T]):
             is_new = self.examples.are_new(data.test, "test", [used])
             data = self._with_new(data, "test", is_new, settings.eval_data)
         for name in data.held_out:
-            is_new = self.examples.are_new(getattr(data, name), name, _used_earlier.get())
+            is_new = self.examples.are_new(getattr(data, name), name, used_earlier.get())
             if is_new.any():
                 data = self._with_new(data, name, is_new, f"the {name} split")
             else:
@@ -147,11 +147,11 @@ def loads(examples: Examples[T]) -> Callable[[Callable[[S], Splits[T]]], Loader[
 @contextlib.contextmanager
 def excluding(runs: Sequence[Used]) -> Iterator[None]:
     """Loaders in the block hold out nothing that these runs have used, for --init_from."""
-    token = _used_earlier.set(runs)
+    token = used_earlier.set(runs)
     try:
         yield
     finally:
-        _used_earlier.reset(token)
+        used_earlier.reset(token)
 
 
 def separated(data: Splits[T], examples: Examples[T], settings: DataSettings) -> Splits[T]:

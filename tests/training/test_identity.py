@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import recipes
-from tests.support import ROOT, TINY, contents, results
+from tests.support import ROOT, TINY, checkpoints, contents, results
 
 TEMPLATE = (ROOT / "recipes/template.py").read_text()
 
@@ -129,3 +129,9 @@ def test_init_from_holds_out_nothing_that_its_source_used(recipe, on_200, tmp_pa
     assert "of the validation split, and leaving out" in recipe("template", *flags, *more).err
     with np.load(tmp_path / "run/examples.npz") as used:
         assert len(used["trained.1"]) == 160
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_recipe_records_a_probe(reference, name):
+    with np.load(checkpoints(reference(name))[-1]) as checkpoint:
+        assert np.abs(checkpoint["probe/model/outputs"]).max() > 0

@@ -26,7 +26,9 @@ def test_new_characters_join_the_old_which_keep_their_weights(recipe, source, tm
     old, grown = newest_values(source), newest_values(new)
     for name in (name for name in old if name.startswith("model/")):
         np.testing.assert_allclose(grown[name][*map(slice, old[name].shape)], old[name], atol=1e-9)
-    assert len(grown["model/char_rnn/embedding.0"]) == len(old["model/char_rnn/embedding.0"]) + 3
+    assert (
+        len(grown["model/embedding/embeddings.0"]) == len(old["model/embedding/embeddings.0"]) + 3
+    )
     assert [value for name, value in grown.items() if "iteration" in name] == [1]
 
     shutil.rmtree(source)  # The new run stands by itself.

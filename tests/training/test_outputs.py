@@ -11,7 +11,7 @@ from tensorboard.plugins.hparams import metadata
 
 from common import UserError
 from common.base import exports, privacy
-from tests.support import SAMPLES, TINY, contents, results
+from tests.support import SAMPLES, TINY, contents, read_until, results
 
 
 @pytest.fixture
@@ -95,3 +95,21 @@ def test_scores_on_trained_pairs_are_not_called_validation_or_test(recipe, tmp_p
     assert (results(tmp_path)["validation"], results(tmp_path)["test"]) == ({}, {})
     assert results(tmp_path)["training_examples"]["loss"] > 0
     assert "no test split" in recipe("chatbot", "--mode=eval", where, status=1).err
+
+
+ASK = """
+import os, sys, urllib.request
+import encodings.idna
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+os.setuid(int(sys.argv[1]))
+print(opener.open("http://localhost:6006/data/runs", timeout=60).status)
+"""
+
+
+@pytest.mark.slow
+def test_make_tensorboard_answers_only_its_owner(hosts, tmp_path):
+    server = hosts[0].python("-m", "tools.show_runs", f"--logdir={tmp_path}")
+    read_until(server.stderr, "Press CTRL+C")
+    owner, other = (hosts[0].python("-c", ASK, user).communicate() for user in (0, 54321))
+    assert owner[0] == "200\n"
+    assert "Connection reset" in other[1] or "closed connection" in other[1]

@@ -7,7 +7,7 @@ import pytest
 
 from common import UserError
 from common.hardware import precision
-from common.hardware.gpus.natives import has_bfloat16
+from common.hardware.gpus.inventory import has_bfloat16
 from common.nn import Dense
 from tests.support import ROOT, TINY, assert_same_values, newest_values, results
 from tests.support.toys import interrupt, regression, rows, toy

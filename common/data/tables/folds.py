@@ -10,7 +10,7 @@ import numpy as np
 
 from common.base import console
 from common.base.errors import UserError
-from common.data.splits import Splits, _used_earlier, fingerprint
+from common.data.splits import Splits, fingerprint, used_earlier
 from common.data.tables import splitting
 from common.data.tables.loading import ROWS
 from common.data.tables.reading import Table, joined
@@ -64,7 +64,7 @@ def in_folds(
     fold = splitting.folds_of(table, labels, folds, by_group)
     held_out = fold[:, None] == np.arange(members) % folds
     # With --init_from, the members may have trained on any row that the earlier run used.
-    is_new = ROWS.are_new(table, "test", _used_earlier.get())
+    is_new = ROWS.are_new(table, "test", used_earlier.get())
     if (held_out & is_new[:, None]).any():
         held_out &= is_new[:, None]
     else:

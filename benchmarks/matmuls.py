@@ -1,6 +1,6 @@
-"""A step's matrix products and nothing else, under XLA, to show how much of a step they explain.
+"""A step's matrix multiplications and nothing else, under XLA, to show how much of a step they explain.
 
-There are no gates, no loss and no optimizer, and no operand needs transposing. The products run one
+There are no gates, no loss and no optimizer, and no operand needs transposing. The matmuls run one
 at a time, where a real step can overlap small ones.
 """
 
@@ -12,7 +12,7 @@ from benchmarks.contest import Round, compete
 from common import devices
 from common.base import product_type
 from common.base.backend import tf
-from common.nn.products import dot, factor
+from common.nn.multiplication import dot, factor
 
 Work = Callable[[], tf.Tensor]
 
