@@ -1,4 +1,4 @@
-"""The device flags as `tf.estimator` wants them. Needs TensorFlow 2.15 or earlier."""
+"""Turns the device flags into a RunConfig for `tf.estimator`. Needs TensorFlow 2.15 or earlier."""
 
 import os
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings
 from common.hardware import local
 from common.hardware.hosts import Hosts
-from common.hardware.membership import read_membership
+from common.hardware.membership import read_membership, remote_address
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class EstimatorHardware:
         return SaverOnCpu()
 
     def check_connections(self) -> None:
-        """There are none."""
+        """An Estimator has no connections."""
 
     def close(self) -> None:
         """There is nothing to close."""
@@ -58,18 +58,19 @@ class EstimatorHardware:
 def connect(settings: DeviceSettings) -> EstimatorHardware:
     if not hasattr(tf, "estimator"):
         raise UserError(
-            f"tf.estimator left TensorFlow in 2.16, and this is {tf.__version__}.\n"
+            f"tf.estimator was removed in TensorFlow 2.16, and this is {tf.__version__}.\n"
             "Run `make train-census-estimator`, which sets up 2.15, or `python -m recipes.census`."
         )
-    halved = settings.asked_precision not in ("auto", "float32")
-    if settings.remote or halved or read_membership(os.environ):
+    is_float32 = settings.asked_precision in ("auto", "float32")
+    has_other_hosts = settings.remote or remote_address(os.environ) or read_membership(os.environ)
+    if has_other_hosts or not is_float32:
         raise UserError(
             "The Estimator runs on one machine, in float32. "
             "For --remote, several hosts, --precision or --mixed_precision, use recipes.census."
         )
     if settings.accumulate > 1:
         raise UserError(
-            "The Estimator computes whole batches. For --accumulate, use recipes.census."
+            "The Estimator cannot accumulate gradients. For --accumulate, use recipes.census."
         )
     local.configure(settings)
     replicas = local.take_devices(settings)

@@ -1,15 +1,15 @@
-"""Runs a Keras script, unedited, on the devices that the flags choose.
+"""Runs a TensorFlow or Keras script, unedited, on the devices that the flags choose.
 
-    python -m common.launch [device flags] SCRIPT [ARGS]
+    python -m common.launch [flags] SCRIPT [ARGS]
 
-What follows SCRIPT is the script's own. docs/your-script.md has the rest.
+The arguments after SCRIPT go to the script. See docs/your-script.md.
 """
 
 import sys
 
-from common.base import errors
+from common.base import command, errors
 from common.jobs import entry
-from common.launch import command_line, program
+from common.launch import advice, command_line, defaults, program
 
 
 def main() -> None:
@@ -17,9 +17,9 @@ def main() -> None:
         settings, argv = command_line.parse(sys.argv, __doc__)
         script = program.Program(argv)
         entry.for_launch(argv)
-        from common.launch import defaults  # Only now, as it imports TensorFlow.
-
-        defaults.apply(settings, script.source)
+        command_line.switch_environment(settings.tf_version)
+        advice.follow_tracebacks([*command.program(), *sys.argv[1 : -len(argv)]], argv)
+        defaults.prepare(settings, script.source)
     script.run()
 
 

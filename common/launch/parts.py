@@ -1,8 +1,8 @@
-"""Makes the parts of a batch add up to what one device computes on the whole.
+"""Makes the replicas' parts of a batch add up to what one device computes on the whole batch.
 
-Under a strategy, stock Keras gives each replica the same weight however many rows or tokens it has,
-clips each one's gradient alone, and takes a hand-written mean for a sum. Here each replica's loss
-is its own estimate of the batch's, and its tape returns the gradient of the whole batch.
+Under a strategy, Keras weights all replicas equally however many rows or tokens each has. It also
+clips each replica's gradient separately, and sums a loss that the script has averaged by hand. Here
+each replica's loss estimates the loss of the whole batch, and its tape returns the whole gradient.
 """
 
 import contextlib
@@ -10,13 +10,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from keras.src import backend
-from keras.src.backend.tensorflow.optimizer import TFOptimizer
-from keras.src.losses import loss as losses
-
 from common.base.backend import Nest, keras, tf
-from common.launch import survey
-from common.launch.patching import around
+from common.launch import internals, survey
+from common.launch.patching import wrap
 
 
 @dataclass(frozen=True)
@@ -52,11 +48,11 @@ def _summed(values: Nest) -> Nest:
 
 
 def install() -> None:
-    around(tf.GradientTape, "gradient")(_gradient)
-    around(TFOptimizer, "_all_reduce_sum_gradients")(_summed_already)
-    around(losses, "reduce_weighted_values")(_loss)
-    around(keras.metrics.Mean, "update_state")(_update_mean)
-    around(backend.random, "dropout")(_dropout)
+    wrap(tf.GradientTape, "gradient", _gradient)
+    wrap(keras.metrics.Mean, "update_state", _update_mean)
+    internals.SUM_GRADIENTS.wrap(_summed_already)
+    internals.REDUCE_LOSS.wrap(_loss)
+    internals.DROPOUT.wrap(_dropout)
 
 
 def _gradient(
@@ -80,7 +76,7 @@ def _gradient(
     return tf.nest.pack_sequence_as(ours, [None if g is None else next(sums) for g in flat])
 
 
-def _summed_already(original: Callable, optimizer: TFOptimizer, gradients: Nest) -> Nest:
+def _summed_already(original: Callable, optimizer: keras.Optimizer, gradients: Nest) -> Nest:
     return gradients if current() else original(optimizer, gradients)
 
 
@@ -108,7 +104,7 @@ def _loss(
         return loss
     # The mean is over tokens or weights, of which a part may have more than its share.
     count = tf.reduce_sum(
-        losses.apply_mask(sample_weight if weighted else None, mask, "float32", "sum")
+        internals.APPLY_MASK.get()(sample_weight if weighted else None, mask, "float32", "sum")
     )
     count = tf.cast(count, tf.float32)
     share_of_count = tf.math.divide_no_nan(count, _summed(count))
@@ -136,7 +132,7 @@ def _dropout(
     noise_shape: Sequence[int | None] | None = None,
     seed: keras.random.SeedGenerator | int | None = None,
 ) -> tf.Tensor:
-    """Replicas draw the same seed. So each draws the whole batch's mask, and keeps its rows."""
+    """All replicas get the same seed, so each draws the whole batch's mask and keeps its rows."""
     part = current()
     nested = part and _thread.graph is not tf.compat.v1.get_default_graph()
     if not part or nested or not inputs.shape.rank or (noise_shape and noise_shape[0] is not None):

@@ -1,27 +1,29 @@
-"""An unedited script calls Keras and TensorFlow directly, so that is where it has to be met."""
+"""An unedited script calls Keras and TensorFlow directly, so the launcher wraps their functions."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
-
-Wrapper = TypeVar("Wrapper", bound=Callable[..., object])
 
 
-def around(owner: object, name: str) -> Callable[[Wrapper], Wrapper]:
-    """Puts the decorated function in place of `owner.name`, which becomes its first argument."""
+def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
+    """Replaces `owner.name` with `wrapper`, which gets the original as its first argument."""
+    original = getattr(owner, name)
 
-    def install(wrapper: Wrapper) -> Wrapper:
-        original = getattr(owner, name)
+    @functools.wraps(original)  # AutoGraph then skips it, as it skips the original.
+    def replacement(*arguments: object, **keywords: object) -> object:
+        return wrapper(original, *arguments, **keywords)
 
-        @functools.wraps(original)  # AutoGraph then leaves it alone, as it does the original.
-        def replacement(*arguments: object, **keywords: object) -> object:
-            return wrapper(original, *arguments, **keywords)
+    setattr(owner, name, replacement)
 
-        setattr(owner, name, replacement)
-        return wrapper
 
-    return install
+def preceded_by(action: Callable[[], object]) -> Callable[..., object]:
+    """A wrapper that calls `action`, and then the original."""
+
+    def wrapper(original: Callable, /, *arguments: object, **keywords: object) -> object:
+        action()
+        return original(*arguments, **keywords)
+
+    return wrapper
 
 
 @contextlib.contextmanager

@@ -1,56 +1,62 @@
-"""A script with --remote: weights, and what computes with them, go to the worker.
+"""Runs an eager script on a remote worker: its weights, and the ops that use them, go there.
 
-This machine stays the default device, so whatever is not named here finds the script's own files.
+This machine stays the default device, so that all other ops find the script's own files.
 """
+
+from __future__ import annotations  # Keras 2 lacks some of these types.
 
 import contextlib
 from collections.abc import Callable
-
-from keras.src.layers.preprocessing.data_layer import DataLayer
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.ops import gen_io_ops, gen_logging_ops, resource_variable_ops
+from types import ModuleType
 
 from common.base import console
-from common.base.backend import Nest, keras, local_cpu, tf
+from common.base.backend import Nest, keras, tf
+from common.base.internals import local_cpu
 from common.hardware.remote.client import WORKER
-from common.launch import steps
-from common.launch.patching import around
+from common.launch import internals, steps
+from common.launch.patching import wrap
 
 
 class Placement:
     def __init__(self, device: str):
-        self._device, self._laptop = device, local_cpu()
+        self._device, self._local_cpu = device, local_cpu()
+        self._context = internals.CONTEXT.get()()
         self._tapes: dict[int, contextlib.ExitStack] = {}
         self._warned = False
-        self.used = False  # Whether the worker has held any weights.
+        self._data_layers: tuple[type, ...] = ()  # They run in the input pipeline.
 
     def install(self) -> None:
-        plain = tf.distribute.get_strategy()
-        steps.take_over(lambda strategy: strategy is plain, self._runner)
-        around(resource_variable_ops.ResourceVariable, "_init_from_args")(self._make_variable)
-        around(ConcreteFunction, "_call_flat")(self._call)
-        around(keras.Layer, "__call__")(self._call_layer)
-        around(tf.GradientTape, "__enter__")(self._start_tape)
-        around(tf.GradientTape, "__exit__")(self._stop_tape)
-        around(tf.GradientTape, "gradient")(self._there)
-        around(BaseOptimizer, "apply")(self._there)
-        # These belong here even in the midst of a step.
-        around(gen_logging_ops, "print_v2")(self._here)
-        around(gen_io_ops, "read_file")(self._here)
-        around(gen_io_ops, "write_file")(self._here)
-        around(DataLayer, "__setattr__")(self._keep_seed_here)
+        internals.require(internals.FOR_A_WORKER, "compute on a worker")
+        internals.CREATE_VARIABLE.wrap(self._there)
+        internals.CALL_FUNCTION.wrap(self._call)
+        wrap(tf.GradientTape, "__enter__", self._start_tape)
+        wrap(tf.GradientTape, "__exit__", self._stop_tape)
+        wrap(tf.GradientTape, "gradient", self._there)
+        for op in (internals.PRINT, internals.READ_FILE, internals.WRITE_FILE):
+            op.wrap(self._here)  # Even in the middle of a step.
         for options in (
             tf.train.CheckpointOptions,
             tf.saved_model.SaveOptions,
             tf.saved_model.LoadOptions,
         ):
-            around(options, "__init__")(self._use_this_disk)
+            wrap(options, "__init__", self._use_this_disk)
+
+    def adapt_keras(self, module: ModuleType, is_keras_3: bool) -> None:
+        wrap(module.layers.Layer, "__call__", self._call_layer)
+        if not is_keras_3:  # Keras 2 runs each step as a tf.function, which `_call` places.
+            for optimizers in (module.optimizers, module.optimizers.legacy):
+                wrap(optimizers.Optimizer, "apply_gradients", self._there)
+            return
+        internals.require(internals.FOR_KERAS_ON_A_WORKER, "compute on a worker")
+        plain = tf.distribute.get_strategy()
+        steps.take_over(lambda strategy: strategy is plain, self._runner)
+        internals.APPLY_GRADIENTS.wrap(self._there)
+        self._data_layers = (internals.DATA_LAYER.get(),)
+        wrap(internals.DATA_LAYER.get(), "__setattr__", self._keep_seed_here)
 
     def _on_worker(self) -> contextlib.AbstractContextManager[None]:
-        """A graph is placed when it is called. A script that names a GPU can only mean that one."""
-        named = context.context().device_name
+        """Graphs are placed when they are called. Any GPU that the script names is the worker's."""
+        named = internals.DEVICE_NAME.of(self._context)
         free = not named or ("GPU" in named and not named.startswith(WORKER))
         if free and tf.executing_eagerly() and not tf.distribute.has_strategy():
             return tf.device(self._device)
@@ -61,17 +67,15 @@ class Placement:
             return original(*arguments, **keywords)
 
     def _here(self, original: Callable, *arguments: Nest, **keywords: Nest) -> Nest:
-        with tf.device(self._laptop):
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            return original(*arguments, **keywords)  # A session will run it.
+        with tf.device(self._local_cpu):
             return original(*arguments, **keywords)
-
-    def _make_variable(self, original: Callable, variable: tf.Variable, **keywords: Nest) -> None:
-        self._there(original, variable, **keywords)
-        self.used |= variable.device.startswith(WORKER)
 
     def _call(
         self,
         original: Callable,
-        function: ConcreteFunction,
+        function: tf.types.experimental.ConcreteFunction,
         tensor_inputs: list[tf.Tensor],
         captured_inputs: list[tf.Tensor],
     ) -> Nest:
@@ -92,7 +96,7 @@ class Placement:
     def _call_layer(
         self, original: Callable, layer: keras.Layer, *arguments: Nest, **keywords: Nest
     ) -> Nest:
-        if isinstance(layer, DataLayer) or (layer.built and not layer.weights):
+        if isinstance(layer, self._data_layers) or (layer.built and not layer.weights):
             return original(layer, *arguments, **keywords)
         return self._there(original, layer, *arguments, **keywords)
 
@@ -107,12 +111,12 @@ class Placement:
         original(tape, *failure)
 
     def _keep_seed_here(
-        self, original: Callable, layer: DataLayer, name: str, value: object
+        self, original: Callable, layer: keras.Layer, name: str, value: object
     ) -> None:
         """Augmentation runs in the pipeline, which would ask the worker for each row's seed."""
         if isinstance(value, keras.random.SeedGenerator):
-            with tf.init_scope(), tf.device(self._laptop):
-                value.state._initialize(value.state.numpy())
+            with tf.init_scope(), tf.device(self._local_cpu):
+                internals.REINITIALIZE.of(value.state)(value.state.numpy())
         original(layer, name, value)
 
     def _use_this_disk(
@@ -126,14 +130,14 @@ class Placement:
         options.experimental_io_device = options.experimental_io_device or "/job:localhost"
 
     def _runner(self, model: keras.Model, step: steps.Step, kind: str) -> steps.Step:
-        """One call takes the batch there and brings all the logs back. Keras would fetch each log
-        by itself, from several threads, which can crash TensorFlow."""
+        """One call sends the batch and returns all the logs. Keras would fetch each log separately,
+        from several threads, which can crash TensorFlow."""
         inner = steps.graph_of(step, xla=True) if model.jit_compile else step
 
         def there_and_back(batch: Nest) -> Nest:
             with tf.device(self._device):
                 outputs = inner(batch)
-            with tf.device(self._laptop):
+            with tf.device(self._local_cpu):
                 return keras.tree.map_structure(
                     lambda x: x if x is None else tf.identity(x), outputs
                 )

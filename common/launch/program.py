@@ -1,19 +1,20 @@
 """Runs a file as `python FILE` would, inside this process.
 
-`runpy.run_path` would not do: it leaves the file's folder off `sys.path`, takes `__main__` away
-before exit handlers run, and shows in tracebacks.
+`runpy.run_path` is not enough. It leaves the file's folder off `sys.path`, removes `__main__`
+before exit handlers run, and appears in tracebacks.
 """
 
 import builtins
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 
 from common.base import console
 from common.base.errors import UserError
+from common.launch import imports
 
 
 class Program:
@@ -30,7 +31,7 @@ class Program:
         except OSError as error:
             raise UserError(
                 f"Cannot read the script {argv[0]}: {error.strerror}.\n"
-                "Give the path of a Python file, after the device flags."
+                "Give the path of a Python file, after the launcher's flags."
             ) from None
 
     def run(self) -> None:
@@ -41,7 +42,7 @@ class Program:
         sys.argv = self._argv
         folder = os.path.dirname(os.path.realpath(self._path))
         sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
-        _give_up_our_name(folder)
+        imports.yield_package_name(folder)
         try:
             exec(compile(self.source, self._path, "exec", dont_inherit=True), vars(main))
         except UserError as error:
@@ -52,21 +53,10 @@ class Program:
             raise
 
 
-def _give_up_our_name(folder: str) -> None:
-    """Many projects have a `common` of their own. Ours has imported all that it needs by now."""
-    theirs = PathFinder.find_spec("common", [folder])
-    if not theirs or theirs.origin == sys.modules["common"].__file__:
-        return
-    if not theirs.origin and not any(Path(folder, "common").rglob("*.py")):
-        return  # A folder of data.
-    for name in [name for name in sys.modules if name.partition(".")[0] == "common"]:
-        del sys.modules[name]
-
-
 def _without_ours(frames: TracebackType | None) -> TracebackType | None:
     entries = []
     while frames:
-        if Path(frames.tb_frame.f_code.co_filename).parent != Path(__file__).parent:
+        if Path(__file__).parent not in Path(frames.tb_frame.f_code.co_filename).parents:
             entries.append(frames)
         frames = frames.tb_next
     for entry in reversed(entries):
@@ -75,6 +65,6 @@ def _without_ours(frames: TracebackType | None) -> TracebackType | None:
 
 
 def _report_only(frames: TracebackType | None) -> None:
-    """Python itself still ends the process, so that Ctrl-C has its usual status."""
+    """Sets the frames to print. Python still ends the process, so Ctrl-C keeps its exit status."""
     report = sys.excepthook
     sys.excepthook = lambda kind, error, _: report(kind, error.with_traceback(frames), frames)

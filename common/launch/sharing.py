@@ -1,44 +1,47 @@
-"""Several devices for a script that was written for one.
+"""Data parallelism for a Keras 3 script that was written for one device.
 
-Our strategy's scope is entered for good, so weights are mirrored. A step of Keras's shares each
-batch among the devices. All else computes on the first, and updates every copy of the weights.
+Our strategy becomes the default, so the weights are mirrored. Keras's own steps split each batch
+between the devices. Other code computes on the first device, and updates every copy of the weights.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from keras.src.losses import loss as losses
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from tensorflow.python.distribute import distribute_lib, values
 
 from common.base import console
 from common.base.backend import Nest, keras, tf
-from common.launch import parts, steps, survey
-from common.launch.patching import around, temporarily
+from common.base.internals import all_layers
+from common.launch import internals, parts, steps, survey
+from common.launch.patching import temporarily, wrap
 
 
 class Sharing:
     def __init__(self, strategy: tf.distribute.Strategy):
         self.strategy = strategy
-        self.used = False  # Whether any but the first device has computed.
-        self.in_step = False  # Of Keras's, as opposed to a loop of the script's own.
+        self.used = False  # Whether a device other than the first has computed.
+        self.in_step = False  # Whether Keras is running a step, rather than the script's own loop.
         self._warned: set[str] = set()
 
     def install(self) -> None:
+        internals.require(internals.FOR_SEVERAL_DEVICES, "split batches between devices")
         tf.distribute.experimental_set_strategy(self.strategy)
         steps.take_over(lambda strategy: strategy is self.strategy, self._runner)
         parts.install()
-        around(self.strategy, "run")(self._run)
-        around(tf.compat.v1, "reset_default_graph")(self._reset)
-        for name in ("scale_loss_for_distribution", "unscale_loss_for_distribution"):
-            around(losses, name)(self._scale)
-        for optimizer in (BaseOptimizer, keras.optimizers.LossScaleOptimizer):
-            around(optimizer, "apply")(self._apply)
-        handle = values.DistributedVariable.handle.fget  # A tape asks for it.
-        values.DistributedVariable.handle = property(
-            lambda variable: handle(variable) if _in_a_replica() else variable._primary.handle
-        )
+        wrap(self.strategy, "run", self._run)
+        wrap(tf.compat.v1, "reset_default_graph", self._reset)
+        internals.SCALE_LOSS.wrap(self._scale)
+        internals.UNSCALE_LOSS.wrap(self._scale)
+        internals.APPLY_GRADIENTS.wrap(self._apply)
+        wrap(keras.optimizers.LossScaleOptimizer, "apply", self._apply)
+        usual_handle = internals.VARIABLE_HANDLE.get().fget
+
+        def handle(variable: tf.Variable) -> tf.Tensor:  # A tape asks for it outside a replica too.
+            if _in_a_replica():
+                return usual_handle(variable)
+            return internals.PRIMARY_COPY.of(variable).handle
+
+        internals.VARIABLE_HANDLE.set(property(handle))
 
     def withdraw(self) -> None:
         if self._is_default():
@@ -96,21 +99,21 @@ class Sharing:
 
 
 def _in_a_replica() -> bool:
-    updating = distribute_lib.get_update_replica_id() is not None
+    updating = internals.UPDATE_REPLICA_ID.get()() is not None
     return updating or not tf.distribute.in_cross_replica_context()
 
 
 @contextlib.contextmanager
 def _no_strategy() -> Iterator[None]:
-    distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
+    internals.PUSH_MODE.get()(internals.DEFAULT_MODE.get()())
     try:
         yield
     finally:
-        distribute_lib._pop_per_thread_mode()
+        internals.POP_MODE.get()()
 
 
 class _SharedStep:
-    """Runs one of a model's steps on all the devices if that changes nothing, else on the first."""
+    """Runs a model's step on all the devices if the result is the same, or else on the first."""
 
     def __init__(self, sharing: Sharing, model: keras.Model, step: steps.Step, kind: str):
         self._sharing, self._model, self._step, self._kind = sharing, model, step, kind
@@ -170,12 +173,12 @@ class _SharedStep:
         outputs = [None] * count
 
         def replica() -> None:
-            index = tf.distribute.get_replica_context()._replica_id
+            index = internals.REPLICA_ID.of(tf.distribute.get_replica_context())
             with parts.computing(split[index]):
                 outputs[index] = self._step(shards[index])
 
         with contextlib.ExitStack() as tracing:  # The model is still saved as it was written.
-            for layer in self._model._flatten_layers():
+            for layer in all_layers(self._model):
                 if isinstance(layer, keras.layers.BatchNormalization):
                     tracing.enter_context(temporarily(layer, "synchronized", True))
             self._strategy.run(replica)
@@ -189,7 +192,7 @@ def _arrays(batch: Nest) -> list[Nest]:
 
 
 def _rows(batch: Nest) -> int:
-    """0 for a batch that cannot be cut into rows."""
+    """The number of rows, or 0 for a batch that cannot be split."""
     sizes = {
         array.shape[0] if isinstance(array, tf.Tensor | tf.RaggedTensor) and array.shape.rank else 0
         for array in _arrays(batch)

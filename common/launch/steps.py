@@ -1,12 +1,10 @@
-"""Takes over how Keras runs a step on a batch, in `fit`, `evaluate`, `predict` and their kin."""
+"""Replaces how Keras 3 runs a step, in `fit`, `evaluate`, `predict` and `*_on_batch`."""
 
 import itertools
 from collections.abc import Callable, Iterator
 
-from keras.src.backend.tensorflow import trainer
-
 from common.base.backend import Nest, keras, tf
-from common.launch.patching import around
+from common.launch import internals
 
 Step = Callable[[Nest], Nest]
 
@@ -16,13 +14,12 @@ def take_over(
 ) -> None:
     """For models whose strategy `is_ours`, `run(model, step, kind)` gives what runs each batch.
 
-    `kind` is "train", "test" or "predict". Batches come whole, as they would with no strategy.
+    `kind` is "train", "test" or "predict". Batches arrive unsplit, as they do with no strategy.
     """
 
     def runner(model: keras.Model, step: Step, kind: str) -> Step:
-        return model._autoconvert_optionals(run(model, step, kind))
+        return internals.CONVERT_OPTIONALS.of(model)(run(model, step, kind))
 
-    @around(trainer.Trainer, "_make_function")
     def make_function(original: Callable, model: keras.Model, step: Step) -> Callable:
         if not is_ours(model.distribute_strategy):
             return original(model, step)
@@ -36,33 +33,35 @@ def take_over(
 
         return on_iterator
 
-    @around(trainer.Trainer, "make_predict_function")
     def make_predict_function(original: Callable, model: keras.Model, force: bool = False) -> None:
         if not is_ours(model.distribute_strategy) or (model.predict_function and not force):
             return original(model, force)
         on_batch = runner(model, model.predict_step, "predict")
         model.predict_function = lambda batches: joined([on_batch(batch) for batch in batches])
 
-    @around(trainer.Trainer, "_maybe_symbolic_build")
     def build_ahead(original: Callable, model: keras.Model, **sample: object) -> None:
         # It would use up a generator's first batches, and fails on a model that has no `call`.
         if not is_ours(model.distribute_strategy):
             original(model, **sample)
 
-    @around(trainer.TFEpochIterator, "__init__")
     def read(
         original: Callable,
-        iterator: trainer.TFEpochIterator,
+        iterator: object,
         distribute_strategy: tf.distribute.Strategy,
         **data: object,
     ) -> None:
         original(iterator, _Whole if is_ours(distribute_strategy) else distribute_strategy, **data)
 
-    @around(keras.Variable, "_initialize_with_initializer")
     def make_variable(original: Callable, variable: keras.Variable, initializer: Callable) -> None:
-        """Weights that are built inside a trace get their devices as any others do."""
+        """Weights that are built inside a trace are placed like all others."""
         with tf.init_scope():
             original(variable, initializer)
+
+    internals.MAKE_FUNCTION.wrap(make_function)
+    internals.MAKE_PREDICT_FUNCTION.wrap(make_predict_function)
+    internals.SYMBOLIC_BUILD.wrap(build_ahead)
+    internals.NEW_EPOCH_ITERATOR.wrap(read)
+    internals.INITIALIZE_VARIABLE.wrap(make_variable)
 
 
 class _Whole:
@@ -81,4 +80,4 @@ def joined(outputs: list[Nest]) -> Nest:
     """The rows of several batches' predictions, as one batch."""
     if len(outputs) == 1:
         return outputs[0]
-    return keras.tree.map_structure(lambda *parts: trainer.concat(list(parts)), *outputs)
+    return keras.tree.map_structure(lambda *parts: internals.CONCAT.get()(list(parts)), *outputs)

@@ -1,4 +1,4 @@
-"""Finds out, from one trace of a step, whether several devices can share its batches."""
+"""Finds out, from one trace of a step, whether several devices can split its batches."""
 
 import contextlib
 import threading
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from common.base.backend import keras, tf
+from common.base.internals import all_layers
+from common.launch import internals
 
 # Given means over the rows, these ops give a mean over the rows.
 _LINEAR = {"Add", "AddN", "AddV2", "Cast", "Identity", "Neg", "Pack", "Squeeze", "Sub", "Sum"}
@@ -17,30 +19,30 @@ class Survey:
 
     differentiated: list[tf.Tensor | None] = field(default_factory=list)  # None: not a plain loss.
     reported: list[tf.Tensor] = field(default_factory=list)  # Scalars that a metric averages.
-    keras_losses: list[tf.Tensor] = field(default_factory=list)  # These are corrected as need be.
+    keras_losses: list[tf.Tensor] = field(default_factory=list)  # `parts` corrects these.
     masked: bool = False
 
     def obstacle(self, model: keras.Model, graph: tf.Graph, kind: str) -> str:
-        """Why the parts of a batch would not add up to the whole, or nothing."""
-        layers = model._flatten_layers()
+        """Why splitting a batch would change the result. It is empty if nothing would change."""
+        layers = all_layers(model)
         if any(getattr(layer, "stateful", False) for layer in layers):
             return "a stateful layer keeps a state for each row"
         if kind == "predict":
             return ""
         normalizes = any(isinstance(layer, keras.layers.BatchNormalization) for layer in layers)
-        if (self.masked or normalizes) and any(layer._losses for layer in layers):
-            # The replicas take turns where they exchange sums, and would read each other's list.
+        if (self.masked or normalizes) and any(map(internals.ADDED_LOSSES.of, layers)):
+            # Replicas take turns at each all-reduce, so they would see each other's added losses.
             return "it uses add_loss together with a mask or BatchNormalization"
         losses = self.differentiated if kind == "train" else self.reported
         if kind == "train" and not losses:
             return "its gradients do not come from a GradientTape in train_step itself"
         if any(loss is None for loss in losses):
-            return "it takes a gradient other than that of one loss for the weights"
+            return "it computes a gradient other than that of a scalar loss with respect to weights"
         if any(loss is not None and loss.graph is not graph for loss in losses):
             return f"its {kind}_step has a tf.function or a loop of its own"
         means = _Means(graph, self.keras_losses)
         if not all(map(means.has, losses)):
-            return "its loss is not a mean over the rows, nor one of Keras's"
+            return "its loss is neither a Keras loss nor a mean over the rows"
         return ""
 
 

@@ -1,49 +1,41 @@
-"""The last word on a script: where it computed, and which claimed devices it left idle."""
+"""The closing line: where a script computed, and which claimed devices it left idle."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from common.base import console
-from common.base.backend import tf
-from common.hardware import local, started
-from common.hardware.hardware import Hardware
-from common.launch.placement import Placement
-from common.launch.sharing import Sharing
+
+FIT_ACROSS_HOSTS = (
+    "Keras's fit does not work across hosts.\nRun the script on one host with --gpus=all, or write "
+    "it as a recipe (`make new-recipe`), which does train across hosts."
+)
 
 
 @dataclass
 class Usage:
-    hardware: Hardware
-    sharing: Sharing | None = None
-    placement: Placement | None = None
-    own_strategy: tf.distribute.Strategy | None = None
+    """What the launcher saw of a script's work."""
 
-    def report(self) -> None:
-        hardware = self.hardware
-        names = dict(zip(hardware.devices, local.card_labels() or hardware.names, strict=True))
-        used = [name for device, name in names.items() if self._used(device)]
-        idle = [name for name in names.values() if name not in used]
-        how = f", under the script's own {type(self.own_strategy).__name__}"
-        where = " + ".join(used) or ("this machine's CPU" if self.placement else "the CPU")
-        console.say(f"Computed on {where}{how if self.own_strategy else ''}.")
-        if idle and (len(names) > 1 or self.placement or "GPU" in hardware.devices[0]):
-            console.warn(f"{' and '.join(idle)} {self._verdict(len(idle), bool(used))}")
+    used: set[str] = field(default_factory=set)  # The labels of local devices.
+    worker: str = ""
+    worker_was_used: bool = False
+    strategy: str = ""  # The class of the script's own strategy.
+    doubt: str = ""  # Why a device may have been used without the launcher seeing it.
+    hint: str = ""  # Why the script may have used only some of its devices.
 
-    def _used(self, device: str) -> bool:
-        if self.placement:
-            return self.placement.used
-        if not started.has_started():
-            return False
-        name = device.partition("device:")[2]
-        if self.sharing and self.sharing.used:
-            return True
-        if self.own_strategy:
-            return any(name in replica for replica in self.own_strategy.extended.worker_devices)
-        if device != self.hardware.devices[0]:
-            return False  # Holding a copy of the weights is no use.
-        return "CPU" in name or tf.config.experimental.get_memory_info(name)["peak"] > 0
-
-    def _verdict(self, idle: int, any_used: bool) -> str:
-        never = f"{'was' if idle == 1 else 'were'} claimed but never used."
-        if any_used and not self.own_strategy:
-            return f"{never} Only fit, evaluate, predict and strategy.run share a batch."
-        return never
+    def report(self, claimed: Sequence[str]) -> None:
+        """`claimed` has the labels of the GPUs or logical CPUs that were set aside."""
+        used = [label for label in claimed if label in self.used]
+        idle = [label for label in claimed if label not in self.used]
+        if self.worker:
+            (used if self.worker_was_used else idle).insert(0, self.worker)
+        elif not claimed and "CPU:0" in self.used:
+            used = ["CPU:0"]
+        if used or not (idle and self.doubt):
+            where = " + ".join(used) or ("this machine's CPU" if self.worker else "the CPU")
+            how = f", under the script's own {self.strategy}" if self.strategy else ""
+            console.say(f"Computed on {where}{how}.")
+        names = f"{' and '.join(idle)} {'was' if len(idle) == 1 else 'were'}"
+        if idle and self.doubt:
+            console.say(f"The launcher cannot tell whether {names} used, because {self.doubt}.")
+        elif idle:
+            console.warn(f"{names} claimed but never used. {self.hint if used else ''}".strip())

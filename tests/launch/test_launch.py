@@ -61,7 +61,7 @@ def test_a_script_with_its_own_strategy_keeps_it_and_an_idle_device_is_named(lau
 
 
 @slow
-def test_each_script_claims_a_card_of_its_own_and_an_idle_one_is_named(launch, tmp_path):
+def test_each_script_claims_a_gpu_of_its_own_and_an_idle_one_is_named(launch, tmp_path):
     if not shutil.which("cc"):
         pytest.skip("the stand-in CUDA libraries need a C compiler")
     environ = os.environ | standin.build(tmp_path)
@@ -101,7 +101,10 @@ strategy = tf.distribute.MultiWorkerMirroredStrategy()
 print(int(strategy.reduce("SUM", strategy.run(lambda: tf.constant(21.0)), axis=None)))
 with strategy.scope(): exec({FIT!r})
 """
-    cluster, command = {"worker": [f"{host.address}:2222" for host in hosts]}, launch(source)
+    cluster, command = (
+        {"worker": [f"{host.address}:2222" for host in hosts]},
+        launch(source, "--trust_network"),
+    )
     scripts = []
     for index, host in enumerate(hosts):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})

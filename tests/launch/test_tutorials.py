@@ -53,7 +53,9 @@ def test_on_two_devices(plain, tmp_path):
 
 def test_with_the_weights_on_a_worker_that_cannot_see_the_files(plain, tmp_path, hosts):
     laptop, desktop = hosts
-    worker = desktop.python("-m", "common.worker", f"--listen={desktop.address}", hiding=tmp_path)
+    worker = desktop.python(
+        "-m", "common.worker", f"--listen={desktop.address}", "--trust_network", hiding=tmp_path
+    )
     read_until(worker.stdout, "--remote=")
     remote = f"{desktop.address}:2222"
     script = laptop.python("-m", "common.launch", f"--remote={remote}", *SCRIPT, cwd=tmp_path)

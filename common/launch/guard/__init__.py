@@ -1,0 +1,1 @@
+"""This folder goes on PYTHONPATH, so that a script's Python children run `sitecustomize` too."""

@@ -1,0 +1,176 @@
+"""Every private TensorFlow and Keras name that the launcher uses.
+
+A new release may rename one, or stop calling one that the launcher replaces. Gradients could then
+be summed twice with no error. So each feature calls `require` on its names before it uses any.
+"""
+
+import inspect
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from common.base import internals
+from common.base.backend import Nest, keras, tf
+from common.base.errors import UserError
+from common.launch import patching
+
+
+@dataclass(frozen=True)
+class Private:
+    path: str  # As `pkgutil.resolve_name` takes it.
+    parameters: str = ""  # The first ones that the function must have.
+    used_by: str = ""  # A function whose code must mention the name.
+    on_instance: bool = False  # The name is an instance attribute, so only `used_by` can show it.
+
+    @property
+    def name(self) -> str:
+        return self.path.replace(":", ".").rpartition(".")[2]
+
+    def get(self) -> Nest:
+        return pkgutil.resolve_name(self.path)
+
+    def of(self, instance: object) -> Nest:
+        return getattr(instance, self.name)
+
+    def set(self, value: object) -> None:
+        setattr(self._owner(), self.name, value)
+
+    def wrap(self, wrapper: Callable[..., object]) -> None:
+        patching.wrap(self._owner(), self.name, wrapper)
+
+    def _owner(self) -> object:
+        return pkgutil.resolve_name(self.path.removesuffix(self.name).rstrip(".:"))
+
+    def is_as_expected(self) -> bool:
+        try:
+            found = None if self.on_instance else self.get()
+            expected = self.parameters.split()
+            actual = list(inspect.signature(found).parameters) if found and expected else []
+            user = self.used_by and inspect.unwrap(pkgutil.resolve_name(self.used_by))
+            is_used = not user or self.name in _names_in(user.__code__)
+        except (ImportError, AttributeError):
+            return False
+        return is_used and actual[: len(expected)] == expected
+
+
+def _names_in(code: Nest) -> set[str]:
+    nested = [_names_in(constant) for constant in code.co_consts if inspect.iscode(constant)]
+    return set(code.co_names).union(*nested)
+
+
+def require(names: tuple[Private, ...], feature: str) -> None:
+    if changed := [name.path.replace(":", ".") for name in names if not name.is_as_expected()]:
+        raise UserError(
+            f"The launcher cannot {feature} on TensorFlow {tf.__version__} with Keras "
+            f"{keras.__version__}, because {changed[0]} has changed.\n"
+            f"The tested versions are {internals.TESTED_VERSIONS}. Run `make install` to get them."
+        )
+
+
+_CONTEXT = "tensorflow.python.eager.context:Context"
+_DISTRIBUTE = "tensorflow.python.distribute.distribute_lib"
+_OPS = "tensorflow.python.ops"
+_FUNCTION = "tensorflow.python.eager.polymorphic_function"
+_TRAINER_MODULE = "keras.src.backend.tensorflow.trainer"
+_TRAINER = f"{_TRAINER_MODULE}:Trainer"
+_OPTIMIZER = "keras.src.backend.tensorflow.optimizer:TFOptimizer"
+_LOSS = "keras.src.losses.loss"
+
+FOR_EVERY_SCRIPT = (
+    LIST_DEVICES := Private(f"{_CONTEXT}._initialize_physical_devices"),
+    START_CONTEXT := Private(f"{_CONTEXT}.ensure_initialized"),
+    SET_VISIBLE_DEVICES := Private(f"{_CONTEXT}.set_visible_devices"),
+    SET_MEMORY_GROWTH := Private(f"{_CONTEXT}.set_memory_growth"),
+    SET_LOGICAL_DEVICES := Private(f"{_CONTEXT}.set_logical_device_configuration"),
+    START_CLIENT_SERVER := Private(f"{_CONTEXT}.set_server_def"),
+    START_COLLECTIVE_SERVER := Private(f"{_CONTEXT}.enable_collective_ops"),
+    LIST_LOCAL_DEVICES := Private(
+        "tensorflow.python.client.device_lib:list_local_devices", "session_config"
+    ),
+    NEW_SESSION := Private(
+        "tensorflow.python.client.session:BaseSession.__init__", "self target graph config"
+    ),
+    RUN_SESSION := Private(
+        "tensorflow.python.client.session:BaseSession.run",
+        "self fetches feed_dict options run_metadata",
+    ),
+    NEW_VARIABLE := Private(f"{_OPS}.variables:VariableMetaclass.__call__"),
+    NEW_STRATEGY := Private(f"{_DISTRIBUTE}:StrategyBase.__init__", "self extended"),
+    IS_MULTI_WORKER := Private(f"{_DISTRIBUTE}:StrategyExtendedV2._in_multi_worker_mode"),
+)
+
+FOR_KERAS_STEPS = (
+    MAKE_FUNCTION := Private(
+        f"{_TRAINER}._make_function", "self step_function", f"{_TRAINER}.make_train_function"
+    ),
+    MAKE_PREDICT_FUNCTION := Private(f"{_TRAINER}.make_predict_function", "self force"),
+    CONVERT_OPTIONALS := Private(f"{_TRAINER}._autoconvert_optionals", "self step_func"),
+    SYMBOLIC_BUILD := Private(f"{_TRAINER}._maybe_symbolic_build", "self", f"{_TRAINER}.fit"),
+    NEW_EPOCH_ITERATOR := Private(
+        f"{_TRAINER_MODULE}:TFEpochIterator.__init__", "self distribute_strategy"
+    ),
+    CONCAT := Private(f"{_TRAINER_MODULE}:concat", "tensors"),
+    INITIALIZE_VARIABLE := Private("keras:Variable._initialize_with_initializer"),
+    APPLY_GRADIENTS := Private(
+        "keras.src.optimizers.base_optimizer:BaseOptimizer.apply", "self grads trainable_variables"
+    ),
+)
+
+FOR_SEVERAL_DEVICES = (
+    *FOR_KERAS_STEPS,
+    SUM_GRADIENTS := Private(
+        f"{_OPTIMIZER}._all_reduce_sum_gradients",
+        "self grads_and_vars",
+        f"{_OPTIMIZER}._backend_update_step",
+    ),
+    REDUCE_LOSS := Private(
+        f"{_LOSS}:reduce_weighted_values",
+        "values sample_weight mask reduction dtype",
+        f"{_LOSS}:Loss.__call__",
+    ),
+    SCALE_LOSS := Private(
+        f"{_LOSS}:scale_loss_for_distribution", "value", f"{_LOSS}:reduce_values"
+    ),
+    UNSCALE_LOSS := Private(
+        f"{_LOSS}:unscale_loss_for_distribution", "value", f"{_TRAINER}.train_step"
+    ),
+    APPLY_MASK := Private(f"{_LOSS}:apply_mask", "sample_weight mask dtype reduction"),
+    DROPOUT := Private(
+        "keras.src.backend:random.dropout",
+        "inputs rate noise_shape seed",
+        "keras:layers.Dropout.call",
+    ),
+    ADDED_LOSSES := Private(
+        "keras:Layer._losses", used_by="keras:Layer.add_loss", on_instance=True
+    ),
+    VARIABLE_HANDLE := Private("tensorflow.python.distribute.values:DistributedVariable.handle"),
+    PRIMARY_COPY := Private(
+        "tensorflow.python.distribute.values:DistributedVariable._primary",
+        used_by="tensorflow.python.distribute.values:DistributedVariable.__init__",
+        on_instance=True,
+    ),
+    REPLICA_ID := Private(f"{_DISTRIBUTE}:ReplicaContextBase._replica_id"),
+    UPDATE_REPLICA_ID := Private(f"{_DISTRIBUTE}:get_update_replica_id"),
+    PUSH_MODE := Private(f"{_DISTRIBUTE}:_push_per_thread_mode"),
+    POP_MODE := Private(f"{_DISTRIBUTE}:_pop_per_thread_mode"),
+    DEFAULT_MODE := Private(f"{_DISTRIBUTE}:_get_default_replica_mode"),
+)
+
+FOR_A_WORKER = (
+    CONTEXT := Private("tensorflow.python.eager.context:context"),
+    DEVICE_NAME := Private(f"{_CONTEXT}.device_name"),
+    CREATE_VARIABLE := Private(f"{_OPS}.resource_variable_ops:ResourceVariable._init_from_args"),
+    CALL_FUNCTION := Private(
+        f"{_FUNCTION}.concrete_function:ConcreteFunction._call_flat",
+        "self tensor_inputs captured_inputs",
+    ),
+    PRINT := Private(f"{_OPS}.gen_logging_ops:print_v2"),
+    READ_FILE := Private(f"{_OPS}.gen_io_ops:read_file"),
+    WRITE_FILE := Private(f"{_OPS}.gen_io_ops:write_file"),
+)
+
+FOR_KERAS_ON_A_WORKER = (
+    *FOR_KERAS_STEPS,
+    DATA_LAYER := Private("keras.src.layers.preprocessing.data_layer:DataLayer"),
+    REINITIALIZE := Private("keras:Variable._initialize", "self value"),
+)
