@@ -157,7 +157,7 @@ class Seq2Seq(keras.Model):
         rnns = [nn.Stack(cell, units, settings.num_layers, settings.dropout) for _ in range(2)]
         self.encoder = Encoder(embedding, rnns[0], settings)
         self.decoder = Decoder(embedding, rnns[1], settings)
-        self(np.full((1, 1), START, np.int32), np.full((1, 1), END, np.int32))  # Creates weights.
+        self(np.full((1, 2), START, np.int32), np.full((1, 1), END, np.int32))  # Creates weights.
 
     def call(self, prompts: tf.Tensor, replies: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Teacher forcing: predicts each subword of the replies from the true ones before it."""

@@ -147,6 +147,7 @@ class _KerasRecurrent(keras.layers.Layer):
             return_state=True,
             zero_output_for_mask=True,
         )
+        self.rnn.supports_masking = True  # It does, but warns otherwise when it is given a mask.
         self.state_size = sum(tf.nest.flatten(self.rnn.state_size))
 
     def build(self, inputs_shape: Shape) -> None:

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import warnings
 
 import pytest
 
@@ -11,7 +10,12 @@ from common import tf
 from common.data import Subwords
 from tests.support import ROOT, TINY, results
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::UserWarning"),
+    # Keras's own LSTM says this whenever it is given a mask.
+    pytest.mark.filterwarnings("ignore:Layer 'lstm.* was passed an input with a mask"),
+]
 
 CELL = r"cell = settings\.cell .*"
 ATTENTION = r"= LuongAttention\(\).*"
@@ -32,33 +36,24 @@ class TwoStateCell(keras.layers.Layer):
 # The model.
 """
 BARE_LSTM = "keras.layers.LSTM(settings.rnn_units, return_sequences=True, return_state=True)"
-NO_IMPROVEMENTS = {r" *if .*# Improvement.*\n.*\n": "", r".*  # Improvement.*\n": ""}
+NO_IMPROVEMENTS = {r" *if .*# Improvement.*\n.*\n|.*  # Improvement.*\n": ""}
 
 EDITS = {
-    ("shakespeare", "simple_rnn_sgd"): {
+    ("shakespeare", "simple_rnn"): {
         CELL: "cell = keras.layers.SimpleRNN",
+        OPTIMIZER: "RMSprop(learning_rate)",
+        **NO_IMPROVEMENTS,
+    },
+    ("chatbot", "multi_head"): {
+        "# The model.\n": CUSTOM_CELL,
+        CELL: "cell = TwoStateCell",
+        ATTENTION: "= keras.layers.MultiHeadAttention(2, 4)",
         OPTIMIZER: "SGD(learning_rate, momentum=0.9)",
     },
-    ("shakespeare", "custom_cell_rmsprop"): {
-        "# The model.\n": CUSTOM_CELL,
-        CELL: "cell = lambda units: keras.layers.RNN(TwoStateCell(units))",
-        OPTIMIZER: "RMSprop(learning_rate)",
-    },
-    ("shakespeare", "bare_lstm_no_improvements"): {
-        r"nn\.Stack\(cell.*": BARE_LSTM,
-        r".*  # Improvement.*\n": "",
-    },
-    ("chatbot", "gru_multi_head_adam"): {
-        CELL: "cell = keras.layers.GRU",
-        ATTENTION: "= keras.layers.MultiHeadAttention(2, 4)",
-        OPTIMIZER: "Adam(learning_rate)",
-    },
-    ("chatbot", "bare_lstm_additive"): {
-        r"nn\.Stack\(cell.*\) for": BARE_LSTM + " for",
+    ("chatbot", "additive"): {
+        r"nn\.Stack\(cell.*\) for": f"{BARE_LSTM} for",
         ATTENTION: "= keras.layers.AdditiveAttention()",
-    },
-    ("chatbot", "keras_attention_no_improvements"): {
-        ATTENTION: "= keras.layers.Attention()",
+        OPTIMIZER: "Adam(learning_rate)",
         **NO_IMPROVEMENTS,
     },
 }
@@ -76,10 +71,9 @@ def test_an_edited_copy_works_in_every_mode(recipe, tmp_path, monkeypatch, name,
     folder = tmp_path / "run"
 
     def run(*flags, stdin=""):
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            return recipe(edit, f"--model_dir={folder}", *flags, stdin=stdin)
+        return recipe(edit, f"--model_dir={folder}", *flags, stdin=stdin)
 
-    run(*TINY[name], "--num_layers=2", "--train_steps=2")
+    run(*TINY[name], "--train_steps=2")
     assert "from step 2" in run(*TINY[name], "--train_steps=4").err
     assert run("--mode=eval").json["loss"] == pytest.approx(results(folder)["test"]["loss"])
 

@@ -22,10 +22,10 @@ VERSE = "月が出た🌙山の上🏔月が沈む"  # No space, no newline, and
 @pytest.fixture(scope="module")
 def poet(recipe, tmp_path_factory):
     folder = tmp_path_factory.mktemp("poet")
-    (folder / "verse.txt").write_text(VERSE * 200)
+    (folder / "verse.txt").write_text(VERSE * 204)
     flags = [*TINY["shakespeare"], f"--data={folder}/verse.txt", "--cell=gru", "--num_layers=2"]
     recipe(
-        "shakespeare", *flags, "--train_steps=80", "--learning_rate=0.03", f"--model_dir={folder}"
+        "shakespeare", *flags, "--train_steps=120", "--learning_rate=0.03", f"--model_dir={folder}"
     )
     return lambda *flags: recipe("shakespeare", f"--model_dir={folder}", *flags)
 
