@@ -40,7 +40,7 @@ def test_a_sick_gpu_is_named_and_left_out(gpus, capsys, fault):
     assert chosen(machine, GRID | {"SGE_HGR_gpu": "1 2"}) == ([2], "lost")  # Never GPU 0.
     for visible in ("1,2", "1"):
         announce(choose(Request(), machine, read_grant({CVD: visible}), {}), Request(), False)
-        said = "GPU 1 is closed" if fault == "closed" else "GPU 1 is lost"
+        said = "GPU 1 is not accessible" if fault == "closed" else "GPU 1 is lost"
         assert capsys.readouterr().err.count(said) == 1
 
 
