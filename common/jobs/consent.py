@@ -39,8 +39,14 @@ class Answers:
             atomic.write(self.path, json.dumps(kept, indent=2, sort_keys=True) + "\n")
 
 
-def settle_untracked(selection: Selection, answers: Answers, has_send_flag: bool) -> None:
-    """Adds the untracked files that the user agrees to. With no terminal, --send is the answer."""
+def settle_untracked(
+    selection: Selection, answers: Answers, has_send_flag: bool, mirrored: Iterable[str] = ()
+) -> None:
+    """Adds the untracked files that the user agrees to. With no terminal, --send is the answer.
+
+    `mirrored` are the files that the host already has as they are now, so they need no consent.
+    """
+    selection.files |= set(selection.left_out(Reason.UNTRACKED)).intersection(mirrored)
     untracked = selection.left_out(Reason.UNTRACKED)
     answers.remember(dict.fromkeys(_our_own_streams(untracked), False))
     groups = _grouped([path for path in untracked if answers.get(path) is None], selection)

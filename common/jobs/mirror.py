@@ -43,6 +43,12 @@ class Mirror:
         self._running = listing["running"]
         return listing
 
+    def current_files(self) -> list[str]:
+        """The local files that have not changed since they were copied."""
+        return [
+            p for p, entry in self.state.entries.items() if entry.local and entry.local == stamp(p)
+        ]
+
     def changed_files(self, selection: Selection) -> list[str]:
         """The selected files that the mirror lacks, or has in another version."""
         runs, paths = _RunFolders(self._remote), []

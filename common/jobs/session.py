@@ -86,7 +86,9 @@ class _Session:
             mirror.fetch()
         root = self._workspace["root"]
         plan = Plan(job, root, lambda paths: self._remote.call(Agent.existing, paths))
-        consent.settle_untracked(plan.selection, self._answers, has_send_flag=bool(job.send))
+        consent.settle_untracked(
+            plan.selection, self._answers, bool(job.send), mirror.current_files()
+        )
         consent.report_left_out(plan.selection)
         paths = mirror.changed_files(plan.selection)
         consent.check_size(paths, self._host, job.max_send_gb)

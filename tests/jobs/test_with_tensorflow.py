@@ -71,6 +71,7 @@ def test_a_lone_recipe_stops_resumes_and_leaves_a_run_that_opens_here(desk, reci
 def test_a_base_model_in_a_folder_goes_along_and_the_run_opens_here(desk, recipe):
     data = shutil.copy(SAMPLES / "faq.csv", desk.local)
     flags = *tiny_llama.flags(desk.local / "llama"), f"--data={data}", "--train_steps=4", "--noxla"
+    flags = *flags, "--hold_out=always"
     shutil.copy(ROOT / "recipes/finetune.py", desk.project)
     desk.finish(desk.python("finetune.py", *flags, *desk.flags))
     shutil.rmtree(desk.home / ".tf-recipes")
