@@ -214,8 +214,9 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     chats = with_system(data.train, settings.system)
     reword = Rewording(chats, base, settings.reword) if settings.reword else None
     batch_at, per_epoch = training_rows(
-        chats, base.chat_format, settings.max_length, settings.batch_size, settings.seed, reword
-    )
+        chats, base.chat_format, settings.max_length, settings.batch_size, settings.seed,
+        reword, settings,
+    )  # fmt: skip
     total_steps = settings.total_steps(per_epoch)
 
     with hardware.scope():

@@ -13,6 +13,7 @@ import numpy as np
 
 from common.base import console
 from common.base.errors import UserError
+from common.base.settings.data import DataSettings
 from common.data.dialogues.chats import Chat, pair_by_pair
 from common.data.dialogues.lengths import listed
 from common.data.dialogues.splitting import SMALL_SET
@@ -47,15 +48,17 @@ def training_rows(
     batch_size: int,
     seed: int,
     reword: Callable[[Chat, np.random.Generator], Chat] | None = None,
+    settings: DataSettings | None = None,
 ) -> tuple[Callable[[int], Rows], int]:
     """Returns the function from a step to its batch, and about how many steps an epoch takes.
 
     A `max_length` of 0 is fitted to the data. Chats are tokenized only when a batch needs them.
-    `reword` varies the prompts of a small FAQ, from the second epoch on.
+    `reword` varies the prompts of a small FAQ, from the second epoch on. With `settings`, an error
+    about pairs that are too long gives their lines in --data.
     """
     sample = chats[:: math.ceil(len(chats) / _SAMPLE)]
     is_small = len(sample) == len(chats)
-    width = _row_length(sample, format, max_length, is_small)
+    width = _row_length(sample, format, max_length, is_small, settings)
     # An FAQ has no earlier turns, but a real chat does. So its pairs are joined into chats.
     is_faq = sum(len(chat.exchanges) == 1 for chat in sample) > 0.9 * len(sample)
 
@@ -102,20 +105,26 @@ def _rounded_length(example: _Example) -> int:
     return SHORTEST_ROW * math.ceil(len(example.ids) / SHORTEST_ROW)
 
 
-def _row_length(sample: Sequence[Chat], format: ChatFormat, max_length: int, is_small: bool) -> int:
+def _row_length(
+    sample: Sequence[Chat],
+    format: ChatFormat,
+    max_length: int,
+    is_small: bool,
+    settings: DataSettings | None,
+) -> int:
     """Fits the rows to every pair of a small set, or to 99% of the pairs of a large one."""
     pairs = pair_by_pair(sample, 2 * _SAMPLE)
     lengths = np.array([len(next(_examples(pair, format, math.inf)).ids) for pair in pairs])
     needed = 64 * math.ceil(np.quantile(lengths, 1 if is_small else 0.99, method="higher") / 64)
     width = max_length or min(max(needed, SHORTEST_ROW), LONGEST_FITTED_ROW)
-    too_long = [pairs[i].exchanges[0] for i in np.flatnonzero(lengths > width)]
+    too_long = [pairs[i].exchanges[0] for i in np.flatnonzero(lengths > width).tolist()]
     advice = f"To fit them, pass --max_length={64 * math.ceil(lengths.max() / 64)}"
     if len(too_long) == len(pairs):
         raise UserError(f"Every pair is over {width} tokens, with the chat template. {advice}.")
     if too_long and len(pairs) < SMALL_SET and not max_length:
         raise UserError(
             f"These pairs are over {width} tokens, and longer rows need much more memory:"
-            f"{listed(too_long)}\n{advice}, and give chat the same --max_tokens. "
+            f"{listed(too_long, settings)}\n{advice}, and give chat the same --max_tokens. "
             f"To leave them out, pass --max_length={width}."
         )
     console.say(f"Packing the chats into rows of {width} tokens.")
