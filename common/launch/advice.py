@@ -50,6 +50,7 @@ _EDITS = {
     r"attribute '(make_one_shot_iterator|make_initializable_iterator)'": (
         r"Replace `dataset.\1()` with `tf.compat.v1.data.\1(dataset)`."
     ),
+    r"No module named '(jax|torch)'": r"Install it with `python -m pip install \1`.",
     r"No module named 'tensorflow\.examples": (
         "The tutorials' `input_data` was removed. Load the arrays with "
         "`tf.keras.datasets.mnist.load_data()`, and slice them into batches."

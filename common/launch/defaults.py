@@ -131,6 +131,8 @@ class _Launch:
             )
         with imports.our_package():
             usage = self.runtime.usage() if self.runtime else Usage()
+        if self.claim.settings.remote and not self.runtime:
+            console.warn("--remote had no effect, because the script did not import TensorFlow.")
         usage.doubt = self._doubt() or usage.doubt
         replicas = [f"CPU:{i}" for i in range(self.claim.settings.cpu_replicas)]
         usage.report(replicas or list(map(label, self.claim.choice.gpus)))

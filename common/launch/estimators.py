@@ -4,9 +4,12 @@ import inspect
 from collections.abc import Callable
 
 from common.base.backend import quiet, tf
+from common.base.errors import UserError
 from common.launch.patching import wrap
 from common.launch.script_devices import ScriptDevices
 from common.launch.sessions import Sessions
+
+_PLACEMENT_ARGUMENTS = ("train_distribute", "experimental_distribute", "device_fn")
 
 
 def install(run_config: type, devices: ScriptDevices, sessions: Sessions) -> None:
@@ -25,11 +28,14 @@ def install(run_config: type, devices: ScriptDevices, sessions: Sessions) -> Non
     wrap(run_config, "__init__", create)
 
 
-_PLACEMENT_ARGUMENTS = ("train_distribute", "experimental_distribute", "device_fn")
-
-
 class _SplitsBatches(tf.distribute.MirroredStrategy):
     """An Estimator gives each replica a whole batch, which would multiply the batch size."""
 
     def make_input_fn_iterator(self, input_fn: Callable, *_: object) -> object:
-        return self.make_dataset_iterator(input_fn(tf.distribute.InputContext()))
+        dataset = input_fn(tf.distribute.InputContext())
+        if not isinstance(dataset, tf.data.Dataset):
+            raise UserError(
+                "To train on several devices, input_fn must return a tf.data.Dataset.\n"
+                "Return one, or pass --gpus=1."
+            )
+        return self.make_dataset_iterator(dataset)

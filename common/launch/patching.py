@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 
 
@@ -13,6 +14,8 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     def replacement(*arguments: object, **keywords: object) -> object:
         return wrapper(original, *arguments, **keywords)
 
+    # Keras reads a layer's arguments with `getfullargspec`, which does not look through `wraps`.
+    vars(replacement)["__signature__"] = inspect.signature(original)
     setattr(owner, name, replacement)
 
 

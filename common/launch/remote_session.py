@@ -18,6 +18,7 @@ v1 = tf.compat.v1
 # These run here, and their outputs are fed to the worker.
 _READS = {"IteratorGetNext", "IteratorGetNextSync", "ReadFile", "RestoreV2"}
 _ITERATOR_SETUP = {"MakeIterator", "IteratorToStringHandle"}
+_TABLE_SETUP = {"InitializeTableV2", "LookupTableImportV2"}  # A dataset may use a table too.
 _VARIABLES = {"VarHandleOp", "Variable", "VariableV2"}
 # These need this machine too, but cannot be separated from the rest of the graph.
 _UNSUPPORTED = {
@@ -41,8 +42,9 @@ def _flatten(fetches: Nest) -> list[Nest]:
 
 class _Plan(NamedTuple):
     reads: list[tf.Tensor]
-    iterator_setup: list[tf.Operation]
+    setup: list[tf.Operation]  # These run in both sessions.
     saves: list[tf.Operation]
+    save_path: str  # The name of the tensor that is fed the checkpoint's path.
     is_local: bool  # The run only sets up an iterator.
 
 
@@ -61,22 +63,21 @@ class RemoteSession:
         if key not in self._plans:
             self._plans[key] = _plan(session.graph, _flatten(fetches), _flatten(list(feeds)))
         plan = self._plans[key]
-        if plan.reads or plan.iterator_setup:
+        if plan.reads or plan.setup:
             self._local = self._local or self._new_local_session(session.graph)
             if plan.is_local:
                 return run(self._local, fetches, feeds)
-            values, _ = run(self._local, (plan.reads, plan.iterator_setup), feeds)
+            values, _ = run(self._local, (plan.reads, plan.setup), feeds)
             feeds.update(zip(plan.reads, values, strict=True))
         if plan.saves:
-            return self._save(run, session, plan.saves, feeds)
+            return self._save(run, session, plan, feeds)
         return run(session, fetches, feeds, *options)
 
-    def _save(
-        self, run: Callable, session: v1.Session, saves: list[tf.Operation], feeds: Nest
-    ) -> bytes:
+    def _save(self, run: Callable, session: v1.Session, plan: _Plan, feeds: Nest) -> bytes:
         """Does the work of `Saver.save`, which feeds the checkpoint's path and fetches it back."""
-        (path,) = feeds.values()
-        shards = run(session, [list(op.inputs)[1:] for op in saves])
+        saves = plan.saves
+        path = next(v for k, v in feeds.items() if getattr(k, "name", k) == plan.save_path)
+        shards = run(session, [list(op.inputs)[1:] for op in saves], feeds)
         names = [name for shard in shards for name in shard[0]]
         slices = [spec for shard in shards for spec in shard[1]]
         values = [value for shard in shards for value in shard[2:]]
@@ -96,7 +97,28 @@ class RemoteSession:
 
 def _plan(graph: tf.Graph, fetches: Iterable[Nest], feeds: Iterable[Nest]) -> _Plan:
     fed = {graph.as_graph_element(feed).name for feed in feeds}
-    pending = [graph.as_graph_element(fetch) for fetch in fetches]
+    ops = _ancestors([graph.as_graph_element(fetch) for fetch in fetches], fed)
+    saves = [op for op in ops if op.type == "SaveV2"]
+    path_ops = _ancestors([saves[0].inputs[0]], set()) if saves else []
+    paths = [tensor.name for op in path_ops for tensor in op.outputs if tensor.name in fed]
+    unsupported = [op for op in ops if op.type in _UNSUPPORTED] + ([] if paths else saves)
+    if unsupported:
+        raise UserError(
+            f"The op {unsupported[0].name} needs this machine's files or Python, but the session "
+            "runs on the worker.\nUse --run_on, which runs the whole script there."
+        )
+    types = {op.type for op in ops}
+    return _Plan(
+        reads=[x for op in ops if op.type in _READS for x in op.outputs if x.name not in fed],
+        setup=[op for op in ops if op.type in _ITERATOR_SETUP | _TABLE_SETUP],
+        saves=saves,
+        save_path=paths[0] if paths else "",
+        is_local=bool(types & _ITERATOR_SETUP) and not types & (_VARIABLES | _TABLE_SETUP),
+    )
+
+
+def _ancestors(pending: list[tf.Tensor | tf.Operation], fed: set[str]) -> list[tf.Operation]:
+    """The ops that computing `pending` takes, without those that only the local session runs."""
     ops: dict[tf.Operation, None] = {}
     while pending:
         element = pending.pop()
@@ -105,15 +127,4 @@ def _plan(graph: tf.Graph, fetches: Iterable[Nest], feeds: Iterable[Nest]) -> _P
             ops[op] = None
             if op.type not in _READS | _ITERATOR_SETUP:
                 pending += [*op.inputs, *op.control_inputs]
-    if unsupported := next((op for op in ops if op.type in _UNSUPPORTED), None):
-        raise UserError(
-            f"The op {unsupported.name} ({unsupported.type}) needs this machine's files or Python, "
-            "but the session runs on the worker.\nUse --run_on, which runs the whole script there."
-        )
-    setup = [op for op in ops if op.type in _ITERATOR_SETUP]
-    return _Plan(
-        reads=[x for op in ops if op.type in _READS for x in op.outputs if x.name not in fed],
-        iterator_setup=setup,
-        saves=[op for op in ops if op.type == "SaveV2"],
-        is_local=bool(setup) and not any(op.type in _VARIABLES for op in ops),
-    )
+    return list(ops)

@@ -108,8 +108,9 @@ class Runtime:
             with self.devices.configuring():
                 from common.launch.sharing import Sharing
 
-                self._sharing = Sharing(self.devices.hardware().strategy)
-                self._sharing.install()
+                if not tf.distribute.has_strategy():  # One from before `devices.setup`.
+                    self._sharing = Sharing(self.devices.hardware().strategy)
+                    self._sharing.install()
         elif not several and self.devices.settings.asked_precision != "auto":
             self.devices.hardware()  # It warns if the device lacks that precision.
 
@@ -164,7 +165,7 @@ class Runtime:
     def _ran_eagerly_on(self, name: str) -> bool:
         if "GPU" in name and not tf.config.experimental.get_memory_info(name)["peak"]:
             return False
-        if self._sharing and self._sharing.used:
+        if self._sharing.used if self._sharing else "GPU" in name:
             return True
         # Any other device may hold a copy of the weights, which is not computing.
         is_default = name.endswith(":0") and not (self._own_strategy and "CPU" in name)

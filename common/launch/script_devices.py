@@ -34,7 +34,8 @@ class ScriptDevices:
         self.claim = claim
         self.remote: Connection | None = None
         self.on_connect: Callable[[], None] = lambda: None
-        self.is_configuring = False  # The hooks ignore the launcher's own calls.
+        # The hooks ignore the launcher's own calls, and all calls until `connect_now` succeeds.
+        self.is_configuring = not claim.is_held
         self._listed: Choice | None = None  # The GPUs that TensorFlow lists, in its order.
         self._hardware: Hardware | None = None
         self._has_started = self._has_announced = self._is_cluster_task = False
@@ -98,14 +99,16 @@ class ScriptDevices:
                 self._announce()
             self.claim.hold(self._listed or Choice())
             self._has_started = True
+        self.is_configuring = False
 
     def labels(self, session: tf.compat.v1.ConfigProto | None = None) -> dict[str, str]:
         """Maps each local device that the script, or a session, can use (`GPU:0`) to its label."""
         if self.settings.cpu_replicas:
             return {f"CPU:{i}": f"CPU:{i}" for i in range(self.settings.cpu_replicas)}
         if session and self._listed and self._listed.gpus:
-            indices = filter(None, session.gpu_options.visible_device_list.split(","))
-            gpus = [self._listed.gpus[int(i)] for i in indices][: session.device_count["GPU"]]
+            listed = {str(i): gpu for i, gpu in enumerate(self._listed.gpus)}
+            indices = session.gpu_options.visible_device_list.split(",")
+            gpus = [listed[i] for i in indices if i in listed][: session.device_count["GPU"]]
             return {f"GPU:{i}": label(gpu) for i, gpu in enumerate(gpus)} or {"CPU:0": "CPU:0"}
         labels, index = {}, 0
         for physical, gpu in self._visible_gpus():
@@ -143,6 +146,8 @@ class ScriptDevices:
         return [(physical, gpu) for physical, gpu in listed if physical in visible]
 
     def _before_listing(self) -> None:
+        if self._listed:
+            return
         with self._lock:
             if self._listed or self.is_configuring:
                 return
@@ -188,7 +193,7 @@ class ScriptDevices:
         self.on_connect()
 
     def _configure_late(self, original: Callable, *arguments: object, **keywords: object) -> None:
-        """After `devices.setup`, TensorFlow may have started before the script configures it."""
+        """The launcher may have started TensorFlow before the script configures it."""
         try:
             original(*arguments, **keywords)
         except RuntimeError as error:

@@ -30,7 +30,11 @@ class Usage:
             (used if self.worker_was_used else idle).insert(0, self.worker)
         elif not claimed and "CPU:0" in self.used:
             used = ["CPU:0"]
-        if used or not (idle and self.doubt):
+        if self.doubt and not (used or idle):
+            console.say(
+                f"The launcher cannot tell where the script computed, because {self.doubt}."
+            )
+        elif used or not self.doubt:
             where = " + ".join(used) or ("this machine's CPU" if self.worker else "the CPU")
             how = f", under the script's own {self.strategy}" if self.strategy else ""
             console.say(f"Computed on {where}{how}.")

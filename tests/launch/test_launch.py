@@ -18,6 +18,8 @@ import keras, numpy as np
 model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 model.fit(np.ones((4, 2)), np.ones(4), verbose=0)
+class Plain(keras.Layer): pass
+Plain(name="plain").get_config()
 print(model.distribute_strategy.num_replicas_in_sync, flush=True)
 """
 

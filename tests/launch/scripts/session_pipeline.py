@@ -24,4 +24,6 @@ with tf.train.MonitoredTrainingSession(checkpoint_dir="model", scaffold=scaffold
 
 session = tf.InteractiveSession()
 saver.restore(session, tf.train.latest_checkpoint("model"))
+checkpoint = tf.train.Checkpoint(weight=weight)
+assert Path(checkpoint.write("object") + ".index").exists()
 print(weight.eval(), session.run({"step": step}))
