@@ -95,6 +95,3 @@ def take_devices(settings: DeviceSettings, claimed: Choice | None = None) -> dic
     acquire.announce(choice, settings.request, settings.require_gpus, cpu)
     gpus = {f"GPU:{i}": f"GPU:{i} ({gpu.name})" for i, gpu in enumerate(choice.gpus)}
     return gpus or {"CPU:0": "CPU:0"}
-
-
-card_labels = gpu_labels  # Temporary.

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from common.base import console
 from common.base.backend import tf
 from common.base.errors import UserError
-from common.base.internals import has_started as has_started
 from common.base.settings.devices import Request
 from common.hardware.gpus.choice import Choice, choose
 from common.hardware.gpus.diagnosis import driver_fault

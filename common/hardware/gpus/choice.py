@@ -181,6 +181,3 @@ def _reason(request: Request, grant: Grant, allowed: int, some_lost: bool) -> st
     if allowed > 1:
         return f"the least busy of {allowed}"
     return "the only one that works" if some_lost else "the only one visible"
-
-
-Choice.cards = property(lambda self: self.gpus)  # type: ignore  # Temporary.

@@ -94,11 +94,3 @@ def read_inventory() -> Inventory:
     if fatal and not gpus:  # Then the fault is more likely NVML's own, and CUDA may work.
         return Inventory(error=failure)
     return Inventory(gpus, lost=(*lost, *fatal), **found)
-
-
-# Temporary, until every caller says `gpus`.
-_init = Inventory.__init__
-Inventory.cards = property(lambda self: self.gpus)  # type: ignore
-Inventory.__init__ = lambda self, *a, cards=None, **k: _init(  # type: ignore
-    self, *a, **(k if cards is None else k | {"gpus": cards})
-)
