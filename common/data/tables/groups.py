@@ -22,9 +22,10 @@ from common.data.tables.reading import Table, column_name, require_columns
 from common.data.tables.settings import ColumnSettings, TableSettings, names_in
 
 MISSING = 0  # The hash of a missing cell.
+SAMPLE_ROWS = 2000
 MANY = 20  # Values in a column, or rows with one value.
 FIXES_LABEL = 0.75  # The share of the label's variance that a repeated ID explains.
-NAMED_ID_FIXES_LABEL = 0.5  # The same for a column whose name and size both suggest an ID.
+LIKELY_ID_FIXES_LABEL = 0.5  # The same, for a column that looks like an ID in other ways too.
 
 _PERSON = "account|client|customer|employee|member|participant|patient|person|student|subject|user"
 _PERSON_NAME = re.compile(rf"({_PERSON})(_?(no|nr|num|number|code|key|ref|name))?")
@@ -42,27 +43,27 @@ class Column:
     @staticmethod
     def of(table: Table, name: str, style: str | None = None) -> "Column":
         """`style` is that of the training file. It applies unless this file shows another."""
-        cells = table.number_cells(name)
+        cells = table.cells[name]
         distinct = pa.chunked_array([pc.unique(cells)])
         rows, missing = np.asarray(pc.index_in(cells, distinct)), numbers.is_missing(distinct)
-        present = distinct.filter(~missing)
-        if style in dates.ORDERS or (style is None and len(present) and dates.are_dates(present)):
+        if style is None:
+            style = _style(cells.filter(~missing[rows]), table.delimiter)
+        if style in dates.ORDERS:
             orders = dates.possible_orders(distinct)
             style = table.date_order or (style if style in orders else orders[0])
             values = dates.instants(distinct, style)
+        elif style:
+            style = table.decimal_separator or numbers.separator_shown_by(distinct) or style
+            values = numbers.read(distinct, style)
+            values = np.where(numbers.is_dash(distinct) & (table.dash == "zero"), 0, values)
         else:
-            shown = table.decimal_separator or numbers.separator_shown_by(distinct)
-            style = shown or style or ("," if table.delimiter == ";" else ".")
-            values = numbers.parse(distinct, style)
-            style = (
-                style if 0 < 0.9 * (~missing[rows]).sum() <= np.isfinite(values[rows]).sum() else ""
-            )
+            values = np.full(len(distinct), np.nan)
         # Files differ in how many digits they keep, so fractions are compared as float32.
         rounded = np.where(values % 1 == 0, values, values.astype(np.float32)) + 0.0
         hashes = _mixed(rounded.view(np.uint64) + np.uint64(1))
         words = np.flatnonzero(np.isnan(values) | (np.abs(values) >= 2**53))
         hashes[words] = keys_of(map(_normalised, distinct.take(words).to_pylist()))
-        hashes[missing] = MISSING
+        hashes[missing & np.isnan(values)] = MISSING
         if style in numbers.OTHER_SEPARATOR:
             values = values[rows]
             return Column(hashes[rows], values, style, inference.is_serial_number(name, values))
@@ -72,6 +73,15 @@ class Column:
     @property
     def has_fractions(self) -> bool:
         return self.values is not None and bool((self.values % 1 > 0).any())
+
+
+def _style(cells: pa.ChunkedArray, delimiter: str) -> str:
+    """A first guess at `Column.style`, from the cells that are not missing."""
+    if len(cells) and dates.are_dates(cells):
+        return "mdy"
+    if len(cells) and numbers.are_most(cells.slice(0, SAMPLE_ROWS)):
+        return "," if delimiter == ";" else "."
+    return ""
 
 
 def _normalised(text: str) -> str:
@@ -94,8 +104,12 @@ def row_keys(columns: Iterable[Column]) -> np.ndarray:
 
 def sizes(keys: np.ndarray) -> np.ndarray:
     """For each row, the number of rows that have its key."""
-    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    return counts[inverse]
+    indices = np.asarray(pc.dictionary_encode(keys).indices)
+    return np.bincount(indices)[indices]
+
+
+def _distinct(keys: np.ndarray) -> int:
+    return len(pc.unique(keys))
 
 
 def _first_rows(keys: np.ndarray, alone: np.ndarray) -> np.ndarray:
@@ -152,9 +166,9 @@ def natural_repeats(columns: list[Column]) -> np.ndarray:
     """
     keys = row_keys(columns)
     natural = sizes(keys) >= max(MANY, len(keys) / 10)
-    if any(each.has_fractions and len(np.unique(each.hashes)) > MANY for each in columns):
+    if any(each.has_fractions and _distinct(each.hashes) > MANY for each in columns):
         return natural  # Independent measurements are seldom equal.
-    return natural | (chance_matches(columns) >= 4) | (len(keys) >= MANY * len(np.unique(keys)))
+    return natural | (chance_matches(columns) >= 4) | (len(keys) >= MANY * _distinct(keys))
 
 
 def _duplicates(columns: list[Column], rows: int) -> np.ndarray:
@@ -168,9 +182,11 @@ def without_placeholders(ids: np.ndarray) -> np.ndarray:
 
 def _is_repeated_id(name: str, column: Column, label: Column, rows: np.ndarray) -> bool:
     """Whether, among `rows`, the column has many values that each nearly fix the label."""
+    if _distinct(column.hashes) < MANY / 2:
+        return False
     keys, labelled = without_placeholders(column.hashes), rows[label.hashes[rows] != MISSING]
     rows = labelled[keys[labelled] != MISSING]
-    distinct, named = len(np.unique(keys[rows])), _is_named_as_id(name)
+    distinct, named = _distinct(keys[rows]), _is_named_as_id(name)
     few_each = len(rows) <= distinct * np.clip(distinct / 4, 12, 50)
     if distinct < (MANY / 2 if named and few_each else MANY) or not (named or few_each):
         return False
@@ -184,7 +200,8 @@ def _is_repeated_id(name: str, column: Column, label: Column, rows: np.ndarray) 
     regression = label.values is not None and len(counts) > MAX_WHOLE_NUMBER_CLASSES
     if label.values is not None and regression:
         labels = screening.ranks(label.values[repeated])
-    enough = NAMED_ID_FIXES_LABEL if named and few_each else FIXES_LABEL
+    is_likely = few_each and (named or (column.values is None and not regression))
+    enough = LIKELY_ID_FIXES_LABEL if is_likely else FIXES_LABEL
     if screening.variance_explained(ids, labels, regression) < enough:
         return False
     if named or column.values is None:
@@ -195,9 +212,8 @@ def _is_repeated_id(name: str, column: Column, label: Column, rows: np.ndarray) 
     ordered = labels[first[np.argsort(column.values[repeated][first])]]
     neighbours = np.stack([ordered[:-1], ordered[1:]], axis=1).ravel()
     smooth = screening.variance_explained(np.arange(len(neighbours)) // 2, neighbours, regression)
-    return (
-        smooth < 0.35 and np.count_nonzero(np.diff(ordered)) >= 5 and len(ids) > 0.8 * len(labelled)
-    )
+    is_erratic = smooth < 0.35 and np.count_nonzero(np.diff(ordered)) >= 5
+    return is_erratic and len(ids) > len(labelled) / 2
 
 
 def _is_named_as_id(name: str) -> bool:
@@ -219,7 +235,7 @@ def _repeated_ids(
     # A number may only describe the customer, as a credit score does. So numbers with ordinary
     # names come last, and are tested on one row of each group that has been found by then.
     plain = [n for n in names if columns[n].values is not None and not _is_named_as_id(n)]
-    plain.sort(key=lambda name: (name not in categorical, -len(np.unique(columns[name].hashes))))
+    plain.sort(key=lambda name: (name not in categorical, -_distinct(columns[name].hashes)))
     found, rows, known = [], np.unique(copies), groups
     for name in [*(name for name in names if name not in plain), *plain]:
         tested = rows[known[rows] == rows] if name in plain else rows
@@ -242,16 +258,16 @@ def grouped(table: Table, columns: Mapping[str, Column], settings: TableSettings
         groups = _first_rows(np.where(may_be_a_group, 1, keys), (keys == MISSING) & ~may_be_a_group)
     inputs = [columns[name] for name in compared_columns(columns, (), settings)]
     copies = _duplicates(inputs, len(table))
-    # A copy is no evidence that an ID fixes the label, but a copy with another label is against.
+    # Exact copies would make every column seem to fix the label, so they count as one row.
     label = columns.get(label_of(settings))
     exact = np.where(label.hashes == label.hashes[copies], copies, rows) if label else copies
     ids, groups = _repeated_ids(columns, settings, exact, groups)
     table = dataclasses.replace(table, id_columns=tuple(ids))
-    if ids:
+    if listed := ",".join(ids):
         console.say(
-            f"Found a repeated ID that nearly fixes the label: {', '.join(ids)}. Rows with the "
-            "same ID stay in one split and one fold.\nIf new data will have "
-            f"these same values, pass --categorical_columns={','.join(ids)}."
+            f"Found a repeated ID that nearly fixes the label: {listed}. Rows with the same ID "
+            "stay in one split and one fold.\n"
+            f"If new data will have these same IDs, pass --categorical_columns={listed}."
         )
         inputs = [columns[name] for name in compared_columns(columns, ids, settings)]
         copies = _duplicates(inputs, len(table))

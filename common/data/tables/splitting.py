@@ -8,18 +8,21 @@ from common.base.errors import UserError
 from common.data.tables import dates, numbers
 from common.data.tables.reading import Table, column_name, require_columns
 
+ENOUGH_GROUPS = 25  # A score on fewer independent groups of rows is mostly noise.
+
 
 def split(table: Table, with_test: bool, by_time: str = "", by_group: str = "") -> list[Table]:
     """The training split, and a tenth of the rows each for validation and, if wanted, testing."""
-    count = 1 + with_test
+    sizes = [len(table) // 10] * (1 + with_test)
     if by_time:  # The latest rows have the lowest keys, and are the test split.
-        held = _tenths(_ages(table, column_name(by_time)), count, "--split_by_time")[::-1]
+        held = _held_out(_ages(table, column_name(by_time)), sizes, "--split_by_time")[::-1]
     elif by_group:
         keys = _shuffled_groups(table, column_name(by_group))
-        held = _tenths(_shared_in_groups(table, keys), count, "--split_by_group")
+        held = _held_out(_shared_in_groups(table, keys), sizes, "--split_by_group")
     else:
         keys = np.argsort(np.random.default_rng(0).permutation(len(table)))
-        held = _tenths(_shared_in_groups(table, keys), count, "--data")
+        sizes[1:] = [_test_size(table)] * with_test
+        held = _held_out(_shared_in_groups(table, keys), sizes, "--data")
     masks = [~np.any(held, axis=0), *held]
     if by_time and table.groups is not None:
         masks = _without_earlier_groups(table, masks)
@@ -29,31 +32,43 @@ def split(table: Table, with_test: bool, by_time: str = "", by_group: str = "") 
 def folds_of(table: Table, labels: np.ndarray, count: int, by_group: str = "") -> np.ndarray:
     """Each row's fold. Whole groups are dealt out in order of size, and then of label."""
     keys = _shuffled_groups(table, column_name(by_group)) if by_group else np.arange(len(table))
-    _, first, groups, sizes = np.unique(_shared_in_groups(table, keys), True, True, True)
+    first, groups, sizes = _unique(_shared_in_groups(table, keys))
     ties = () if by_group else (np.random.default_rng(0).random(len(first)), labels[first])
     return (np.argsort(np.lexsort((*ties, -sizes))) % count)[groups]
+
+
+def _unique(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first row of each group, the group of each row, and the size of each group."""
+    return np.unique(keys, return_index=True, return_inverse=True, return_counts=True)[1:]
 
 
 def _shared_in_groups(table: Table, keys: np.ndarray) -> np.ndarray:
     """Gives each row the key of the first row in its group. Very large groups sort last."""
     if table.groups is None:
         return keys
-    _, first, groups, sizes = np.unique(table.groups, True, True, True)
+    first, groups, sizes = _unique(table.groups)
     return (keys[first] + (sizes > len(table) / 5) * (keys.max() + 1))[groups]
 
 
-def _tenths(keys: np.ndarray, count: int, flag: str) -> list[np.ndarray]:
-    """Masks of the rows with the lowest keys, then the next lowest. Equal keys stay together."""
+def _test_size(table: Table) -> int:
+    """A tenth of the rows, or up to a quarter if grouping leaves few independent ones."""
+    tenth = len(table) // 10
+    per_group = 1 if table.groups is None else len(table) // len(np.unique(table.groups))
+    return max(tenth, min(min(ENOUGH_GROUPS, tenth) * per_group, len(table) // 4))
+
+
+def _held_out(keys: np.ndarray, wanted: list[int], flag: str) -> list[np.ndarray]:
+    """Masks of about the wanted numbers of rows, lowest keys first. Equal keys stay together."""
     distinct, ranks, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    if len(distinct) <= count:
+    if len(distinct) <= len(wanted):
         raise UserError(
             f"{flag} gives {console.count(len(distinct), 'separate group')} of rows, too few for "
-            f"{count + 1} splits. Name a column or file with more different values."
+            f"{len(wanted) + 1} splits. Name a column or file with more different values."
         )
     masks, start = [], 0
-    for still_to_fill in range(count, 0, -1):
-        taken = sizes[start : len(sizes) - still_to_fill].cumsum()
-        end = start + 1 + int(np.abs(taken - len(keys) // 10).argmin())
+    for i, rows in enumerate(wanted):
+        taken = sizes[start : len(sizes) - len(wanted) + i].cumsum()
+        end = start + 1 + int(np.abs(taken - rows).argmin())
         masks.append((start <= ranks) & (ranks < end))
         start = end
     return masks

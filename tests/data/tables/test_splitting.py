@@ -62,8 +62,8 @@ def assert_apart(tables, name, by_group=""):
             assert not set(one.numbers(name)) & set(other.numbers(name))
 
 
-@pytest.mark.parametrize("copies", [2, 25])
-def test_copies_stay_together_whatever_their_ids_case_and_spacing(load, copies):
+@pytest.mark.parametrize(("copies", "test_rows"), [(2, 40), (25, 625)])
+def test_copies_stay_together_whatever_their_ids_case_and_spacing(load, copies, test_rows):
     columns = people(100, copies)
     rows = range(100 * copies)
     columns["city"] = [
@@ -73,7 +73,7 @@ def test_copies_stay_together_whatever_their_ids_case_and_spacing(load, copies):
     columns |= {"serial": rows, "ref": [f"r{i}" for i in rows], "batch": [i // 100 for i in rows]}
     tables, schema = load(columns, exclude_columns="batch")
     assert_apart(tables, "x")
-    assert len(tables.test) == 10 * copies
+    assert len(tables.test) == test_rows
     assert list(schema.numeric) == ["income", "x"]
 
 
