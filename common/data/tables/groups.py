@@ -213,7 +213,7 @@ def _is_repeated_id(name: str, column: Column, label: Column, rows: np.ndarray) 
     neighbours = np.stack([ordered[:-1], ordered[1:]], axis=1).ravel()
     smooth = screening.variance_explained(np.arange(len(neighbours)) // 2, neighbours, regression)
     is_erratic = smooth < 0.35 and np.count_nonzero(np.diff(ordered)) >= 5
-    return is_erratic and len(ids) > len(labelled) / 2
+    return bool(is_erratic) and len(ids) > len(labelled) / 2
 
 
 def _is_named_as_id(name: str) -> bool:
@@ -271,7 +271,7 @@ def grouped(table: Table, columns: Mapping[str, Column], settings: TableSettings
         )
         inputs = [columns[name] for name in compared_columns(columns, ids, settings)]
         copies = _duplicates(inputs, len(table))
-    if count := np.count_nonzero(copies != rows):
+    if count := int((copies != rows).sum()):
         console.say(
             f"Found {console.count(count, 'row')} with the same inputs as an earlier row. "
             "Such rows stay in one split and one fold."

@@ -7,7 +7,7 @@ import io
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from hypothesis import given, strategies as st
+from hypothesis import assume, given, strategies as st
 
 from common.data.files.archives import File
 from common.data.tables.reading import read_table
@@ -43,6 +43,8 @@ def assert_same(content, rows, encoding="", name="t"):
 def test_delimited_text(
     rows, delimiter, marks, missing, case, order, quoting, title, line_end, encoding, pack
 ):
+    assume(any(cents is not None for _, cents, _ in rows))  # Numbers tell a header from a title.
+
     def price(cents):
         if cents is None:
             return missing
