@@ -117,7 +117,10 @@ class SweepFolder:
         has_mixed_formats = len({record.get("format") for record in records if record}) > 1
         for trial, record in zip(trials, records, strict=True):
             if record and has_mixed_formats:
-                record["settings"] = RunFolder(self.path / trial.name, "").saved_settings()
+                migrated = RunFolder(self.path / trial.name, "").saved_settings()
+                record["settings"] = {
+                    name: v for name, v in migrated.items() if name in self._specs
+                }
             results = self._results(trial)
             state = "finished" if results.get("finished") else "unfinished"
             limits = self._earlier_limits.get(trial.name, [])

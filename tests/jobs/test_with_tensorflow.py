@@ -103,8 +103,9 @@ def test_a_sweep_runs_there(desk, no_tensorflow_on_the_laptop):
     flags = [*TINY["census"][1:], f"--data={data}", "--noxla", "--train_steps=5"]
     sweep = ("-m", "common.sweep", "census", *flags, "--dropout=0", "--dropout=0.5", *desk.flags)
     out, _ = desk.finish(desk.python(*sweep))
-    for line in out.splitlines()[1:]:
-        _, _, loss, *_, name = line.split()
+    for place, line in enumerate(out.splitlines()[1:], 1):
+        rank, _, loss, *_, name = line.split()
+        assert rank == str(place)
         saved = results(desk.project / "runs/census-sweep" / name)
         assert float(loss) == pytest.approx(saved["validation"]["loss"], abs=1e-4)
     assert len(out.splitlines()) == 3

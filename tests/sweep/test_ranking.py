@@ -144,7 +144,7 @@ def test_a_stored_sweep_keeps_its_ranking_and_trains_nothing(stored, capsys):
 def test_a_value_can_be_added_to_a_stored_sweep(stored, capsys):
     assert sweep("template", [*STORED.split(), "--filters=2", f"--model_dir={stored}"]) == 0
     ranked, err = ranks(capsys)
-    assert sorted(ranked) == ["2", "4", "8"] and err.count("Starting") == 1
+    assert sorted(ranked) == ["2", "4", "8"] and err.count("Starting") == 1, err
 
 
 @pytest.mark.slow
