@@ -1,4 +1,4 @@
-"""A step's matrix multiplications and nothing else, under XLA, to show how much of a step they explain.
+"""Only a step's matrix multiplications, under XLA, to show how much of its time they explain.
 
 There are no gates, no loss and no optimizer, and no operand needs transposing. The matmuls run one
 at a time, where a real step can overlap small ones.

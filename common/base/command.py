@@ -49,8 +49,9 @@ def with_flags(*flags: str) -> str:
 
 
 def run_by(other: Sequence[str]) -> str:
-    """The running command's flags, given to another program."""
-    return shlex.join([python(), *other, *([] if _calls else sys.argv[1:])])
+    """The running command's flags, except --clean, given to another program."""
+    words = [word for word in sys.argv[1:] if arguments.flag_name(word) != "clean"]
+    return shlex.join([python(), *other, *([] if _calls else words)])
 
 
 def to_resume(**changes: object) -> str:

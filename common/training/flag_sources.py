@@ -24,8 +24,14 @@ def overlay(below: Values, above: Values) -> dict[str, Value]:
 
 def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict[str, Value]:
     """Fills in from the run folder whatever the command leaves out."""
-    specs, resolved = flags.specs(cls), folder.read_record().automatic
-    automatic = {name: v for name, v in resolved.items() if name in specs and specs[name].fixed}
+    # A default that is marked as automatic is an ordinary value when a command gives it.
+    automatic = {
+        name: value
+        for name, value in folder.read_record().automatic.items()
+        if name in (specs := flags.specs(cls))
+        and specs[name].fixed
+        and not hasattr(getattr(cls, name), "is_automatic")
+    }
     saved = _recorded(cls, folder.saved_settings())
     # Asking again for a fixed flag's automatic value gives the one that the run resolved.
     given = {name: v for name, v in given.items() if name not in automatic or automatic[name] != v}

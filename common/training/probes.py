@@ -5,6 +5,8 @@ call of the model, on two rows of a training batch, and the model must give the 
 it is restored. It also records a digest of the first batch, which a resumed run must reproduce.
 """
 
+from __future__ import annotations  # Keras 2, which the Estimator uses, has no keras.Layer.
+
 import collections
 import contextlib
 import json
@@ -50,7 +52,7 @@ class Probe:
         self._graph: Callable[[], list[tf.Tensor]] | None = None
 
     @classmethod
-    def capture(cls, step: TrainStep, batch: Nest) -> "Probe":
+    def capture(cls, step: TrainStep, batch: Nest) -> Probe:
         """Takes the calls that the step's loss function makes, if they can be repeated."""
         with contextlib.suppress(Exception):  # The step works, so this must not end the run.
             probe = cls(step.model, _calls_in_loss(step, batch))
@@ -60,7 +62,7 @@ class Probe:
         return cls(step.model, [])
 
     @classmethod
-    def stored(cls, model: keras.Model, group: str, values: Mapping[str, np.ndarray]) -> "Probe":
+    def stored(cls, model: keras.Model, group: str, values: Mapping[str, np.ndarray]) -> Probe:
         """The probe in a checkpoint. It has no calls if the checkpoint has none."""
         calls = json.loads(str(values.get(f"{GROUP}{group}/calls", "[]")))
         return cls(model, [_Call(layer, _decoded(each, values)) for layer, each in calls])
