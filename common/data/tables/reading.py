@@ -76,8 +76,8 @@ class Table:
     def refuse_ambiguous_dashes(self, name: str) -> None:
         if not self.dash and (dashes := numbers.is_dash(self.cells[name])).any():
             raise UserError(
-                f"{self.describe_cell(name, int(dashes.argmax()))}. Among numbers, a dash can mean zero "
-                "or a missing value.\nSay which with --dash=zero or --dash=missing."
+                f"{self.describe_cell(name, int(dashes.argmax()))}. Among numbers, a dash can "
+                "mean zero or a missing value.\nSay which with --dash=zero or --dash=missing."
             )
 
     def describe_cell(self, name: str, row: int) -> str:
