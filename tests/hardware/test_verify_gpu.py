@@ -37,7 +37,10 @@ def test_a_run_that_hangs_is_ended():
 @pytest.mark.slow
 def test_each_check_passes_on_sound_runs_and_fails_on_a_fault(recipe, monkeypatch, tmp_path):
     def execute(name, arguments, patience):
-        outcome = recipe(name, *arguments)
+        try:
+            outcome = recipe(name, *arguments)
+        except AssertionError as error:  # The recipe ended with an error.
+            raise Failed(str(error)) from None
         return outcome.out, outcome.err
 
     monkeypatch.setattr(verify_gpu, "execute", execute)
