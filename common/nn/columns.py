@@ -217,7 +217,8 @@ class NumericEmbeddings(keras.layers.Layer):
     def __init__(self, columns: Sequence[Column], width: int, curves: bool = True):
         super().__init__(dtype="float32")
         self.columns, self.width = list(columns), width
-        self.ramps = self.curves = self.slopes = None
+        self.curves: Curves | None = None
+        self.ramps = self.slopes = None
         if columns and curves:
             self.slopes = keras.initializers.RandomNormal(stddev=EMBEDDING_STDDEV)
         elif columns:

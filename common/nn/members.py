@@ -81,8 +81,8 @@ def _is_plain_dense(layer: keras.Layer) -> bool:
     """Whether this is a `Dense` layer with no options other than its width and activation."""
     if type(layer) is not keras.layers.Dense:
         return False
-    options = (layer.kernel_regularizer, layer.bias_regularizer, layer.activity_regularizer)
-    options += (layer.kernel_constraint, layer.bias_constraint, layer.lora_rank)
+    options = [layer.kernel_regularizer, layer.bias_regularizer, layer.activity_regularizer]
+    options += [layer.kernel_constraint, layer.bias_constraint, layer.lora_rank]
     return (
         layer.use_bias
         and layer.trainable

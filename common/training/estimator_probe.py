@@ -33,7 +33,8 @@ class _Probe:
     outputs: list[float] = dataclasses.field(default_factory=list)
 
     def table(self) -> Table:
-        return dataclasses.replace(from_columns(self.cells, ASSET), **self.reading)
+        table = from_columns(self.cells, ASSET)
+        return dataclasses.replace(table, **self.reading)  # type: ignore[arg-type]
 
 
 def require_same_model(

@@ -24,21 +24,22 @@ def settings(saved: dict[str, Value], assets: Path) -> dict[str, Value]:
     except (OSError, ValueError, LookupError, TypeError):  # Reading the asset reports the damage.
         return saved
     task, rows = schema.get("task", "binary"), schema.get("rows", 0)
+    numbers = {name: value for name, value in saved.items() if isinstance(value, int | float)}
     values = saved | {"calibration": bool(saved["folds"]), "column_rate_scale": 10.0}
     if saved["curves"]:
-        values["embedding_dim"] = max(min(int(saved["embedding_dim"]), 2048 // columns), 1)
+        values["embedding_dim"] = max(min(numbers["embedding_dim"], 2048 // columns), 1)
     if saved["curves"] and saved["model_type"] == "wide_deep":
         scale = 0 if task == "regression" else (rows / 10_000) ** 2
         values["column_rate_scale"] = min(max(scale, 0.3), 10.0)
     if task == "multiclass" and rows >= 10_000:
-        values["learning_rate"] = round(3 * float(saved["learning_rate"]), 12)
-    if float(saved["dropout"]) < 0:
+        values["learning_rate"] = round(3 * numbers["learning_rate"], 12)
+    if numbers["dropout"] < 0:
         is_light = task == "multiclass" and rows >= 3000
         values["dropout"] = 0.0 if task == "regression" else 0.1 if is_light else 0.3
     if not (saved["train_steps"] or saved["train_epochs"]):
         steps = min(max(rows // 2, 600), 3000)
         steps = min(max(rows // 10, 300), 1800) if task == "binary" else steps
-        steps = max(steps, 5 * math.ceil(rows / int(saved["batch_size"])))
+        steps = max(steps, 5 * math.ceil(rows / numbers["batch_size"]))
         values["train_steps"] = _final_step(assets.parent) or steps
     return values
 
