@@ -205,7 +205,7 @@ def with_automatic_values(settings: Settings, encoded: EncodedPairs) -> Settings
     ngram = 0 if encoded.is_short else 3
     return replace(
         settings,
-        max_length=settings.max_length or encoded.automatic_length(),
+        max_length=settings.max_length or encoded.automatic_length(settings),
         relevance=relevance if settings.relevance < 0 else settings.relevance,
         no_repeat_ngram=ngram if settings.no_repeat_ngram < 0 else settings.no_repeat_ngram,
     )

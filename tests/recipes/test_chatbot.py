@@ -90,9 +90,11 @@ def test_only_a_large_corpus_loses_its_few_long_replies(short, long, fits):
     assert length >= len(SUBWORDS.encode([reply])[0]) if fits else length == 32
 
 
-def test_a_reply_that_cannot_fit_is_named():
-    with pytest.raises(UserError, match=r"(?s)'More\?'.*--max_length"):
-        EncodedPairs([("Tea?", "Yes."), ("More?", "Yes. " * 3000)], SUBWORDS).automatic_length()
+def test_a_reply_that_cannot_fit_is_named(tmp_path):
+    pairs = [("Tea?", "No."), ("More?", "Yes. " * 3000)]
+    (tmp_path / "faq.tsv").write_text("\n".join(map("\t".join, pairs)))
+    with pytest.raises(UserError, match=r"(?s)faq.tsv, line 2.*More\?.*--max_length"):
+        with_automatic_values(Settings(data=f"{tmp_path}/faq.tsv"), EncodedPairs(pairs, SUBWORDS))
 
 
 @pytest.mark.slow

@@ -37,7 +37,8 @@ def test_it_learns_any_unicode_text(poet):
 
 def test_unseen_characters_in_a_prompt_are_skipped_with_a_warning(poet):
     sample = poet("--mode=sample", "--prompt=月がX出", "--top_k=1", "--length=3")
-    assert sample.out == "月がX出た🌙山\n"
+    without = poet("--mode=sample", "--prompt=月が出", "--top_k=1", "--length=3")
+    assert sample.out == without.out.replace("月が出", "月がX出", 1)
     assert "never seen 'X'" in sample.err
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from common.base.errors import UserError
+from common.base.settings.data import DataSettings
 from common.data.dialogues.buckets import Batch, bucketed
-from common.data.dialogues.lengths import within_length
+from common.data.dialogues.lengths import listed, within_length
 from common.data.dialogues.splitting import SMALL_SET, Pair
 from common.data.dialogues.subwords import END, PAD, START, Subwords
 
@@ -34,15 +35,16 @@ class EncodedPairs:
         self._prompts = subwords.packed([prompt for prompt, _ in pairs])
         self._replies = subwords.packed([reply for _, reply in pairs])
 
-    def automatic_length(self) -> int:
+    def automatic_length(self, source: DataSettings | None = None) -> int:
         """Chooses the maximum length of a prompt or a reply, so that every pair fits.
 
         A large corpus gets USUAL_LENGTH instead. If more than a fifth of its prompts or replies
-        are longer than that, it gets the length that fits 95% of them.
+        are longer than that, it gets the length that fits 95% of them. With `source`, an error
+        gives the file and the line of a reply that cannot fit.
         """
         sides = self._prompts.lengths, self._replies.lengths
         if len(self._pairs) < LARGE_CORPUS:
-            self._require_replies_to_fit()
+            self._require_replies_to_fit(source)
             needed = max(side.max() for side in sides) + 1  # A reply at the limit looks cut off.
         elif max(np.mean(side > USUAL_LENGTH) for side in sides) > 0.2:
             needed = max(np.quantile(side, 0.95, method="higher") for side in sides)
@@ -50,13 +52,13 @@ class EncodedPairs:
             needed = USUAL_LENGTH
         return int(np.clip(needed, USUAL_LENGTH, MAX_SUBWORDS))
 
-    def _require_replies_to_fit(self) -> None:
-        longest = int(self._replies.lengths.argmax())
-        if (length := self._replies.lengths[longest]) > MAX_SUBWORDS:
+    def _require_replies_to_fit(self, source: DataSettings | None) -> None:
+        too_long = [self._pairs[i] for i in np.flatnonzero(self._replies.lengths > MAX_SUBWORDS)]
+        if too_long:
             raise UserError(
-                f"The reply to {self._pairs[longest][0][:80]!r} has {length:,} subwords, and the "
-                f"limit is {MAX_SUBWORDS:,}.\nShorten it, or pass a smaller --max_length to "
-                "train without the long replies."
+                f"A reply can have at most {MAX_SUBWORDS:,} subwords, and these have more:"
+                f"{listed(too_long, source)}\nShorten or split them, or use recipes.finetune. "
+                "To leave them out, pass a smaller --max_length."
             )
 
     def batches(
