@@ -25,8 +25,8 @@ class Sampling(NamedTuple):
 
     def as_numpy(self) -> "Sampling":
         """A `tf.function` is traced again for each new Python number, but not for these."""
-        types = (np.int32, np.float32, np.int32, np.float32)
-        return Sampling(*(type_(value) for type_, value in zip(types, self, strict=True)))
+        seed, temperature, top_k, top_p = self
+        return Sampling(np.int32(seed), np.float32(temperature), np.int32(top_k), np.float32(top_p))
 
 
 def draw(

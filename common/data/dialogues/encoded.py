@@ -1,5 +1,6 @@
 """Pairs of prompts and replies as batches of subword ids."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -53,7 +54,7 @@ class EncodedPairs:
         return int(np.clip(needed, USUAL_LENGTH, MAX_SUBWORDS))
 
     def _require_replies_to_fit(self, source: DataSettings | None) -> None:
-        too_long = [self._pairs[i] for i in np.flatnonzero(self._replies.lengths > MAX_SUBWORDS)]
+        too_long = list(itertools.compress(self._pairs, self._replies.lengths > MAX_SUBWORDS))
         if too_long:
             raise UserError(
                 f"A reply can have at most {MAX_SUBWORDS:,} subwords, and these have more:"
