@@ -72,9 +72,8 @@ _ASSIGNMENT = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE | re.MULTILINE,
 )
-_LOGIN = re.compile(
-    r"(?:\w://[^\s/:@]*:|\blogin \S+\s+password )([^\s/@]{4,300})(?:@[\w\[]|$)", re.M
-)
+_PASSWORD_IN_URL = re.compile(r"\w://[^\s/:@]*:([^\s/@\"']{4,300})@[\w\[]")
+_PASSWORD_IN_NETRC = re.compile(r"\bmachine \S+ login \S+ password (\S{4,300})$", re.MULTILINE)
 _PLACEHOLDER = re.compile(
     r"[$%<{\[(*.].*|.*(your|xxx|example|\.\.\.).*|pass(word)?|none|null|true|false", re.I
 )
@@ -161,4 +160,5 @@ def _assigns_a_secret(text: str, is_code: bool) -> bool:
         is_password = match["name"].lower().startswith("pass") and re.search(r"[^\d,.}]", value)
         if (is_password or _RANDOM.search(value)) and not _PLACEHOLDER.fullmatch(value):
             return True
-    return any(not _PLACEHOLDER.fullmatch(password) for password in _LOGIN.findall(text))
+    passwords = _PASSWORD_IN_URL.findall(text) + _PASSWORD_IN_NETRC.findall(text)
+    return any(not _PLACEHOLDER.fullmatch(password) for password in passwords)

@@ -142,6 +142,7 @@ SECRET_CONTENTS = {
     "setup.sh": f"export AWS_SECRET_ACCESS_KEY={RANDOM}\n",
     "db.yaml": f"user: me\r\n{PASSWORD}: swordfish\r\n",
     "db.json": json.dumps({"user": "me", f"db{PASSWORD.title()}": "swordfish"}),
+    "logins": f"machine db login me {PASSWORD} swordfish\n",
     "cluster": "users:\n- user:\n    client-key" + "-data: LS0tLS1CRUdJTg==",
     "export.csv": f"name,url,username,{PASSWORD}\nbank,bank.example,me,swordfish",
 }
@@ -156,6 +157,7 @@ ORDINARY_CONTENTS = {
     "peptides.txt": "AKIA" + "LMNPQRSTVWYACDEF\n",
     "client.py": f'key = os.environ["API_KEY"]\nlogin({PASSWORD}={PASSWORD}, api_key="YOUR_KEY")',
     "layers.py": 'key = "layer_1_kernel_weights"\nbypass_word = "none"',
+    "board.py": "# TensorBoard is at http://localhost:6006\n",
     "run.sh": f"{PASSWORD}=$1\n",
 }
 
