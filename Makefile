@@ -45,22 +45,22 @@ train-%: recipes/%.py $(ENV) ## Train recipes/NAME.py
 sample: $(ENV) ## Generate text with the trained character RNN
 	@$(PY) -m recipes.shakespeare --mode=sample $(ARGS)
 
-chat: $(ENV) ## Talk to the trained chatbot
+chat: $(ENV) ## Talk to the trained seq2seq chatbot
 	@$(PY) -m recipes.chatbot --mode=chat $(ARGS)
 
-serve: $(ENV) ## Serve the trained chatbot: a chat page, and OpenAI's API
+serve: $(ENV) ## Serve the trained seq2seq chatbot: a chat page and an OpenAI-compatible API
 	@$(PY) -m recipes.chatbot --mode=serve $(ARGS)
 
 tensorboard: $(ENV) ## Show all runs in TensorBoard
 	@$(PY) -m tools.show_runs --logdir=runs $(ARGS)
 
-doctor: $(ENV) ## Show the GPUs, and check that the chosen one can train
+doctor: $(ENV) ## Show the GPUs, and check that training works on the chosen one
 	@$(PY) -m common.devices $(ARGS)
 
 verify-gpu: $(ENV) ## Check the recipes on a real GPU, and print a report
 	@$(PY) -m tools.verify_gpu $(ARGS)
 
-worker: $(ENV) ## Serve this machine's GPU to --remote
+worker: $(ENV) ## Start a worker, so that --remote can use this machine's GPU
 	@$(PY) -m common.worker $(ARGS)
 
 fetch-data: $(ENV) ## Download and prepare the standard data, for nodes with no network
@@ -90,7 +90,7 @@ lint: $(ENV) ## Check style, types and the direction of imports
 	$(PY) -m mypy
 	.venv/bin/lint-imports --no-cache
 
-benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes beside Keras, PyTorch and trees
+benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes against Keras, PyTorch and trees
 	@$(PY) -m benchmarks.speed $(ARGS)
 
 benchmark-quality: $(ENV) $(BENCHMARK_ENV) ## Train each recipe with its defaults, and report scores, time and memory
@@ -102,10 +102,10 @@ benchmark-release: $(ENV) ## Compare the default scores and speed with an earlie
 benchmark-improvements: $(ENV) ## Measure what each improvement adds to the textbook models
 	@$(PY) -m benchmarks.improvements $(ARGS)
 
-benchmark-tables: $(ENV) $(BENCHMARK_ENV) ## Score and time wide & deep beside CatBoost, on a folder of tables
+benchmark-tables: $(ENV) $(BENCHMARK_ENV) ## Score and time wide & deep against CatBoost, on a folder of tables
 	@$(PY) -m benchmarks.tables $(ARGS)
 
-benchmark-remote: $(ENV) ## Measure what a slow network costs --remote (as root)
+benchmark-remote: $(ENV) ## Measure how much a slow network delays --remote (as root)
 	@$(PY) -m benchmarks.remote $(ARGS)
 
 lock: $(ENV) ## Pin the dependencies again

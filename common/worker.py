@@ -38,9 +38,9 @@ class Settings(GpuSettings):
         f"${keys.VARIABLE}, or --trust_network.",
     )
     trust_network: bool = flag(
-        False, "Admit other hosts without authentication. They can then run code as you."
+        False, "Let other hosts connect without a key. They can then run code as you."
     )
-    socket: str = flag("", "Listen on this Unix socket instead of a port. Its folder must be new.")
+    socket: str = flag("", "Listen on this Unix socket, not a port. Its folder must not exist.")
     attached: bool = flag(False, "Serve one client, and exit when stdin closes. ssh:// uses this.")
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
     python -m examples.gan
     python -m examples.gan --mode=sample
 
-Both steps are saved and restored with no word about it here.
+Checkpoints hold both models and both optimizers, with no extra code.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import numpy as np
 from common import Recipe, Run, RunSettings, devices, flag, keras, tf
 from common.nn import normal_noise
 
-NOISE = 8  # Numbers that the generator makes a point from.
+NOISE = 8  # Size of the generator's noise vector.
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Settings(RunSettings):
     """The GAN."""
 
     units: int = flag(64, "Width of each hidden layer.", low=1, high=8192, fixed=True)
-    points: int = flag(10, "Points to sample.", low=1, high=10**7, saved=False)
+    points: int = flag(10, "Number of points to sample.", low=1, high=10**7, saved=False)
 
     batch_size: int = 128
     train_steps: int = 3000
@@ -50,7 +50,7 @@ def generate(
 
 
 def scores(points: np.ndarray) -> dict[str, float]:
-    """With no "loss" among them, the last weights are the ones that are kept for use."""
+    """No score is named "loss", so the run uses its last checkpoint instead of a best one."""
     x, y = points.T
     sectors, _ = np.histogram(np.arctan2(y, x), bins=20, range=(-np.pi, np.pi))
     return {

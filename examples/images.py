@@ -1,9 +1,9 @@
 """An image classifier on a tf.data pipeline, with augmentation.
 
-    python -m examples.images                      squares, discs and diamonds, drawn here
+    python -m examples.images                      generated squares, discs and diamonds
     python -m examples.images --data=mnist.npz     arrays x_train, y_train, x_test and y_test
 
-Stop it at any time. The same command goes on, with the batches that an unbroken run would see.
+Stop it at any time. The same command resumes, with the same batches as an uninterrupted run.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Settings(RunSettings):
     """The image classifier."""
 
     filters: int = flag(16, "Channels of the first layer.", low=1, high=1024, fixed=True)
-    shift: int = flag(2, "Move each image by up to so many pixels.", low=0, high=64)
+    shift: int = flag(2, "Maximum random shift of an image, in pixels.", low=0, high=64)
 
     learning_rate: float = 0.01
     train_epochs: float = 5
@@ -56,7 +56,7 @@ def tidy(pixels: np.ndarray, labels: np.ndarray) -> Images:
 
 
 def pipeline(images: Images, settings: Settings) -> tf.data.Dataset:
-    """The draws are stateless, with seeds that flow through the pipeline, so it resumes exactly."""
+    """Uses stateless random ops with seeds from a dataset, so that a resume is exact."""
 
     def augment(example: Images, seed: tf.Tensor) -> Images:
         pixels, label = example

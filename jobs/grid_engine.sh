@@ -1,5 +1,5 @@
 #!/bin/bash
-# From the checkout, after `make install CUDA=1 fetch-data`:
+# Run this from the checkout, after `make install CUDA=1 fetch-data`:
 #
 #   qsub jobs/grid_engine.sh [RECIPE [FLAGS...]]
 #
@@ -13,6 +13,7 @@
 #$ -l gpu=1
 #$ -notify
 
-# The -notify signals would kill this shell, so Python replaces it. A plain `gpu=1` does not name
-# a GPU. The recipe claims a free one, and waits if another job is still releasing it.
+# The -notify signals would kill this shell, so `exec` replaces the shell with Python. A plain
+# `gpu=1` does not name a GPU.
+# The recipe claims a free one, and waits if another job is still releasing it.
 exec "${RECIPES_PYTHON:-.venv/bin/python}" -m "recipes.${1:-shakespeare}" --gpu_wait=60 "${@:2}"

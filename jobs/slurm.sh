@@ -1,5 +1,5 @@
 #!/bin/bash
-# From the checkout, after `make install CUDA=1 fetch-data`:
+# Run this from the checkout, after `make install CUDA=1 fetch-data`:
 #
 #   sbatch jobs/slurm.sh [RECIPE [FLAGS...]]
 #
@@ -14,5 +14,5 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Slurm signals only this shell, so Python replaces it.
+# Slurm signals only this shell, so `exec` replaces the shell with Python.
 exec "${RECIPES_PYTHON:-.venv/bin/python}" -m "recipes.${1:-shakespeare}" "${@:2}"

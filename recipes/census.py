@@ -52,7 +52,7 @@ class Settings(TaskSettings):
         fixed=True,
     )
     calibration: bool = flag(True, "Calibrate probabilities by temperature scaling.", fixed=True)
-    numeric_embeddings: bool = flag(True, "Embed each number, not just its quantile.", fixed=True)
+    numeric_embeddings: bool = flag(True, "Embed numbers instead of using quantiles.", fixed=True)
     curves: bool = flag(
         True, "Learn the numeric embeddings, instead of using a fixed encoding.", fixed=True
     )
@@ -68,8 +68,9 @@ class Settings(TaskSettings):
         0, "Epochs between validations. 0 is automatic.", short="ebe", low=0, inherited=False
     )
     stop_threshold: float = flag(
-        0.0, "Stop at this validation accuracy.", short="st", low=0, high=1, inherited=False
-    )
+        0.0, "Stop at this validation accuracy. 0 disables this.",
+        short="st", low=0, high=1, inherited=False,
+    )  # fmt: skip
 
     batch_size: int = 256
     learning_rate: float = automatic(0.003)
@@ -181,12 +182,12 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     run.start(tables)
 
     # Infer the type of each column, and choose the values of the flags that were not given.
-    folds = 0 if settings.split_by_time else settings.folds  # Folds would train on the future.
+    folds = 0 if settings.split_by_time else settings.folds  # Folds would leak later rows.
     table = to_learn_from(tables, folds)
     schema = run.asset(SCHEMA, lambda: infer_schema(table, settings).dump(), parse=Schema.load)
     console.say(f"Columns (--help lists the flags that change these):\n{schema.describe()}")
     if run.source and (unknown := schema.unknown_in_words(table)):
-        console.warn(f"these are new to the --init_from run, and count as unknown:\n{unknown}")
+        console.warn(f"the --init_from run never saw these, so they count as unknown:\n{unknown}")
     if settings.stop_threshold and schema.label.task == "regression":
         raise UserError("--stop_threshold is an accuracy, and a regression has none. Leave it out.")
     curves = "deep" in settings.model_type and settings.numeric_embeddings and settings.curves

@@ -40,8 +40,9 @@ class Settings(TableSettings):
     )
     epochs_between_evals: int = flag(2, "Epochs between validations.", short="ebe", low=1)
     stop_threshold: float = flag(
-        0.0, "Stop at this validation accuracy.", short="st", low=0, high=1, inherited=False
-    )
+        0.0, "Stop at this validation accuracy. 0 disables this.",
+        short="st", low=0, high=1, inherited=False,
+    )  # fmt: skip
 
     batch_size: int = 40
     learning_rate: float = 0.05
@@ -166,7 +167,7 @@ def train(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> 
         return bool(0 < settings.stop_threshold <= scores["accuracy"])
 
     was_due = settings.stop_threshold and loop.step and loop.step % every == 0
-    if not (was_due and is_good_enough()):  # A run that stopped at the threshold stays there.
+    if not (was_due and is_good_enough()):  # A run that met the threshold does not resume.
         for _ in loop.stretches(input_from, total_steps, every):
             if is_good_enough():
                 break

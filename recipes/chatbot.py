@@ -29,7 +29,7 @@ class Settings(serving.ServeSettings):
     cell: str = flag("lstm", "Type of recurrent layer.", choices=("lstm", "gru"), fixed=True)
     embedding_dim: int = flag(128, "Size of a subword embedding.", low=1, high=8192, fixed=True)
     rnn_units: int = flag(256, "Units in each recurrent layer.", low=1, high=8192, fixed=True)
-    num_layers: int = flag(1, "Layers in each of the two RNNs.", low=1, high=32, fixed=True)
+    num_layers: int = flag(1, "Depth of the encoder and the decoder.", low=1, high=32, fixed=True)
     dropout: float = flag(0.0, "Dropout rate after each layer.", low=0, high=0.99)
     vocab_size: int = flag(2000, "Maximum vocabulary size.", low=SMALLEST, high=100_000, fixed=True)
     max_length: int = flag(
@@ -54,7 +54,7 @@ class Settings(serving.ServeSettings):
     beam_width: int = flag(8, "Beam search width. 1 is greedy.", low=1, high=512, saved=False)
     length_penalty: float = flag(0.0, "Higher values favor longer replies.", low=0)
     temperature: float = flag(0.0, "Sampling temperature. 0 uses beam search.", low=0, saved=False)
-    top_p: float = flag(0.9, "Probability mass to sample from.", low=0, high=1, saved=False)
+    top_p: float = flag(0.9, "Threshold of nucleus (top-p) sampling.", low=0, high=1, saved=False)
     transcript: str = flag("", "File that --mode=chat appends each exchange to.", saved=False)
 
     batch_size: int = 64
@@ -93,7 +93,7 @@ TOKENIZER = "tokenizer.model"
 
 # The model.
 
-State = list[tf.Tensor]  # The recurrent state, each [batch, size].
+State = list[tf.Tensor]  # The recurrent state. Each tensor is [batch, size].
 
 
 class Encoder(keras.layers.Layer):
@@ -200,7 +200,7 @@ def make_bot(
 
 
 def with_automatic_values(settings: Settings, encoded: EncodedPairs) -> Settings:
-    """A short list, such as an FAQ, is decoded plainly, so its replies come back as written."""
+    """A small set, such as an FAQ, gets no reranking or n-gram blocking, which alter replies."""
     relevance = 0.85 if settings.prompt_dropout and not encoded.is_short else 0.0
     ngram = 0 if encoded.is_short else 3
     return replace(

@@ -25,11 +25,11 @@ class Settings(GenerationSettings, serving.ServeSettings):
     """Flags of the fine-tuned chatbot."""
 
     pretrained: str = flag(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "A Llama's name on Hugging Face, or its folder.",
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "Hugging Face name or folder of a Llama model.",
         path=True,
     )  # fmt: skip
     tuning: str = flag(
-        "lora", "Train LoRA's matrices, or all weights. adapters is another name for lora.",
+        "lora", "Train only LoRA's matrices, or all weights. The value adapters means lora.",
         choices=("lora", "full", "adapters"), fixed=True,
     )  # fmt: skip
     rank: int = flag(16, "Rank of LoRA's matrices.", low=1, high=1024, fixed=True)
@@ -69,12 +69,12 @@ Factors = dict[str, tuple[tf.Tensor, tf.Tensor]]  # LoRA's A and B, by the name 
 class LoRA(keras.Layer):
     """Low-rank adaptation (Hu et al., 2021): a frozen matrix W acts as W + SCALE * B @ A.
 
-    B starts at zero, so training starts from the pretrained model. The A or B of all blocks are
-    stacked in one weight, because the optimizer updates a few large weights faster.
+    B starts at zero, so training starts from the pretrained model. The A matrices of all blocks are
+    stacked, and so are the B matrices, because the optimizer updates a few large weights faster.
     """
 
     TARGETS = ("attention_in", "attention_out", "mlp_in", "mlp_out")
-    SCALE = 8.0  # The paper's alpha / rank. With it, LoRA and full tuning share a learning rate.
+    SCALE = 8.0  # The paper's alpha / rank. At 8, one learning rate suits LoRA and full tuning.
 
     def __init__(self, base: Pretrained, rank: int):
         super().__init__(name="lora")

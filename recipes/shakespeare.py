@@ -96,7 +96,7 @@ VOCABULARY = "characters.txt"
 class State(NamedTuple):
     """What each row of a batch remembers of the text so far."""
 
-    recurrent: list[tf.Tensor]  # Each [batch, size].
+    recurrent: list[tf.Tensor]  # Each tensor is [batch, size].
     history: tf.Tensor  # The most recent ids, [batch, history_size]. Only improvements read it.
 
 
@@ -143,7 +143,7 @@ class CharRNN(keras.Model):
 Batch = tuple[np.ndarray, np.ndarray]  # Ids [batch, time + 1], and whether to reset each row.
 ScoringBatch = tuple[np.ndarray, np.ndarray]  # The same ids, and a mask [batch, time].
 
-RESET_PROBABILITY = 1 / 32  # For each row, at each step.
+RESET_PROBABILITY = 1 / 32  # The chance that a row's state is reset to zeros at a step.
 
 
 def training_batches(ids: np.ndarray, settings: Settings) -> tuple[Callable[[int], Batch], int]:
@@ -233,7 +233,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 
     for batch in run.batches(batch_at, step, total_steps, unit="chars"):
         step(batch)
-        if run.evaluation_due:  # The limit keeps this quick on a long text.
+        if run.evaluation_due:  # Scoring at most 200,000 characters keeps this quick.
             run.report(scores_of(text.validation[:200_000]), sample="".join(write()))
 
     validation, test = scores_of(text.validation), scores_of(text.test)

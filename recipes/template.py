@@ -3,8 +3,8 @@
     python -m recipes.template
     python -m recipes.template --data=FILE       a table with the columns text and label
 
-Change first: `encode`, `build_model` and `scores`. Devices, --remote, resuming and TensorBoard
-come with `hardware` and `run`. docs/writing-a-recipe.md explains both.
+Start by changing `encode`, `build_model` and `scores`. The `hardware` and `run` objects handle
+devices, --remote, resuming and TensorBoard. docs/writing-a-recipe.md explains both.
 """
 
 import json
@@ -35,7 +35,7 @@ Batch = tuple[np.ndarray, np.ndarray]  # Bytes [rows, max_bytes], and labels [ro
 
 
 def encode(examples: list[Example], labels: list[str], settings: Settings) -> Batch:
-    """A label that training never saw gets the last id."""
+    """Returns padded bytes and label ids. A label that training never saw gets the last id."""
     texts = np.array([text.encode() for text, _ in examples], f"S{settings.max_bytes}")
     ids = [labels.index(label) if label in labels else len(labels) for _, label in examples]
     padded = texts[:, None].view(np.uint8)  # [rows, max_bytes], with zeros after a short text.

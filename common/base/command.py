@@ -15,7 +15,7 @@ _calls: list[Mapping[str, object]] = []  # The keywords of `recipe.run`, while i
 
 @contextlib.contextmanager
 def called_with(keywords: Mapping[str, object]) -> Iterator[None]:
-    """In here, advice is spelled as a call of `recipe.run`, and `sys.argv` is not ours."""
+    """In this block, suggested commands are calls of `recipe.run`, and `sys.argv` is ignored."""
     _calls.append(keywords)
     try:
         yield
@@ -55,7 +55,7 @@ def run_by(other: Sequence[str]) -> str:
 
 
 def to_resume(**changes: object) -> str:
-    """The running command with `changes`, less any request to start over."""
+    """The running command with `changes` applied, and without --clean."""
     if _calls:
         return _call({key: value for key, value in _calls[-1].items() if key != "clean"} | changes)
     names = [arguments.flag_name(word) for word in sys.argv[1:]]

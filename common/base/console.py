@@ -14,7 +14,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def tolerate_any_text() -> None:
-    """A job often runs in a bare locale, where one accent would otherwise end it."""
+    """A job often runs in the C locale, where printing a non-ASCII character would fail."""
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             bare = codecs.lookup(stream.encoding).name == "ascii"
@@ -22,7 +22,7 @@ def tolerate_any_text() -> None:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that text from a file cannot drive the terminal."""
+    """Escapes control characters, so that text from a file cannot control the terminal."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 

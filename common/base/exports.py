@@ -37,7 +37,7 @@ def replacing(target: Path, customizable: Collection[str] = ()) -> Iterator[Path
             raise UserError(
                 f"This export would overwrite {', '.join(theirs)} in {target}, which was added or "
                 "changed after the last export. Nothing was written.\n"
-                "Move that away, or choose another --export_dir."
+                "Move those files away, or choose another --export_dir."
             )
         for name in sorted(clashes):
             console.say(f"Keeping your own {target / name}.")
@@ -60,7 +60,7 @@ def _recorded(target: Path) -> dict[str, list[str]]:
         return {name: s for name, s in entries if (inside / name).resolve().is_relative_to(inside)}
     if target.is_file() or any(not path.name.startswith(".export") for path in target.glob("*")):
         raise UserError(
-            f"{target} holds something else, which is left alone. "
+            f"{target} holds something else, not an export from this project. It was not changed. "
             "Choose an empty or new --export_dir."
         )
     return {}

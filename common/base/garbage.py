@@ -1,4 +1,4 @@
-"""Pausing Python's search for cycles, which only slows work that makes many lasting objects."""
+"""Pauses Python's garbage collector, which slows code that creates many long-lived objects."""
 
 import contextlib
 import gc

@@ -1,4 +1,4 @@
-"""Whether the graph being traced multiplies in bfloat16. The step says so, and the layers ask."""
+"""Whether the graph being traced multiplies in bfloat16. The step sets it for the layers."""
 
 import contextlib
 import contextvars

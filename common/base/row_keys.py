@@ -12,7 +12,7 @@ _source: contextvars.ContextVar[tuple[tf.Tensor, Iterator[int]]] = contextvars.C
 
 @contextlib.contextmanager
 def keyed_by(row_keys: tf.Tensor) -> Iterator[None]:
-    """Gives all the draws in the block its keys, one uint32 a row."""
+    """Sets the keys, one uint32 per row, for all random draws in the block."""
     token = _source.set((row_keys, itertools.count(1)))
     try:
         yield

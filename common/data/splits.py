@@ -30,7 +30,7 @@ class Used(NamedTuple):
     validated: np.ndarray
 
     def ruled_out(self, split: str) -> np.ndarray:
-        """Validation examples have chosen the best weights, so they cannot test those."""
+        """Validation examples were used to choose the weights, so they cannot be test examples."""
         return np.concatenate([self.trained, self.validated]) if split == "test" else self.trained
 
 
@@ -79,7 +79,7 @@ class Examples(Generic[T]):
     matches: Callable[[np.ndarray, np.ndarray, str], np.ndarray] = lambda a, b, _: np.isin(a, b)
 
     def are_new(self, split: T, name: str, runs: Sequence[Used]) -> np.ndarray:
-        """Marks the examples that these runs have left fit for the split with this name."""
+        """Marks the examples that the named split may still use after these runs."""
         found = [
             self.matches(self.keys(split, run.basis), run.ruled_out(name), run.basis)
             for run in runs
@@ -165,13 +165,13 @@ def separated(data: Splits[T], examples: Examples[T], settings: DataSettings) ->
         return replace(data, keys=keys)
     is_copy = np.isin(keys["train"], np.concatenate([keys[name] for name in own]))
     if is_copy.mean() > 0.75:
-        note = "The data repeats itself, so no part of it could be held out for scoring."
+        note = "The data has too many duplicates, so none could be held out for scoring."
         console.say(note)
         held_out = tuple(name for name in data.held_out if name not in own)
         return replace(data, keys=keys, held_out=held_out, note=note)
     if is_copy.any():
         copies = console.count(int(is_copy.sum()), examples.noun)
-        console.say(f"Leaving {copies} out of training, because the held-out data has the same.")
+        console.say(f"Leaving {copies} out of training, as duplicates of held-out data.")
         data = replace(data, train=examples.select(data.train, ~is_copy))
         keys["train"] = keys["train"][~is_copy]
     return replace(data, keys=keys)

@@ -32,7 +32,7 @@ def converse(
 
 
 def _shown(reply: str | Iterable[str], typed: bool) -> str:
-    """A line that is refused, as one too long, does not end the conversation."""
+    """A refused line, such as one that is too long, does not end the conversation."""
     print("bot> " if typed else "", end="", flush=True)
     whole = ""
     try:
@@ -57,7 +57,7 @@ def _typed_lines() -> Iterator[str]:
             print()
             return
         except NotImplementedError:
-            raise UserError("This notebook takes no input. Chat in one that is open.") from None
+            raise UserError("This notebook cannot read input. Use an interactive one.") from None
         if line.strip():
             yield line
         elif in_notebook:

@@ -30,12 +30,12 @@ class State:
     step: int = 0
     train_loss: float | None = None  # The mean over the steps between the last two evaluations.
     train_totals: tuple[float, float] = (0.0, 0.0)  # The sum and the count of the losses since.
-    validation: Metrics | None = None  # The latest.
+    validation: Metrics | None = None  # The latest validation scores.
     best_loss: float | None = None
     best_step: int = 0
     loop: int = 0  # Which of the recipe's calls of `Run.batches` this is from.
     first_loss: float | None = None  # The first loss of that loop.
-    sound_step: int = 0  # The last whose weights were seen to do no worse than that.
+    sound_step: int = 0  # The last step whose loss was no worse than `first_loss`.
     models: dict[str, str] = dataclasses.field(default_factory=dict)  # Each group's model's name.
     first_batch: list[list[float]] | None = None  # A digest of that loop's first batch.
 
@@ -63,12 +63,12 @@ class Checkpoints:
         paths = self.paths()
         for path in set(paths[KEEP_LAST:]) - set(_best(paths)[:KEEP_BEST]):
             path.unlink()
-        for path in self.folder.glob(f"step-*{atomic.PARTIAL}"):  # Of a save that was killed.
+        for path in self.folder.glob(f"step-*{atomic.PARTIAL}"):  # Left by an interrupted save.
             path.unlink()
         return self.folder / name
 
     def set_aside_after(self, step: int) -> int:
-        """Renames those of later steps, which have diverged. Returns the newest step left, or 0."""
+        """Renames the diverged checkpoints of later steps. Returns the newest step left, or 0."""
         for path in self.paths():
             if (saved := int(path.name.removeprefix("step-").partition(".")[0])) <= step:
                 return saved

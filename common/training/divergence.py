@@ -6,7 +6,7 @@ from common.base import command
 from common.base.errors import UserError
 from common.training.checkpoints import Checkpoints, State
 
-BLOWN_UP = 1e6  # Times the first loss.
+BLOWN_UP = 1e6  # A loss this many times the first loss means that training has diverged.
 
 
 def lower_rate(rate: float, usual_rate: float) -> float:
@@ -15,7 +15,7 @@ def lower_rate(rate: float, usual_rate: float) -> float:
 
 
 class Watch:
-    """Reads the mean loss of each stretch of steps. A step's loss judges the weights before it."""
+    """Checks the mean loss of recent steps. A step's loss is computed before its update."""
 
     def __init__(self, state: State):
         self._state = state
@@ -40,7 +40,7 @@ class Watch:
         self, checkpoints: Checkpoints, step: int, rate: float, usual_rate: float
     ) -> UserError:
         """Sets aside the checkpoints that have diverged, and says how to continue."""
-        # A sudden NaN casts no doubt on the checkpoint just before it.
+        # After a sudden NaN, the checkpoint just before it still counts as good.
         kept = checkpoints.set_aside_after(self._state.sound_step + self._last_was_sound)
         way = (
             f"go back to step {kept}, the last good checkpoint"

@@ -17,7 +17,7 @@ _SHAPE_THE_STEP = ("accumulate", "precision", "mixed_precision", "clean")
 
 
 def overlay(below: Values, above: Values) -> dict[str, Value]:
-    """`above` wins. Naming one limit on the length of training lifts the other."""
+    """`above` wins. If it sets only one of the step and epoch limits, the other is removed."""
     limits = {"train_steps": 0, "train_epochs": 0.0}
     return {**below, **(limits if limits.keys() & above.keys() else {}), **above}
 
@@ -36,7 +36,7 @@ def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict
     # Asking again for a fixed flag's automatic value gives the one that the run resolved.
     given = {name: v for name, v in given.items() if name not in automatic or automatic[name] != v}
     training = given.get("mode", "train") == "train"
-    # Outside training, the seed and the batch size are free: they shape no weights.
+    # Outside training, the seed and the batch size may change, because no weights depend on them.
     exempt = () if training else flags.specs(RunSettings)
     if changes := _changes(cls, saved, {n: v for n, v in given.items() if n not in exempt}):
         raise UserError(
@@ -68,7 +68,7 @@ def with_inherited(cls: type[RunSettings], given: Values, source: RunFolder) -> 
     if changes := _changes(cls, inherited, given):
         raise UserError(
             f"--init_from={source.path} was trained with {changes}.\n"
-            "Leave that flag out: the new run has that run's model."
+            "Leave that flag out, because the new run must have the same model."
         )
     return overlay(inherited, given)
 
@@ -131,7 +131,7 @@ def require_agreement(hosts: Hosts, values: Mapping[str, object]) -> None:
         spelled = [str(each.get(name, "(no such flag)")) for each in theirs]
         if len(set(spelled)) > 1:
             listed = ", ".join(f"{value} on host {i}" for i, value in enumerate(spelled, 1))
-            raise UserError(f"The hosts differ in --{name}: {listed}. Give them all the same.")
+            raise UserError(f"The hosts differ in --{name}: {listed}. Give all the same value.")
 
 
 def shared_by_hosts(settings: RunSettings) -> dict[str, object]:

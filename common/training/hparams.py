@@ -10,7 +10,7 @@ from common.training.folder import RunFolder
 
 
 def write(folder: RunFolder, results: Mapping[str, object]) -> None:
-    """They get a TensorBoard run of their own, since a curve's last point is not its best."""
+    """Uses a separate TensorBoard run, because a curve's last point may not be its best."""
     from tensorboard.compat.proto import event_pb2, summary_pb2
     from tensorboard.plugins.hparams import summary_v2
     from tensorboard.plugins.scalar import metadata

@@ -1,8 +1,8 @@
-"""A tf.data iterator whose whole state can be saved, which TensorFlow's own cannot.
+"""A tf.data iterator whose whole state can be saved, unlike TensorFlow's iterator.
 
-That one forgets the part of a pipeline that has run out in this pass, as a list of files soon has,
-and with it how often that part has been reshuffled. After a restore, earlier orders would come
-again. So an idle iterator is kept on each part that reshuffles: its state has the count.
+TensorFlow does not save the state of a dataset that is exhausted in the current pass, such as a
+list of files, so it loses the number of reshuffles. After a restore, earlier orders would repeat.
+So we keep an idle iterator on each dataset that reshuffles, and its state holds that number.
 """
 
 from collections.abc import Iterator, Sequence

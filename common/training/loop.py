@@ -26,7 +26,7 @@ from common.training.variables import Mismatch, Variables
 
 
 class Loop:
-    """One call of `Run.batches`. It takes up from the newest checkpoint."""
+    """One call of `Run.batches`. It resumes from the newest checkpoint."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Loop:
             return
         self._position = position
         for step in unsaved:
-            console.warn(f"the checkpoint has nothing for {step.model.name}, which starts afresh.")
+            console.warn(f"the checkpoint lacks {step.model.name}, so it starts untrained.")
 
     def require_same_batches(self, batch_at: Callable[[int], Nest]) -> None:
         """A function of the step must give the first batch that the run was trained on."""
@@ -148,7 +148,7 @@ class Loop:
                 request = asked.take()
                 if not request and self._clock() - saved_at >= settings.checkpoint_secs:
                     request = signals.SAVE_DUE
-                requests = set(self._hosts.gather(request)) - {0}  # One host's goes for all.
+                requests = set(self._hosts.gather(request)) - {0}  # A request applies to all hosts.
                 if requests or self.evaluation_due or meter.is_due(state.step):
                     self._count(meter.read(state.step))
                 if requests or self.evaluation_due:
@@ -170,7 +170,7 @@ class Loop:
             self._position = None
 
     def _clock(self) -> float:
-        """It stands still while a step compiles, which makes nothing to save."""
+        """This clock pauses while a step compiles, because there is nothing new to save."""
         return time.monotonic() - sum(step.compiling_seconds for step in self._variables.steps)
 
     def _calls(self) -> int:

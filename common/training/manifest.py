@@ -22,7 +22,7 @@ class StandardDataArrived(Exception):
 
 
 class Manifest:
-    """Nothing reaches the folder before `write`, so a mistake until then costs no earlier run."""
+    """Nothing is saved before `write`, so an error before then cannot damage an existing run."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings)
         flag = f"--data={record.settings['data']}" if record.settings["data"] else "that data"
         raise UserError(
             f"{folder.path} was trained on {record.data}, but {now}.\n"
-            f"Give it {flag} as it was, {new_run}"
+            f"To resume, use {flag} with its original contents, {new_run}"
         )
     if not held_out.has_same_split(folder, data, bool(settings.eval_data)):
         saved = folder.saved_settings()

@@ -13,7 +13,7 @@ from common.hardware.step import TrainStep
 from common.training.progress import Progress
 from common.training.summaries import Summaries
 
-PLACEMENT_STEPS = 10  # After so many steps, say where TensorFlow put the weights and the step.
+PLACEMENT_STEPS = 10  # After this many steps, say where TensorFlow put the weights and the step.
 STARVED = 0.2  # Above this share of time spent waiting for input, say what to do.
 
 
@@ -101,13 +101,13 @@ class Meter:
         )
         if any(each.gradients.draws_freely for each in self._all):
             console.warn(
-                "the loss draws from tf.random, so a resumed run will not repeat an unbroken one. "
+                "the loss draws from tf.random, so resuming the run will change its results. "
                 "Use common.nn's normal_noise and Dropout for exact resumes."
             )
         if waiting > STARVED:
             console.warn(
-                "the device is waiting for input. Move work out of the batch function or pipeline, "
-                "to before training or into the model, or give this job more cores."
+                "the device is waiting for input. Preprocess the data before training or in the "
+                "model, not in the batch function or pipeline. Or give this job more cores."
             )
 
     def close(self) -> None:

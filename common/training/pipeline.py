@@ -29,7 +29,7 @@ class Pipeline:
             self._stream = dataset.enumerate().repeat()
             self._iterator = SavedIterator(self._stream)
         self._recent: dict[int, Nest] = {}  # Step -> its batch's place in a pass, and the batch.
-        self._lock = threading.Lock()  # Batches are fetched by another thread than saves.
+        self._lock = threading.Lock()  # Fetching and saving run in different threads.
         self._exact = True
 
     def __call__(self, step: int) -> Nest:
@@ -49,7 +49,7 @@ class Pipeline:
             ) from None
 
     def position(self, step: int) -> dict[str, np.ndarray]:
-        """What `resume` needs to go on with `step`. Batches fetched ahead of it are part of it."""
+        """What `resume` needs to continue from `step`, including the prefetched batches."""
         with self._lock, tf.device(local_cpu()):
             if not (states := self._iterator.save()):
                 self._inexact(_UNSAVED)

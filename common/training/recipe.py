@@ -50,7 +50,7 @@ class Recipe(Generic[S]):
         self._connect = connect
 
     def main(self) -> None:
-        """Runs the command line. A mistake of the user's ends it with a message."""
+        """Runs the command line. A `UserError` ends it with a message."""
         console.tolerate_any_text()
         with errors.reported():
             given = flags.parse(self.settings, sys.argv, self._help(), self._unused_flags())
@@ -174,7 +174,7 @@ class Recipe(Generic[S]):
             _check_choice("preset", str(preset), self.presets)
             given = overlay(self.presets[str(preset)], given)
         if given.get("clean") and scheduler.was_restarted(os.environ):
-            console.say("The scheduler has restarted this job, so it resumes in spite of --clean.")
+            console.say("The scheduler has restarted this job, so it resumes and ignores --clean.")
             given["clean"] = False
         folder = str(given.get("model_dir") or f"runs/{self.name}")
         return given | {"model_dir": os.path.expanduser(folder)}

@@ -39,7 +39,7 @@ class Run:
         settings: RunSettings,
         folder: RunFolder,
         hardware: Hardware,
-        source: RunFolder | None = None,  # That of --init_from, while the run is new.
+        source: RunFolder | None = None,  # The --init_from folder, until the first resume.
     ):
         self.settings, self.folder, self.source, self._hardware = settings, folder, source, hardware
         self._summaries = Summaries(folder.events)
@@ -160,7 +160,7 @@ class Run:
         total = self._steps_for(batch_at) if total_steps is None else total_steps
         if self._loops and total <= self._total_steps:
             raise ValueError(
-                "A second `run.batches` counts on from the first, so its `total_steps` must be "
+                "A second `run.batches` continues the step count, so its `total_steps` must be "
                 f"above {self._total_steps}. For epochs, give one call the steps of them all."
             )
         self._total_steps = total
@@ -340,7 +340,7 @@ class Run:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        """Around a mode: finishes a run that it leaves open, and lets go of the files."""
+        """Around a mode: finishes a run that it leaves open, and closes the files."""
         try:
             with splits.excluding(self._inherited):
                 yield
@@ -351,7 +351,7 @@ class Run:
             with contextlib.suppress(Exception):
                 self._end_loop()
             if self._loops and self._loop.unsure and not self._is_finished:
-                self._loop.unsure.unlink(missing_ok=True)  # It may be of half a step.
+                self._loop.unsure.unlink(missing_ok=True)  # It may hold a partial step.
             raise
         finally:
             with contextlib.suppress(tf.errors.OpError):  # A full disk has been reported.

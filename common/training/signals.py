@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from common.base import command, console
 
-# Grid Engine sends this before it suspends a job: save, and carry on.
+# Grid Engine sends this before it suspends a job: save, and continue.
 SUSPENSION = signal.SIGUSR1
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 OUT_OF_TIME, SAVE_DUE = -1, -2  # Requests that are not signals.

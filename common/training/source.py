@@ -26,7 +26,7 @@ def check_paths(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def opened(path: Path, recipe: str, hosts: Hosts) -> Iterator[RunFolder]:
-    """Only the chief need have the folder."""
+    """The folder needs to exist only on the chief host."""
     with RunFolder(path, recipe).as_the_chief_has_it(hosts) as folder:
         if not folder.is_trained():
             raise UserError(f"--init_from={path} holds no trained run. Name a run's --model_dir.")
@@ -46,7 +46,7 @@ def load_weights(
     for group, model in models.items():
         saver, values = Saver({group: model.variables}), dict(checkpoint.values)
         if group != "model" and not any(name.startswith(f"{group}/") for name in values):
-            console.warn(f"--init_from has nothing for {model.name}, which starts afresh.")
+            console.warn(f"--init_from has no weights for {model.name}, so it starts untrained.")
             continue
         fresh = saver.snapshot() if may_grow else {}
 

@@ -34,7 +34,7 @@ class Variables:
         self._unclaimed: dict[str, np.ndarray] = {}  # Saved by steps that are not made yet.
 
     def add(self, step: TrainStep) -> None:
-        """Takes the step on, and restores it if the checkpoint that was loaded has its values."""
+        """Registers the step, and restores it if the checkpoint that was loaded has its values."""
         if step in self.steps:
             return
         self.steps.append(step)
@@ -93,7 +93,7 @@ class Variables:
 
 
 def restore_model(model: keras.Model, checkpoint: Checkpoint) -> None:
-    """Loads a model from the group that fits it, or of several such, the one with its name."""
+    """Loads a model from the group that fits it. If several fit, its name chooses one."""
     values, names = checkpoint.values, checkpoint.progress.get("models") or {"model": ""}
     savers = {group: Saver({group: model.variables}) for group in names}
     fitting = [group for group, saver in savers.items() if not saver.misfit(values)]

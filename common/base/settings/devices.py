@@ -122,7 +122,7 @@ class DeviceSettings(GpuSettings):
         if self.cpu_replicas and (wants_gpus or self.remote):
             raise UserError("--cpu_replicas uses the local CPU. Leave out --remote and GPU flags.")
         if self.mixed_precision and self.precision not in ("auto", "float16"):
-            raise UserError("--mixed_precision means --precision=float16. Give one of the two.")
+            raise UserError("--mixed_precision means --precision=float16. Pass only one of them.")
         if self.run_on:
             ssh.Host.parse(self.run_on, "run_on")
         if self.run_on and self.remote:

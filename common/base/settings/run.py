@@ -13,7 +13,7 @@ from common.base.settings.devices import DeviceSettings
 class RunSettings(DataSettings, DeviceSettings):
     """Training and the run folder."""
 
-    mode: str = flag("train", "What to do. The modes are listed above.", saved=False)
+    mode: str = flag("train", "The mode to run. The modes are listed above.", saved=False)
     preset: str = flag(
         "", "A named set of flag values. Flags that you give override it.", saved=False
     )
@@ -54,8 +54,9 @@ class RunSettings(DataSettings, DeviceSettings):
     learning_rate: float = flag(0.001, "Peak learning rate.", low=1e-12)
     seed: int = flag(0, "Random seed.", low=0, high=2**31 - 1, fixed=True)
     max_minutes: float = flag(
-        0.0, "Save and stop after this many minutes. The same command resumes.", low=0, saved=False
-    )
+        0.0, "Save and stop after this many minutes. The same command resumes. 0 sets no limit.",
+        low=0, saved=False,
+    )  # fmt: skip
     checkpoint_secs: float = flag(
         60.0, "Longest time between checkpoints, in seconds.", low=0, saved=False
     )

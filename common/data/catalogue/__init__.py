@@ -1,1 +1,1 @@
-"""Data that the user need not bring: the standard sets, TFDS and the built-in ones."""
+"""Data that comes with the recipes or is downloaded: standard, TFDS and built-in data sets."""

@@ -18,7 +18,7 @@ Examples = Iterator[tuple[int, Mapping[str, object]]]
 
 
 class CornellMovieDialogs(tfds.core.GeneratorBasedBuilder):
-    """One example a conversation, split by film. A line that is missing is an empty turn."""
+    """One example per conversation, split by film. A line that is missing is an empty turn."""
 
     VERSION = tfds.core.Version("1.0.0")
     MANUAL_DOWNLOAD_INSTRUCTIONS = "Put cornell_movie_dialogs_corpus.zip, or its files, there."
@@ -49,7 +49,7 @@ class CornellMovieDialogs(tfds.core.GeneratorBasedBuilder):
 
 
 class AdultCensus(tfds.core.GeneratorBasedBuilder):
-    """One example a person, with the official training and test splits."""
+    """One example per person, with the official training and test splits."""
 
     VERSION = tfds.core.Version("1.0.0")
     MANUAL_DOWNLOAD_INSTRUCTIONS = "Put adult.zip, or adult.data and adult.test, there."

@@ -9,7 +9,7 @@ from common.base.errors import UserError
 
 
 def conversations(language: str) -> list[tuple[str, ...]]:
-    """Each once, although some files repeat a few of them hundreds of times."""
+    """Returns each conversation once, although some files have hundreds of duplicates."""
     package = importlib.util.find_spec("chatterbot_corpus")
     if package is None or package.origin is None:
         raise UserError("The built-in data needs chatterbot-corpus. Run `make install`.")

@@ -95,7 +95,7 @@ def prepared(standard: Standard, data_dir: str = "", may_download: bool = True) 
                 raise Unavailable("--nodownload_if_missing forbids a download")
             raw = Path(builder.data_dir_root, "downloads", standard.folder)
             download(standard.url, standard.sha256, raw / standard.url.rpartition("/")[2])
-        builder = _builder(standard.builder, data_dir)  # Another job may have had its turn first.
+        builder = _builder(standard.builder, data_dir)  # Another job may have prepared it.
         try:
             _prepare(builder, raw)
         except tfds.download.download_manager.NonMatchingChecksumError:
@@ -169,7 +169,7 @@ def _raw_folder(standard: Standard) -> Path | None:
 
 
 def _turn(builder: DatasetBuilder) -> filelock.BaseFileLock:
-    """Jobs that start together must not prepare one data set together."""
+    """A lock, so that two jobs do not prepare the same data set at the same time."""
     Path(builder.data_dir_root).mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(Path(builder.data_dir_root, f"{builder.name}.lock"))
 

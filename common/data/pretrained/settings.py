@@ -12,7 +12,11 @@ TOP_K = 50  # Sampling is limited to this many of the most likely tokens, as in 
 class GenerationSettings(RunSettings):
     """Flags for generating replies."""
 
-    system: str = flag("", "System prompt for dialogues that have none. Unset: the model's own.")
+    system: str = flag(
+        "",
+        "System prompt for dialogues that have none. By default, training uses the base model's, "
+        "and other modes use the most common one in the training data.",
+    )
     temperature: float = flag(
         0.0, "Sampling temperature. 0 always takes the most likely token.", low=0, saved=False
     )
