@@ -10,7 +10,7 @@ from collections.abc import Callable
 from benchmarks import workloads as w
 from benchmarks.contest import Round, compete
 from common import devices
-from common.base import product_type
+from common.base import matmul_precision
 from common.base.backend import tf
 from common.nn.multiplication import dot, factor
 
@@ -84,5 +84,5 @@ def seq2seq(path: str) -> Round:
 
 if __name__ == "__main__":
     settings = devices.DeviceSettings(precision=os.environ.get(w.PRECISION, "auto"))
-    with product_type.bfloat16(devices.connect(settings).bfloat16):
+    with matmul_precision.bfloat16(devices.connect(settings).bfloat16):
         compete({fn.__name__: fn for fn in (char_rnn, seq2seq)})

@@ -197,7 +197,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     with hardware.scope():
         model, head = build_model(schema, settings)
     predict = predictor(model, head, hardware)
-    # Each member holds out one fold of the rows, and is validated on that fold.
+    # Each member is validated on a fold that it holds out, or with no folds on one common split.
     rows, validation = in_folds(tables, schema, folds, model.members, settings.split_by_group)
     test = labelled(tables.test, schema)
     rows_at, per_epoch = shuffled_rows(len(rows.labels), settings.batch_size, settings.seed)
@@ -230,7 +230,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     # The model now has the weights that did best in validation.
     outcome = validation.labels, out_of_fold(validation)
     importance = explanations.importance(schema, validation, out_of_fold)
-    run.report({}, images=scorecard.charts(schema.label, *outcome, importance))
+    run.report({}, images=scorecard.charts(schema.label, *outcome, importance))  # For TensorBoard.
     report = scorecard.report(schema.label, test, predict, settings.group_columns)
     run.finish(
         head.metrics(*outcome),

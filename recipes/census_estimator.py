@@ -181,7 +181,7 @@ def load(
 ) -> "tf.estimator.Estimator":
     estimator = build_estimator(settings, hardware, run)
     estimator_loop.require_same_model(run, estimator, examples_of)
-    estimator_loop.sound_step(run.folder.path / "estimator")  # Skips a damaged checkpoint.
+    estimator_loop.latest_step(run.folder.path / "estimator")  # Skips a damaged checkpoint.
     return estimator
 
 

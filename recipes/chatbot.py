@@ -170,6 +170,7 @@ def reply_loss(model: Seq2Seq, batch: tuple[tf.Tensor, tf.Tensor], training: boo
     """Returns the cross-entropy of each subword of the replies, [batch, time]."""
     prompts, replies = batch
     logits, _ = model(prompts, replies, training=training)
+    # Softmax cross-entropy, written out: the log of the normalizer, minus the true logit.
     losses = tf.reduce_logsumexp(logits, axis=2) - tf.gather(logits, replies, batch_dims=2)
     return Loss(losses, mask=replies != PAD)
 

@@ -132,7 +132,8 @@ class MLP(PretrainedLayer):
 
     def call(self, x: tf.Tensor, lora: Factors) -> tf.Tensor:
         gate, up = tf.split(self.gate_up(x, lora.get("mlp_in")), 2, axis=1)
-        return self.down(gate * tf.sigmoid(gate) * up, lora.get("mlp_out"))
+        silu = gate * tf.sigmoid(gate)
+        return self.down(silu * up, lora.get("mlp_out"))
 
 
 class Block(PretrainedLayer):
@@ -194,6 +195,7 @@ def cross_entropy(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
 
 def reply_loss(model: Llama, rows: Rows, training: bool = False) -> Loss:
     """The cross-entropy of the next token. Only the tokens of replies count."""
+    # A row holds several chats. `owners` gives each token's chat, so that chats stay apart.
     hidden, _ = model(rows.ids, rows.positions, packed_causal_mask(rows.owners))
     scored = rows.targets != UNSCORED
     # Training keeps one shape, for XLA. Evaluation saves time by leaving out the other tokens.

@@ -27,8 +27,6 @@ from common.data import load_text, scoring_windows, text_signatures
 class Settings(RunSettings):
     """Flags of the character model."""
 
-    unlisted = ("dialogue_format", "hold_out")
-
     cell: str = flag("lstm", "Type of recurrent layer.", choices=("lstm", "gru"), fixed=True)
     embedding_dim: int = flag(64, "Size of a character embedding.", low=1, high=8192, fixed=True)
     rnn_units: int = flag(256, "Units in each recurrent layer.", low=1, high=8192, fixed=True)

@@ -36,10 +36,12 @@ Batch = tuple[np.ndarray, np.ndarray]  # Bytes [rows, max_bytes], and labels [ro
 
 def encode(examples: list[Example], labels: list[str], settings: Settings) -> Batch:
     """Returns padded bytes and label ids. A label that training never saw gets the last id."""
-    texts = np.array([text.encode() for text, _ in examples], f"S{settings.max_bytes}")
+    texts = np.zeros((len(examples), settings.max_bytes), np.int32)  # Short texts end in zeros.
+    for row, (text, _) in zip(texts, examples, strict=True):
+        start = list(text.encode()[: settings.max_bytes])
+        row[: len(start)] = start
     ids = [labels.index(label) if label in labels else len(labels) for _, label in examples]
-    padded = texts[:, None].view(np.uint8)  # [rows, max_bytes], with zeros after a short text.
-    return padded.astype(np.int32), np.array(ids, np.int32)
+    return texts, np.array(ids, np.int32)
 
 
 def build_model(labels: list[str], settings: Settings) -> keras.Model:
@@ -76,6 +78,7 @@ def label_list(examples: list[Example], stored: bytes = b"[]") -> bytes:
 def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     data = load_labelled(settings)
     run.start(data)
+    # The labels are stored with the weights. With --init_from, `extend` adds any new ones.
     listing = partial(label_list, data.train)
     labels = run.asset("labels.json", listing, extend=listing, parse=json.loads)
     texts, ids = encode(data.train, labels, settings)

@@ -18,7 +18,7 @@ from hypothesis import settings
 from tests.support import ROOT, TINY, standin
 from tools.network import NoNamespaces, two_hosts
 
-# No test may depend on the machine's scheduler, cards or data, or reach the network.
+# No test may depend on the machine's scheduler, GPUs or data, or reach the network.
 for name in list(os.environ):
     if name.startswith(("SLURM_", "SGE_", "PBS_", "LSB_", "KUBERNETES_", "RECIPES_", "TF_CONFIG")):
         del os.environ[name]
@@ -139,7 +139,7 @@ def standin_variables(tmp_path_factory):
 
 @pytest.fixture
 def on_standin(standin_variables, private_folders):
-    """The environment of a process that finds two idle stand-in cards."""
+    """The environment of a process that finds two idle stand-in GPUs."""
     environ = os.environ | standin_variables
     del environ["CUDA_VISIBLE_DEVICES"]
     return environ

@@ -22,7 +22,6 @@ from typing import Any, ClassVar, TypedDict, TypeVar, Unpack
 from absl import flags as absl_flags
 
 from common.base import arguments
-from common.base.arguments import expanded as expanded
 from common.base.errors import UserError
 
 Value = bool | int | float | str | tuple[str, ...]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from common.base import product_type, row_keys
+from common.base import matmul_precision, row_keys
 from common.base.backend import Nest, keras, tf
 from common.hardware import models
 from common.hardware.graphs import with_control_flow
@@ -46,7 +46,7 @@ class Gradients:
         self.draws_freely = False  # Whether the loss has stateful random ops, which we cannot save.
 
     def of(self, shard: Shard) -> Sums:
-        with product_type.bfloat16(self._bfloat16):
+        with matmul_precision.bfloat16(self._bfloat16):
             return self._sums(shard)
 
     def _sums(self, shard: Shard) -> Sums:

@@ -4,19 +4,19 @@ With bfloat16, a training step rounds both operands and accumulates the result i
 needs no loss scaling, and no other tensor changes type. Evaluation and sampling stay in float32.
 """
 
-from common.base import internals, product_type
+from common.base import internals, matmul_precision
 from common.base.backend import Nest, keras, tf
 
 
 def factor(x: tf.Tensor) -> tf.Tensor:
     """Casts `x` to the type that `dot` multiplies in. Cast a tensor once if it is used often."""
-    rounds = product_type.is_bfloat16() and x.dtype == tf.float32
+    rounds = matmul_precision.is_bfloat16() and x.dtype == tf.float32
     return tf.cast(x, tf.bfloat16) if rounds else x
 
 
 def dot(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
     """Multiplies two results of `factor`. It is for code that defines its own gradient."""
-    if a.dtype != tf.bfloat16 or not product_type.is_bfloat16():
+    if a.dtype != tf.bfloat16 or not matmul_precision.is_bfloat16():
         return tf.matmul(a, b, transpose_b=transpose_b)
     if not internals.in_xla_context():  # cuBLAS and oneDNN round only the sum.
         return tf.cast(tf.matmul(a, b, transpose_b=transpose_b), tf.float32)
@@ -48,7 +48,7 @@ def matmul(x: tf.Tensor, kernel: tf.Tensor, transpose_b: bool = False) -> tf.Ten
 
         return dot(factor(rows), kernel, transpose_b), gradient
 
-    if product_type.is_bfloat16() and x.dtype == tf.float32:
+    if matmul_precision.is_bfloat16() and x.dtype == tf.float32:
         product = rounded(rows, kernel)
     else:
         product = tf.matmul(rows, kernel, transpose_b=transpose_b)

@@ -66,7 +66,7 @@ def require_same_model(
             "To use that run, undo the change to the code or the flags.\n"
             f"To train the new model, choose another --model_dir, as in: "
             f"{_train_in(f'{folder}-2', is_training=train is not None)}\n"
-            "To replace that run, train with --clean."
+            "To replace that run instead, add --clean."
         )
 
 

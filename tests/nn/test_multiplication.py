@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from common import keras, tf
-from common.base import product_type
+from common.base import matmul_precision
 from common.nn import GRU, LSTM, Dense, matmul
 
 RANDOM = np.random.default_rng(0)
@@ -11,7 +11,7 @@ RANDOM = np.random.default_rng(0)
 def with_gradients(fn, inputs, weights, bfloat16, xla):
     @tf.function(jit_compile=xla, autograph=False)
     def run(inputs):
-        with product_type.bfloat16(bfloat16):
+        with matmul_precision.bfloat16(bfloat16):
             with tf.GradientTape() as tape:
                 tape.watch(inputs)
                 outputs = fn(inputs)

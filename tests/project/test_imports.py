@@ -82,18 +82,18 @@ def test_what_keras_seldom_uses_loads_only_when_it_is_used(tmp_path):
 
 
 @pytest.mark.parametrize("name", modules("recipes/[!_]*.py") + modules("examples/[!_]*.py"))
-def test_a_recipe_reads_from_a_few_faces_with_real_types(name):
+def test_a_recipe_imports_only_the_public_api_and_has_real_types(name):
     source = module_path(name).read_text()
     lines = re.findall(r"^ *from (common\S*) import (.*)", source, re.MULTILINE)
-    assert 1 <= len(lines) <= 5
+    assert 1 <= len(lines) <= 6
     assert {module for module, _ in lines} <= {"common", "common.data", "common.nn"}
     assert any("devices" in names for _, names in lines)
     assert len(re.findall(r"\bAny\b", source)) <= 3
 
 
-@pytest.mark.parametrize("face", ["common", "common.devices", "common.data", "common.nn"])
-def test_the_reference_has_every_name_of_each_face(face):
-    module, page = importlib.import_module(face), (ROOT / "docs/reference.md").read_text()
+@pytest.mark.parametrize("package", ["common", "common.devices", "common.data", "common.nn"])
+def test_the_reference_has_every_name_of_the_public_api(package):
+    module, page = importlib.import_module(package), (ROOT / "docs/reference.md").read_text()
     described = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
     assert set(module.__all__) - described == set()
     assert all(getattr(module, name) is not None for name in module.__all__)

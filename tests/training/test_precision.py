@@ -57,7 +57,7 @@ def test_a_run_does_without_bfloat16_only_while_the_hardware_does(native, tmp_pa
     for steps, has, expected in ((2, False, "float32"), (3, True, "bfloat16")):
         native(has)
         assert toy(train, tmp_path)(train_steps=steps)["precision"] == expected
-        assert ("goes on in float32" in capsys.readouterr().err) != has
+        assert ("continues in float32" in capsys.readouterr().err) != has
 
 
 def test_a_released_run_goes_on_in_float32(native, recipe, tmp_path):

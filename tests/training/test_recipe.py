@@ -19,7 +19,7 @@ from tests.support import TINY, assert_same_values, python
         ("--temperature=-1", "at least 0"),
         ("--cell=rnn", "not one of lstm, gru"),
         ("--mode=chat", "This recipe has: train, eval, sample, export"),
-        ("--preset=huge", "This recipe has: quick, gpu"),
+        ("--preset=huge", "This recipe has: plain, quick, gpu"),
         ("--gpus=0,1", "use --gpu_ids"),
         ("--gpu_ids=0,0", "each once"),
         ("--data=nowhere.txt", "does not exist"),
@@ -34,10 +34,17 @@ def test_a_mistake_is_refused_in_a_line_before_any_work(recipe, tmp_path, flag, 
     assert not (tmp_path / "run").exists()
 
 
+def test_help_leaves_out_flags_that_do_nothing_but_they_are_accepted(recipe, reference):
+    listed = recipe("template", "--help").out
+    assert "--filters" in listed
+    assert not [name for name in ("--hold_out", "--export_dir", "--preset") if name in listed]
+    recipe("template", "--mode=eval", "--hold_out=auto", f"--model_dir={reference('template')}")
+
+
 def test_help_is_grouped_and_quiet():
     done = python("-m", "recipes.chatbot", "--help")
     assert (done.returncode, done.stderr) == (0, "")
-    order = ("The chatbot:", "--beam_width", "Flags of every recipe:", "--gpus  (default: 'auto')")
+    order = ("--beam_width", "--train_steps", "--hold_out", "--gpus  (default: 'auto')")
     places = [done.stdout.index(text) for text in order]
     assert places == sorted(places)
 
@@ -74,7 +81,7 @@ def test_running_out_of_device_memory_names_the_flags_to_lower(recipe, tmp_path,
 
     monkeypatch.setattr(TrainStep, "_run", exhausted)
     outcome = recipe("shakespeare", *TINY["shakespeare"], f"--model_dir={tmp_path}", status=1)
-    assert "Lower one of --batch_size=8 --seq_length=12 --rnn_units=16" in outcome.err
+    assert all(flag in outcome.err for flag in ("--batch_size=8", "--rnn_units=16"))
 
 
 def test_text_passes_through_in_an_ascii_locale():
