@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -99,7 +100,7 @@ def main() -> None:
         archive = subprocess.check_output(["git", "archive", settings.commit])
         subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
         whole_runs.timed(sys.executable, "-m", "compileall", "-q", earlier)
-        parts = {
+        parts: dict[str, Callable[[], dict[str, float]]] = {
             "start": lambda: start_up(earlier, scratch),
             "steps": lambda: steps(earlier, scratch),
             "finetune": lambda: finetune(earlier),

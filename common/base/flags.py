@@ -138,7 +138,7 @@ def parse(
         raise UserError(f"{str(error).rstrip('.')}. --help lists the flags.") from None
     if extra:
         raise UserError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
-    given = {name: registry[name].value for name in known if registry[name].present}
+    given: dict[str, Any] = {name: registry[name].value for name in known if registry[name].present}
     return {name: tuple(value) if kinds[name] is tuple else value for name, value in given.items()}
 
 

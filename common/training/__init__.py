@@ -2,6 +2,4 @@
 
 import lazy_loader
 
-__getattr__, _, _ = lazy_loader.attach(
-    __name__, ["estimator_loop", "export"]
-)
+__getattr__, _, _ = lazy_loader.attach(__name__, ["estimator_loop", "export"])

@@ -132,8 +132,8 @@ def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings)
         )
     if not held_out.has_same_split(folder, data, bool(settings.eval_data)):
         saved = folder.saved_settings()
-        now = _saved_flags(settings) | {"data": saved["data"]}
-        changed = [f"--{name}" for name, value in saved.items() if now.get(name, value) != value]
+        given = _saved_flags(settings) | {"data": saved["data"]}
+        changed = [f"--{name}" for name, v in saved.items() if given.get(name, v) != v]
         raise UserError(
             f"This command would read or split the data differently from the run in {folder.path}"
             + (f": it changes {', '.join(changed)}.\n" if changed else ".\n")

@@ -44,7 +44,7 @@ def _selected(conversations: list[Conversation], mask: np.ndarray) -> list[Conve
 
 PAIRS: Examples[list[Pair]] = Examples(
     "pair",
-    lambda path, settings: read_pairs(path, settings.dialogue_format, settings.encoding),
+    lambda path, settings: pairs_in(_CONVERSATIONS.read(path, settings)),
     lambda pairs, _: splits.keys_of("\0".join(pair).casefold() for pair in pairs),
     splits.selected,
 )

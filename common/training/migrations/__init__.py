@@ -46,5 +46,5 @@ def with_state_unpacked(values: Weights, parts: Sequence[tuple[int, type]]) -> W
     if ends[-1] != packed.shape[-1]:
         return values
     arrays = zip(np.split(packed, ends[:-1], axis=-1), parts, strict=True)
-    typed = [array.astype(dtype) for array, (_, dtype) in arrays]
+    typed: list[np.ndarray] = [array.astype(dtype) for array, (_, dtype) in arrays]
     return {**values, **{f"step/carried.{i}": array for i, array in enumerate(typed)}}
