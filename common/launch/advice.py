@@ -13,6 +13,7 @@ from types import TracebackType
 from common.base import command, console
 from common.hardware.gpus.diagnosis import diagnose
 from common.launch import imports
+from common.launch.claim import ignoring_children
 
 V1_IMPORT = "import tensorflow.compat.v1 as tf; tf.disable_v2_behavior()"
 
@@ -50,6 +51,9 @@ _EDITS = {
     r"attribute '(make_one_shot_iterator|make_initializable_iterator)'": (
         r"Replace `dataset.\1()` with `tf.compat.v1.data.\1(dataset)`."
     ),
+    r"No module named '[\w.]*keras\.layers\.(?!experimental)(\w+)'": (
+        r"Replace `keras.layers.\1` with `keras.layers`."
+    ),
     r"No module named '(jax|torch)'": r"Install it with `python -m pip install \1`.",
     r"No module named 'tensorflow\.examples": (
         "The tutorials' `input_data` was removed. Load the arrays with "
@@ -60,6 +64,7 @@ _EDITS = {
 _KERAS_2_EDITS = {
     r"attribute '(fit|evaluate|predict)_generator'": r"Replace `\1_generator` with `\1`.",
     r"not recognized: \{.*'lr'": "Replace `lr=` with `learning_rate=`.",
+    r"object has no attribute 'lr'": "Replace `.lr` with `.learning_rate`.",
     r"Unrecognized keyword.*'batch_input_shape'": (
         "Remove `batch_input_shape=SHAPE`, and put `tf.keras.Input(batch_shape=SHAPE)` before that "
         "layer."
@@ -69,7 +74,16 @@ _KERAS_2_EDITS = {
     r"Unrecognized keyword arguments passed to|KerasTensor cannot be used as input": "",
     r"(not available with|no longer supported in|not supported in) Keras 3": "",
 }
+# Errors name a module by its internal path.
+_PUBLIC_NAMES = {
+    r"^(tensorflow\.|tf_)?keras(\.api)?(\._v2|\._tf_keras)?(\.keras)?\.": "keras.",
+    r"^tensorflow_estimator\..*\.estimator\.": "tf.estimator.",
+    r"^tensorboard\..*summary\.": "tf.summary.",
+    r"^tensorflow(\._api\.v2)?(\.compat\.v2)?\.": "tf.",
+}
 _GRAPH_CODE = re.compile(r"^[^#\n]*(Session|\.placeholder)\b", re.MULTILINE)
+_V1_LAYERS = re.compile(r"^[^#\n]*(\btf\.layers|rnn_cell|keras)\b", re.MULTILINE)
+_SESSION_SETUP = re.compile(r"\.(ConfigProto|GPUOptions|Session|set_session|tensorflow_backend)$")
 _NEEDS_GRAPH_MODE = re.compile(
     r"not (compatible with|supported when) eager execution|The Session graph is empty"
     r"|should be a function when eager execution is enabled|no longer supported when eager"
@@ -84,7 +98,7 @@ def follow_tracebacks(launcher: Sequence[str], script: Sequence[str]) -> None:
         kind: type[BaseException], error: BaseException, frames: TracebackType | None
     ) -> None:
         report(kind, error, frames)
-        with imports.our_package():
+        with imports.our_package(), ignoring_children():
             if text := advise(error, rerun) or diagnose(error):
                 console.say(f"\n{text}")
 
@@ -114,13 +128,19 @@ def advise(error: BaseException, rerun: Rerun) -> str:
     """The edit or the command that fixes `error`, or an empty string."""
     if not isinstance(error, AttributeError | ImportError | RuntimeError | TypeError | ValueError):
         return ""
-    message, missing = str(error), _missing_name(str(error))
+    message = str(error)
     line, source = _failing_code(error)
+    missing = _missing_name(message, line)
     if missing.startswith("tf.") and "contrib" in missing:
         return _for_contrib(line, rerun)
-    if re.search(r"^tf\.(.*\.)?estimator|^tensorflow_estimator", missing):
+    if re.fullmatch(r"tf\.(.*\.)?estimator|tensorflow_estimator", missing):
         return (
             f"tf.estimator was removed in TensorFlow 2.16. Run on 2.15:{rerun.on_tensorflow_2_15()}"
+        )
+    if "set_session" in source and _SESSION_SETUP.search(missing):
+        return (
+            "Keras no longer uses a session. Delete `set_session`, and the `ConfigProto` and "
+            "`Session` that it is given. The launcher chooses the GPU and sets memory growth."
         )
     for pattern, edit in _EDITS.items():
         if match := re.search(pattern, message):
@@ -130,10 +150,13 @@ def advise(error: BaseException, rerun: Rerun) -> str:
             return _keras_2_or(match.expand(edit), rerun)
     is_in_v1 = missing.startswith("tf.") and _exists(f"tensorflow:compat.v1{missing[2:]}")
     if _NEEDS_GRAPH_MODE.search(message) or (is_in_v1 and _GRAPH_CODE.search(source)):
-        return (
+        text = (
             "This is TensorFlow 1 code, which needs graph mode. Replace the script's import of "
             f"TensorFlow with this line:\n  {V1_IMPORT}"
         )
+        if _V1_LAYERS.search(source) and not _is_on_keras_2():
+            text += f"\nIts layers need Keras 2, so then run:{rerun.on_keras_2()}"
+        return text
     if is_in_v1:
         return f"This is a TensorFlow 1 name. Replace `{missing}` with `tf.compat.v1{missing[2:]}`."
     if missing.startswith("keras.") and _may_be_in_keras_2(missing):
@@ -141,8 +164,12 @@ def advise(error: BaseException, rerun: Rerun) -> str:
     return ""
 
 
+def _is_on_keras_2() -> bool:
+    return getattr(sys.modules.get("keras"), "__version__", "").startswith("2.")
+
+
 def _keras_2_or(edit: str, rerun: Rerun) -> str:
-    if getattr(sys.modules.get("keras"), "__version__", "").startswith("2."):
+    if _is_on_keras_2():
         return edit
     run = f"This looks like Keras 2 code. To run it unedited on Keras 2:{rerun.on_keras_2()}"
     return f"{run}\nOr edit it for Keras 3. {edit}" if edit else run
@@ -176,7 +203,7 @@ def _for_contrib(line: str, rerun: Rerun) -> str:
             text = f"{removed} Replace `tf.contrib.{old}` with `{new}`."
             if module := re.match(r"functools|types", new):
                 text += f" Add `import {module[0]}`."
-            if re.search(r"v1\.layers|rnn_cell", new) and not imports.wants_keras_2():
+            if re.search(r"v1\.layers|rnn_cell", new) and not _is_on_keras_2():
                 text += f" That needs Keras 2, so then run:{rerun.on_keras_2()}"
             return text
     return (
@@ -185,7 +212,7 @@ def _for_contrib(line: str, rerun: Rerun) -> str:
     )
 
 
-def _missing_name(message: str) -> str:
+def _missing_name(message: str, line: str) -> str:
     """The name that an error reports as missing, such as `tf.train.Saver` or `keras.engine`."""
     if match := re.search(r"module '([\w.]+)' has no attribute '(\w+)'", message):
         name = f"{match[1]}.{match[2]}"
@@ -195,8 +222,10 @@ def _missing_name(message: str) -> str:
         name = match[1]
     else:
         return ""
-    name = re.sub(r"^(tensorflow\.keras|keras(\.api)?(\._tf_keras\.keras)?)\.", "keras.", name)
-    return re.sub(r"^tensorflow(\._api\.v2)?(\.compat\.v2)?\.", "tf.", name)
+    for internal, public in _PUBLIC_NAMES.items():
+        name = re.sub(internal, public, name)
+    alias = name.replace("keras.", "tf.", 1)  # `tf.losses` and `tf.metrics` are now Keras's.
+    return alias if alias in line else name
 
 
 def _failing_code(error: BaseException) -> tuple[str, str]:

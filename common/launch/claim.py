@@ -1,6 +1,7 @@
 """The GPUs that are claimed for a script. This works for any framework, without TensorFlow."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import os
@@ -14,7 +15,18 @@ from common.hardware.gpus.grants import CVD, INHERITED
 from common.hardware.gpus.inventory import Gpu
 from common.hardware.membership import remote_address
 from common.launch.guard.sitecustomize import Guard
-from common.launch.patching import temporarily
+
+_is_launcher_running = contextvars.ContextVar("is_launcher_running", default=False)
+
+
+@contextlib.contextmanager
+def ignoring_children() -> Iterator[None]:
+    """The processes that start in this block are not the script's own."""
+    token = _is_launcher_running.set(True)
+    try:
+        yield
+    finally:
+        _is_launcher_running.reset(token)
 
 
 def label(gpu: Gpu) -> str:
@@ -25,9 +37,8 @@ class Claim:
     def __init__(self, settings: DeviceSettings):
         self.settings = settings
         self.choice = Choice()
-        self.is_held = False
+        self.is_held = self.is_announced = False
         self.has_children = False  # Whether the script has started a process.
-        self._is_script = True
         self._guard = Guard([], functools.cache(console.warn))
 
     @property
@@ -72,10 +83,5 @@ class Claim:
         reason = f"the script sets {CVD}"
         return Choice(gpus, len(gpus), reason, cautions=self.choice.cautions if gpus else ())
 
-    @contextlib.contextmanager
-    def ignoring_children(self) -> Iterator[None]:
-        with temporarily(self, "_is_script", False):
-            yield
-
     def _note_child(self) -> None:
-        self.has_children |= self._is_script
+        self.has_children |= not _is_launcher_running.get()

@@ -88,7 +88,7 @@ class _Launch:
         self._backend = ""  # Keras's, once it is imported.
 
     def watch(self) -> None:
-        imports.Watcher(self._on_import, self.claim.ignoring_children).install()
+        imports.Watcher(self._on_import).install()
 
     def _on_import(self) -> None:
         if "tensorflow" in sys.modules and not self.runtime:
@@ -114,6 +114,7 @@ class _Launch:
             )
         if self.claim.is_held:
             acquire.announce(self.claim.selected_by_script(), settings.request, required=False)
+            self.claim.is_announced = True
         console.say(
             f"Keras runs on {self._backend}, as KERAS_BACKEND or keras.json asks. GPU claims and "
             "--run_on apply. Splitting batches between GPUs, memory growth, soft placement, "

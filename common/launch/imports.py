@@ -11,13 +11,13 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
 from common.base import command, startup
 from common.base.errors import UserError
+from common.launch.claim import ignoring_children
 
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "tensorflow_estimator")
 _OUR_PACKAGE = sys.modules["common"]
@@ -44,9 +44,7 @@ def wants_keras_2() -> bool:
 class Watcher:
     """An import hook. It calls `on_import` once no import of a library is half finished."""
 
-    def __init__(self, on_import: Callable[[], None], scope: Callable[[], AbstractContextManager]):
-        """Each import of a library runs inside `scope()`."""
-        self._scope = scope
+    def __init__(self, on_import: Callable[[], None]):
         self._on_import = on_import
         self._depth = 0
         self._in_library = False
@@ -59,7 +57,7 @@ class Watcher:
     def notify(self) -> None:
         self._depth += 1  # The callback imports modules too.
         try:
-            with our_package(), self._scope():
+            with our_package(), ignoring_children():
                 self._on_import()
         finally:
             self._depth -= 1
@@ -90,7 +88,7 @@ class Watcher:
                 self._in_library = True
                 importing.callback(setattr, self, "_in_library", False)
                 _check_keras_2()
-                importing.enter_context(self._scope())
+                importing.enter_context(ignoring_children())
                 importing.enter_context(startup.importing_tensorflow())
             execute(module)
         if not self._depth:

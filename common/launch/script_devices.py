@@ -25,7 +25,7 @@ from common.hardware.membership import remote_address
 from common.hardware.remote.client import Connection
 from common.hardware.strategy import mirrored
 from common.launch import imports, internals
-from common.launch.claim import Claim, label
+from common.launch.claim import Claim, ignoring_children, label
 from common.launch.patching import preceded_by, wrap
 
 
@@ -38,7 +38,7 @@ class ScriptDevices:
         self.is_configuring = not claim.is_held
         self._listed: Choice | None = None  # The GPUs that TensorFlow lists, in its order.
         self._hardware: Hardware | None = None
-        self._has_started = self._has_announced = self._is_cluster_task = False
+        self._has_started = self._is_cluster_task = False
         self._lock = threading.RLock()
 
     @property
@@ -66,7 +66,7 @@ class ScriptDevices:
 
     @contextlib.contextmanager
     def configuring(self) -> Iterator[None]:
-        with self._lock, imports.our_package(), self.claim.ignoring_children():
+        with self._lock, imports.our_package(), ignoring_children():
             before, self.is_configuring = self.is_configuring, True
             try:
                 yield
@@ -161,13 +161,13 @@ class ScriptDevices:
     def _take_local_devices(self, claimed: Choice | None) -> Choice:
         if self.settings.cpu_replicas:
             local.take_devices(self.settings)
-            self._listed, self._has_announced = Choice(), True
+            self._listed, self.claim.is_announced = Choice(), True
         else:
             self._listed = local.take_gpus(self.settings, claimed)
         return self._listed
 
     def _announce(self) -> None:
-        if self._has_announced or not self._listed:
+        if self.claim.is_announced or not self._listed:
             return
         choice = self._listed
         visible = tuple(gpu for _, gpu in self._visible_gpus())
@@ -175,7 +175,7 @@ class ScriptDevices:
             choice = dataclasses.replace(choice, gpus=visible, reason="the script asks for it")
         cpu = f"the CPU ({console.count(local.thread_counts(self.settings)[1], 'thread')})"
         acquire.announce(choice, self.settings.request, self.settings.require_gpus, cpu)
-        self._has_announced = True
+        self.claim.is_announced = True
 
     def _connect(self) -> None:
         worker = self.worker() or ""

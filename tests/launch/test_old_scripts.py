@@ -56,6 +56,14 @@ def test_an_index_set_after_the_import_counts_the_claimed_gpus(launch, on_standi
 
 
 @slow
+def test_a_gpu_fault_is_diagnosed_below_the_traceback(launch, on_standin):
+    script = "import tensorflow as tf\n"
+    script += "tf.nn.conv2d(tf.ones([1, 8, 8, 2]), tf.ones([3, 3, 2, 2]), 1, 'SAME')"
+    done = launch(script, env=on_standin | {"FAKE_FAULTS": "old_cudnn"})
+    assert re.search("Traceback.*cuDNN 9.1.2 was loaded", done.stderr, re.DOTALL)
+
+
+@slow
 def test_the_closing_line_does_not_guess_what_a_child_did(launch, on_standin):
     done = launch("import os\nos.system('true')", env=on_standin)
     assert "cannot tell whether GPU 0" in done.stderr and "never used" not in done.stderr
@@ -93,7 +101,7 @@ def test_scripts_compute_on_a_worker_that_cannot_see_their_files(hosts, tmp_path
     def run(script, *flags, **variables):
         process = laptop.python(*LAUNCH, *flags, script, cwd=tmp_path, env=os.environ | variables)
         out, err = process.communicate(timeout=300)
-        assert err.endswith(f"Computed on {address} CPU:0.\n"), err
+        assert err.splitlines()[-1].startswith(f"Computed on {address} CPU:0"), err
         assert process.returncode == 0, err
         read_until(worker.stderr, "next client")
         return out
@@ -115,7 +123,11 @@ model.fit(tf.ones([4, 2]).numpy(), tf.ones([4]).numpy(), verbose=0)
 print(model.weights[0].value.device)
 """
     script.write_text(source)
-    process = laptop.python(*LAUNCH, script, cwd=tmp_path)
+    assert run(script).count("/job:worker") == 2
+
+    setup = "from common import devices; devices.setup()\nimport tensorflow"
+    script.write_text(source.replace("import tensorflow", setup))
+    process = laptop.python(script, cwd=tmp_path)
     out, err = process.communicate(timeout=300)
     assert out.count("/job:worker") == 2 and f"Computed on {address} CPU:0, under" in err, err
 
