@@ -164,6 +164,7 @@ FOR_A_WORKER = (
         f"{_FUNCTION}.concrete_function:ConcreteFunction._call_flat",
         "self tensor_inputs captured_inputs",
     ),
+    SET_DEVICE := Private("tensorflow:Operation._set_device", "self device"),
     PRINT := Private(f"{_OPS}.gen_logging_ops:print_v2"),
     READ_FILE := Private(f"{_OPS}.gen_io_ops:read_file"),
     WRITE_FILE := Private(f"{_OPS}.gen_io_ops:write_file"),

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from common.base.backend import Nest, tf
 from common.base.errors import UserError
-
-v1 = tf.compat.v1
+from common.launch import internals
 
 # These run here, and their outputs are fed to the worker.
 _READS = {"IteratorGetNext", "IteratorGetNextSync", "ReadFile", "RestoreV2"}
@@ -49,18 +48,25 @@ class _Plan(NamedTuple):
 
 
 class RemoteSession:
-    def __init__(self, new_local_session: Callable[[tf.Graph], v1.Session]):
+    def __init__(self, new_local_session: Callable[[tf.Graph], tf.compat.v1.Session]):
         self._new_local_session = new_local_session
-        self._local: v1.Session | None = None
+        self._local: tf.compat.v1.Session | None = None
+        self._checked_ops = 0
         self._plans: dict[Hashable, _Plan] = {}
 
     def run(
-        self, run: Callable, session: v1.Session, fetches: Nest, feeds: Nest, *options: Nest
+        self,
+        run: Callable,
+        session: tf.compat.v1.Session,
+        fetches: Nest,
+        feeds: Nest,
+        *options: Nest,
     ) -> Nest:
         """`run` is TensorFlow's own `Session.run`."""
         feeds = dict(feeds or {})
         key = (key_of(fetches), key_of(list(feeds)))
         if key not in self._plans:
+            self._forget_jobs(session.graph)
             self._plans[key] = _plan(session.graph, _flatten(fetches), _flatten(list(feeds)))
         plan = self._plans[key]
         if plan.reads or plan.setup:
@@ -73,7 +79,18 @@ class RemoteSession:
             return self._save(run, session, plan, feeds)
         return run(session, fetches, feeds, *options)
 
-    def _save(self, run: Callable, session: v1.Session, plan: _Plan, feeds: Nest) -> bytes:
+    def _forget_jobs(self, graph: tf.Graph) -> None:
+        """Each of the two sessions has one job, and rejects any op that names the other job."""
+        ops = graph.get_operations()
+        for op in ops[self._checked_ops :]:
+            if "/job:" in op.device:
+                spec = tf.DeviceSpec.from_string(op.device)
+                internals.SET_DEVICE.of(op)(spec.replace(job=None, replica=None, task=None))
+        self._checked_ops = len(ops)
+
+    def _save(
+        self, run: Callable, session: tf.compat.v1.Session, plan: _Plan, feeds: Nest
+    ) -> bytes:
         """Does the work of `Saver.save`, which feeds the checkpoint's path and fetches it back."""
         saves = plan.saves
         path = next(v for k, v in feeds.items() if getattr(k, "name", k) == plan.save_path)
@@ -83,7 +100,7 @@ class RemoteSession:
         values = [value for shard in shards for value in shard[2:]]
         dtypes = [tensor.dtype for op in saves for tensor in list(op.inputs)[3:]]
         with tf.Graph().as_default() as graph:
-            inputs = [v1.placeholder(dtype) for dtype in dtypes]
+            inputs = [tf.compat.v1.placeholder(dtype) for dtype in dtypes]
             save = tf.raw_ops.SaveV2(
                 prefix=path, tensor_names=names, shape_and_slices=slices, tensors=inputs
             )

@@ -12,31 +12,28 @@ from common.launch.guard.sitecustomize import translate
 from common.launch.remote_session import RemoteSession, key_of
 from common.launch.script_devices import ScriptDevices
 
-v1 = tf.compat.v1
-
 
 class Sessions:
     def __init__(self, devices: ScriptDevices):
         self._devices = devices
-        self._watched: weakref.WeakKeyDictionary[v1.Session, _Watched] = weakref.WeakKeyDictionary()
-        self._remote: weakref.WeakKeyDictionary[v1.Session, RemoteSession]
-        self._remote = weakref.WeakKeyDictionary()
+        self._watched = weakref.WeakKeyDictionary[object, _Watched]()  # Local sessions.
+        self._remote = weakref.WeakKeyDictionary[object, RemoteSession]()
         self.used: set[str] = set()  # The labels of the devices on which a session ran an op.
         self.used_worker = False
         self.is_unknown = False  # Whether a session ran on a server that the script chose.
 
     def install(self) -> None:
-        for kind in (v1.Session, v1.InteractiveSession):
+        for kind in (tf.compat.v1.Session, tf.compat.v1.InteractiveSession):
             kind.__new__ = staticmethod(self._allocate)
         internals.NEW_SESSION.wrap(self._create)
         internals.RUN_SESSION.wrap(self._run)
         internals.LIST_LOCAL_DEVICES.wrap(self._list_local_devices)
 
-    def config(self, own: v1.ConfigProto | None) -> v1.ConfigProto:
+    def config(self, own: tf.compat.v1.ConfigProto | None) -> tf.compat.v1.ConfigProto:
         """A copy of the script's config, with the launcher's value wherever it has none."""
         self._devices.start()
-        ours, config = core.context_config(), v1.ConfigProto()
-        config.CopyFrom(own or v1.ConfigProto())
+        ours, config = core.context_config(), tf.compat.v1.ConfigProto()
+        config.CopyFrom(own or tf.compat.v1.ConfigProto())
         config.allow_soft_placement |= ours.allow_soft_placement
         config.log_device_placement |= ours.log_device_placement
         for name in ("inter_op_parallelism_threads", "intra_op_parallelism_threads"):
@@ -55,24 +52,26 @@ class Sessions:
         return config
 
     def _list_local_devices(
-        self, original: Callable, session_config: v1.ConfigProto | None = None
+        self, original: Callable, session_config: tf.compat.v1.ConfigProto | None = None
     ) -> list[object]:
         """Without a config, this and `tf.test.is_gpu_available` would take all GPU memory."""
         return original(self.config(session_config))
 
-    def _allocate(self, kind: type, *arguments: object, **keywords: object) -> v1.Session:
+    def _allocate(self, kind: type, *arguments: object, **keywords: object) -> tf.compat.v1.Session:
         self._devices.start()  # If this failed in `__init__`, the destructor would fail too.
         return object.__new__(kind)
 
     def _create(
         self,
         original: Callable,
-        session: v1.Session,
+        session: tf.compat.v1.Session,
         target: str = "",
         graph: tf.Graph | None = None,
-        config: v1.ConfigProto | None = None,
+        config: tf.compat.v1.ConfigProto | None = None,
     ) -> None:
-        if self._devices.is_configuring or (config and not isinstance(config, v1.ConfigProto)):
+        if self._devices.is_configuring or (
+            config and not isinstance(config, tf.compat.v1.ConfigProto)
+        ):
             return original(session, target, graph, config)  # TensorFlow explains a wrong type.
         config = self.config(config or core.context_config())
         remote = self._devices.remote
@@ -86,19 +85,19 @@ class Sessions:
         else:
             self._watched[session] = _Watched(self._devices.labels(config))
 
-    def _local(self, graph: tf.Graph, config: v1.ConfigProto) -> v1.Session:
-        config.graph_options.place_pruned_graph = True  # The rest may name the worker's devices.
+    def _local(self, graph: tf.Graph, config: tf.compat.v1.ConfigProto) -> tf.compat.v1.Session:
+        config.graph_options.place_pruned_graph = True  # The rest may need the worker's GPU.
         with self._devices.configuring():
-            return v1.Session(graph=graph, config=config)
+            return tf.compat.v1.Session(graph=graph, config=config)
 
     def _run(
         self,
         original: Callable,
-        session: v1.Session,
+        session: tf.compat.v1.Session,
         fetches: Nest,
         feed_dict: Nest = None,
-        options: v1.RunOptions | None = None,
-        run_metadata: v1.RunMetadata | None = None,
+        options: tf.compat.v1.RunOptions | None = None,
+        run_metadata: tf.compat.v1.RunMetadata | None = None,
     ) -> Nest:
         if remote := self._remote.get(session):
             self.used_worker = True
@@ -107,8 +106,8 @@ class Sessions:
         if not watched or self.used.issuperset(watched.labels.values()) or watched.has_run(fetches):
             return original(session, fetches, feed_dict, options, run_metadata)
         # The first run of each set of fetches reports the devices on which its ops were placed.
-        reporting, metadata = v1.RunOptions(), run_metadata or v1.RunMetadata()
-        reporting.CopyFrom(options or v1.RunOptions())
+        reporting, metadata = tf.compat.v1.RunOptions(), run_metadata or tf.compat.v1.RunMetadata()
+        reporting.CopyFrom(options or tf.compat.v1.RunOptions())
         reporting.output_partition_graphs = True
         results = original(session, fetches, feed_dict, reporting, metadata)
         for graph in metadata.partition_graphs:
@@ -130,9 +129,9 @@ class _Watched:
         return len(self._seen) == count
 
 
-def _for_worker(local: v1.ConfigProto) -> v1.ConfigProto:
+def _for_worker(local: tf.compat.v1.ConfigProto) -> tf.compat.v1.ConfigProto:
     """The worker has set up its own devices and threads."""
-    config = v1.ConfigProto()
+    config = tf.compat.v1.ConfigProto()
     config.CopyFrom(local)
     for name in ("device_count", "gpu_options", "inter_op_parallelism_threads"):
         config.ClearField(name)

@@ -106,10 +106,12 @@ def test_scripts_compute_on_a_worker_that_cannot_see_their_files(hosts, tmp_path
         read_until(worker.stderr, "next client")
         return out
 
-    assert run(SCRIPTS / "session_pipeline.py", f"--remote={address}") == PIPELINE_RESULT
+    script = tmp_path / "train.py"
+    source = (SCRIPTS / "session_pipeline.py").read_text()
+    script.write_text(source.replace("saver = ", "with tf.device('/job:worker'): saver = "))
+    assert run(script, f"--remote={address}") == PIPELINE_RESULT
     assert (tmp_path / "model/model.ckpt-2.index").exists()
 
-    script = tmp_path / "train.py"
     script.write_text((SCRIPTS / "keras2_lstm.py").read_text() + "print(model.weights[0].device)")
     assert "/job:worker" in run(script, f"--remote={address}", TF_USE_LEGACY_KERAS="1")
 
