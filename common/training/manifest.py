@@ -67,8 +67,9 @@ class Manifest:
 
     def changed_flags(self) -> set[str]:
         """The flags that this command changes in a stored run."""
-        now = self._record.settings
-        return {name for name, value in self._flags_before.items() if now.get(name, value) != value}
+        now, asked = self._record.settings, self._record.settings | self._record.automatic
+        before = self._flags_before.items()
+        return {name for name, v in before if name in now and v not in (now[name], asked[name])}
 
     def note_precision(self, precision: str, emulated: bool) -> None:
         self._record.precision, self._record.emulated = precision, emulated

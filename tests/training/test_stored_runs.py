@@ -11,6 +11,7 @@ import subprocess
 
 import pytest
 
+import recipes
 from tests.support import ROOT, contents, results
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -55,3 +56,16 @@ def test_it_predicts_scores_and_resumes_as_recorded(recipe, tmp_path, run):
     loss = results(folder)["train"]["loss"]
     assert loss == pytest.approx(case["train_loss_at_step_24"], rel=1e-4)
     assert json.loads((folder / "run.json").read_text())["format"] == 3
+
+
+def test_an_edited_model_cannot_overwrite_the_scores_of_a_run_with_no_probe(
+    recipe, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(FIXTURES / "format-2/regression", tmp_path / "run")
+    source = (ROOT / "recipes/census.py").read_text()
+    (tmp_path / "census.py").write_text(source.replace('"relu"', '"sigmoid"'))
+    monkeypatch.setattr(recipes, "__path__", [str(tmp_path)])
+    flags = [f"--data={FIXTURES}/data/flats.csv", f"--model_dir={folder}"]
+    before = contents(folder)
+    assert "recorded score" in recipe("census", *flags, status=1).err
+    assert {path: path.read_bytes() for path in before} == before
