@@ -109,3 +109,11 @@ def test_a_sweep_runs_there(desk, no_tensorflow_on_the_laptop):
         saved = results(desk.project / "runs/census-sweep" / name)
         assert float(loss) == pytest.approx(saved["validation"]["loss"], abs=1e-4)
     assert len(out.splitlines()) == 3
+
+
+def test_a_keras_2_script_runs_there_on_keras_2(desk, no_tensorflow_on_the_laptop):
+    script = (ROOT / "tests/launch/scripts/keras2_lstm.py").read_text()
+    desk.write({"train.py": script})
+    desk.environ["TF_USE_LEGACY_KERAS"] = "1"
+    out, _ = desk.finish(desk.python("-m", "common.launch", *desk.flags, "train.py"))
+    assert "'loss'" in out

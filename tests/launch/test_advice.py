@@ -196,3 +196,28 @@ with tf.Session() as session:
 """)
     done = python("-m", "common.launch", tmp_path / "train.py")
     assert done.stdout == "1.5\n", done.stderr
+
+
+def test_the_advised_deletions_work(run):
+    session = "keras.backend.set_session(tf.Session(config=tf.ConfigProto()))\n"
+    assert "Delete `set_session`" in run(session + "dense()")
+    assert run("dense()") is None
+    assert "use `tf` in place of" in run("import tensorflow.contrib.eager as tfe\ntfe.Variable(1)")
+    assert run("tf.Variable(1)") is None
+
+
+@pytest.mark.estimator
+def test_the_advice_for_contrib_learn_works(tmp_path):
+    code = """import tensorflow as tf
+model = tf.contrib.learn.DNNClassifier(
+    hidden_units=[2], feature_columns=[tf.feature_column.numeric_column("x")]
+)
+print(model.train(lambda: ({"x": [[1.0]]}, [1]), steps=2).get_variable_value("global_step"))
+"""
+    script = tmp_path / "train.py"
+    script.write_text(code)
+    advised = python("-m", "common.launch", script).stderr
+    assert "Replace `tf.contrib.learn` with `tf.estimator`" in advised
+    script.write_text(code.replace("tf.contrib.learn", "tf.estimator"))
+    done = subprocess.run(advised.splitlines()[-1], shell=True, capture_output=True, text=True)
+    assert done.stdout == "2\n", done.stderr

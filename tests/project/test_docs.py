@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
 # Of schedulers, pip, Docker, TensorBoard, the hub and a user's script.
 FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty", "no-deps", "epochs"}
-FOREIGN_FLAGS |= {"local-dir"}
+FOREIGN_FLAGS |= {"local-dir", "host"}
 
 
 def anchors(page):

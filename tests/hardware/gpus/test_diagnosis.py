@@ -204,3 +204,12 @@ def test_advice_in_the_estimators_environment_names_it(gpus):
     assert "make train-census-estimator CUDA=1" in report
     assert "make install" not in report
     assert sys.executable not in report
+
+
+@slow
+def test_a_launched_script_keeps_its_traceback_and_gets_the_diagnosis(on_standin, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import keras\nkeras.layers.Conv1D(2, 2)(keras.ops.ones([1, 4, 1]))\n")
+    done = python("-m", "common.launch", script, env=on_standin | {"FAKE_FAULTS": "old_cudnn"})
+    assert (done.returncode, "Traceback" in done.stderr) == (1, True), done.stderr
+    assert "cuDNN 9.1.2 was loaded" in done.stderr
