@@ -134,6 +134,7 @@ def test_any_prepared_tfds_set_with_text_can_be_read(served):
         load_text(RunSettings(data="tfds:no_such_set"))
 
 
+@pytest.mark.slow
 def test_with_no_network_it_trains_and_looks_for_nothing_else(hosts, tmp_path):
     """The namespace has no route out. strace sees native code's connections as well as Python's."""
     if not shutil.which("strace"):

@@ -73,6 +73,7 @@ def test_hosts_with_different_keys_say_so_and_train_with_trust_network(hosts, tm
     assert len(results(tmp_path)["devices"]) == 2
 
 
+@pytest.mark.slow
 def test_strangers_stay_out_a_dead_peer_is_named_and_the_run_resumes(hosts, tmp_path):
     endless = ("census", tmp_path, "--train_steps=999999")
     chief, second = (start(hosts, i, *endless) for i in (0, 1))

@@ -14,6 +14,7 @@ OUTPUT_KERNEL = "model/ensemble/wide_deep/deep/sequential/dense/kernel.1"
 
 
 @pytest.mark.parametrize("task", ["multiclass", "regression"])
+@pytest.mark.slow
 def test_a_date_decides_the_label_and_all_modes_agree(recipe, tmp_path, task):
     random = np.random.default_rng(0)
     days = np.datetime64("2024-01-01") + random.integers(700, size=500)  # From a Monday.

@@ -160,6 +160,7 @@ def test_every_mask_is_one_that_cudnn_accepts():
     assert sum((prompts[:, 1] == PAD).sum() for prompts, _ in batches) > 10  # The risky rows.
 
 
+@pytest.mark.slow
 def test_the_export_gives_the_same_replies_without_our_code(recipe, chat, folder, tmp_path):
     recipe("chatbot", "--mode=export", f"--model_dir={folder}", f"--export_dir={tmp_path}")
     code = """if True:

@@ -47,6 +47,7 @@ def test_the_seed_decides_the_sample(poet):
     assert a == b != c
 
 
+@pytest.mark.slow
 def test_the_export_writes_the_same_without_our_code(poet, tmp_path):
     poet("--mode=export", f"--export_dir={tmp_path}", "--temperature=3", "--length=120")
     code = """if True:

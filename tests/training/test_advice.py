@@ -46,6 +46,7 @@ def test_no_message_advises_starting_over():
         (None, tf.errors.ResourceExhaustedError(None, None, "OOM"), ["--accumulate=2"]),
     ],
 )
+@pytest.mark.slow
 def test_a_clean_run_that_runs_out_of_room_goes_on_from_its_checkpoint(
     recipe, flags, during_step, monkeypatch, target, error, added
 ):
@@ -108,6 +109,7 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow
 def test_a_damaged_asset_is_named_and_training_again_mends_it(recipe, reference, tmp_path, name):
     folder = shutil.copytree(reference(name), tmp_path / "run")
     (asset,) = folder.glob("assets/*")

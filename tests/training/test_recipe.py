@@ -44,7 +44,7 @@ def test_help_leaves_out_flags_that_do_nothing_but_they_are_accepted(recipe, ref
 def test_help_is_grouped_and_quiet():
     done = python("-m", "recipes.chatbot", "--help")
     assert (done.returncode, done.stderr) == (0, "")
-    order = ("--beam_width", "--train_steps", "--hold_out", "--gpus  (default: 'auto')")
+    order = ("  --beam_width", "  --train_steps", "  --hold_out", "  --gpus  (default: 'auto')")
     places = [done.stdout.index(text) for text in order]
     assert places == sorted(places)
 

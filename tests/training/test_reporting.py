@@ -69,6 +69,6 @@ def test_a_starved_device_gets_advice_and_a_profile(recipe, tmp_path, monkeypatc
     place = TrainStep.place
     monkeypatch.setattr(TrainStep, "place", lambda *a: time.sleep(0.2) or place(*a))
     flags = [*TINY["census"], "--train_steps=11", f"--model_dir={tmp_path}", "--profile"]
-    assert "Move work out of the batch function" in recipe("census", *flags).err
+    assert "the device is waiting for input" in recipe("census", *flags).err
     (trace,) = tmp_path.glob("events/plugins/profile/*/*.xplane.pb")
     assert trace.stat().st_size > 1000

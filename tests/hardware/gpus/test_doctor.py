@@ -114,6 +114,7 @@ def test_without_a_driver_it_says_so():
     assert "no NVIDIA driver is loaded" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_recipe_warns_once_with_the_doctors_cause_and_trains_on(gpus, tmp_path):
     gpus("0")  # NVML offers a GPU that CUDA cannot find.
     cause = examine(Request())["obstacle"]["cause"]

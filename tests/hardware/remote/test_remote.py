@@ -88,6 +88,7 @@ def test_one_worker_serves_each_recipe_in_turn(hosts, tmp_path, reference, recip
     assert desktop.processes() == []
 
 
+@pytest.mark.slow
 def test_through_one_forwarded_port_with_all_others_closed(hosts, tmp_path, reference):
     laptop, desktop = hosts
     start_worker(desktop, tmp_path)
@@ -175,6 +176,7 @@ def ssh(hosts, tmp_path_factory):
     return keys / "runs", os.environ | {"PATH": f"{keys}:{os.environ['PATH']}"}
 
 
+@pytest.mark.slow
 def test_over_ssh_nothing_outlives_the_client(hosts, ssh, reference):
     (laptop, desktop), (folder, environ) = hosts, ssh
     flags = [*OVER_SSH, f"--remote_python={sys.executable}"]
@@ -196,6 +198,7 @@ def test_over_ssh_nothing_outlives_the_client(hosts, ssh, reference):
 @pytest.mark.parametrize(
     "number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)], ids=str
 )
+@pytest.mark.slow
 def test_the_tunnel_lasts_until_the_save(hosts, ssh, number):
     """Ctrl-C and a closed terminal reach the whole process group, and so ssh as well."""
     (laptop, desktop), (folder, environ) = hosts, ssh
