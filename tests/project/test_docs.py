@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
 # Of schedulers, pip, Docker, TensorBoard, the hub and a user's script.
 FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty", "no-deps", "epochs"}
-FOREIGN_FLAGS |= {"local-dir", "host"}
+FOREIGN_FLAGS |= {"local-dir", "host", "database_credentials", "key_file"}
 
 
 def anchors(page):
@@ -21,7 +21,7 @@ def anchors(page):
 
 def test_every_link_target_and_flag_exists():
     source = "".join(p.read_text() for p in ROOT.glob("[crbt]*/**/*.py") if "tests" not in p.parts)
-    flags = set(re.findall(r"(\w+): \w+ = (?:flags\.)?flag\(", source)) | {"help", "flagfile"}
+    flags = set(re.findall(r"(\w+): [^=\n]+ = (?:flags\.)?flag\(", source)) | {"help", "flagfile"}
     flags |= set(re.findall(r'short="(\w+)"', source))
     targets = set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
     targets |= {"train-mine", "train-template", "train-"}
