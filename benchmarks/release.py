@@ -26,6 +26,7 @@ class Settings(flags.Flags):
 
     commit: str = flags.flag("d5c82fe", "The commit to compare with.")
     only: str = flags.flag("", "Some of start,steps,finetune,shakespeare,census,chatbot.")
+    flag: tuple[str, ...] = flags.flag((), "A flag for the whole runs, such as --train_steps=500.")
 
 
 def seconds_to_first_step(name: str, scratch: Path) -> float:
@@ -78,11 +79,11 @@ def finetune(earlier: Path) -> dict[str, float]:
     return {f"{task}, ratio": throughput_ratio(earlier, task, rounds=3) for task in tasks}
 
 
-def default_runs(name: str, earlier: Path, scratch: Path) -> dict[str, float]:
+def default_runs(name: str, earlier: Path, scratch: Path, *more: str) -> dict[str, float]:
     report: dict[str, float] = {}
     for label, code in (("now", HERE), ("before", earlier)):
         with contextlib.chdir(code):
-            run = whole_runs.train(name, scratch / f"{name}-{label}")
+            run = whole_runs.train(name, scratch / f"{name}-{label}", *more)
         scores = ("loss", "accuracy", "auc", "bits_per_byte")
         report |= {f"{label}, test {key}": run["test"][key] for key in scores if key in run["test"]}
         report[f"{label}, validation loss"] = run["validation"]["loss"]
@@ -104,7 +105,10 @@ def main() -> None:
             "start": lambda: start_up(earlier, scratch),
             "steps": lambda: steps(earlier, scratch),
             "finetune": lambda: finetune(earlier),
-            **{name: partial(default_runs, name, earlier, scratch) for name in RECIPES},
+            **{
+                name: partial(default_runs, name, earlier, scratch, *settings.flag)
+                for name in RECIPES
+            },
         }
         for part in whole_runs.chosen(settings.only, parts):
             report[part] = parts[part]()
