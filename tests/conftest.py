@@ -27,8 +27,9 @@ os.environ["RECIPES_CACHE_DIR"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["PYTHONFAULTHANDLER"] = "1"  # A child that crashes says where.
-# A shell's background job ignores Ctrl-C, and the tests' children would inherit that.
+# A background job ignores Ctrl-C, and nohup ignores a hangup. Children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 from common.base.backend import tf  # noqa: E402
 from common.devices import DeviceSettings  # noqa: E402
