@@ -9,7 +9,7 @@ import time
 import pytest
 
 from common.data.tables.synthetic import synthetic_census
-from tests.support import assert_same_values, checkpoints, read_until, tiny_llama
+from tests.support import assert_same_values, checkpoints, read_until, tiny_llama, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +44,8 @@ def test_no_kill_loses_a_run(module, tmp_path, monkeypatch):
             # A fifth of the kills fall in the data's preparation, the rest in training.
             early = "Preparing" if module == "recipes.census" else "Computing"
             log = read_until(process.stderr, early if kill < kills / 5 else " loss ")
+            if kill >= kills * 2 / 5:  # The first save is slow, because it traces the probe.
+                wait_until(lambda: checkpoints(tmp_path / "killed"))
             time.sleep(chance.uniform(0, 0.4))
             process.kill()
         assert "damaged" not in log
