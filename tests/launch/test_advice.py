@@ -219,5 +219,6 @@ print(model.train(lambda: ({"x": [[1.0]]}, [1]), steps=2).get_variable_value("gl
     advised = python("-m", "common.launch", script).stderr
     assert "Replace `tf.contrib.learn` with `tf.estimator`" in advised
     script.write_text(code.replace("tf.contrib.learn", "tf.estimator"))
-    done = subprocess.run(advised.splitlines()[-1], shell=True, capture_output=True, text=True)
+    (command,) = re.findall(r"^  (.* --tf_version=2.15 .*)", advised, re.MULTILINE)
+    done = subprocess.run(command, shell=True, capture_output=True, text=True)
     assert done.stdout == "2\n", done.stderr
