@@ -70,4 +70,8 @@ def to_resume(**changes: object) -> str:
 
 
 def _call(keywords: Mapping[str, object]) -> str:
-    return f"recipe.run({', '.join(f'{key}={value!r}' for key, value in keywords.items())})"
+    shown = {
+        key: "..." if hasattr(type(value), "__arrow_c_stream__") else repr(value)
+        for key, value in keywords.items()
+    }
+    return f"recipe.run({', '.join(f'{key}={value}' for key, value in shown.items())})"

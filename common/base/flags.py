@@ -37,6 +37,18 @@ _DEFINERS: dict[type, Callable[..., object]] = {
 }
 
 
+class InMemory(str):
+    """The value of --data in `recipe.run(data=frame)`. Messages and run.json show it as a name."""
+
+    table: object  # A pandas DataFrame, an Arrow table, or anything else that Arrow can import.
+
+    @classmethod
+    def of(cls, table: object) -> "InMemory":
+        value = cls(f"<{type(table).__name__}>")
+        value.table = table
+        return value
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """Everything about a flag except its name, type and default."""
@@ -163,6 +175,8 @@ def _typed(name: str, value: object, wanted: type) -> object:
         return float(value)
     elif wanted is tuple:
         return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+    elif name in ("data", "eval_data") and hasattr(type(value), "__arrow_c_stream__"):
+        return InMemory.of(value)
     elif wanted is str and isinstance(value, list | tuple):
         return ",".join(map(str, value))
     elif wanted is str and isinstance(value, str | numbers.Real | os.PathLike):

@@ -9,6 +9,8 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from common.base import locations
+
 _OWNER_ONLY = stat.S_IRWXG | stat.S_IRWXO
 
 
@@ -34,8 +36,8 @@ def current_mask() -> int:
 def mask_for(sources: Iterable[str | Path], into: str | Path = ".") -> int:
     """The permission bits to withhold. Sources that do not exist are ignored."""
     group, mask = _group_of_new_files(Path(into).expanduser().absolute()), 0
-    for source in filter(None, sources):
-        for path in _paths_to_read(Path(source).expanduser()):
+    for source in (each for source in sources for each in locations.local_paths(str(source))):
+        for path in _paths_to_read(Path(source)):
             with contextlib.suppress(OSError):
                 mask |= _withheld(path.stat(), group)
             if mask == _OWNER_ONLY:

@@ -48,6 +48,7 @@ class Record:
     fingerprint: str
     assets: list[str] = dataclasses.field(default_factory=list)
     format: int = FORMAT
+    id: str = ""  # Random, and fixed for the life of the run. Formats 1 and 2 have none.
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # Of assets, by SHA-256.
     precision: str = "float32"
     emulated: bool = False  # That precision was asked for on devices that lack it.

@@ -2,10 +2,11 @@
 
 import hashlib
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from common.base import atomic, command, flags, mirrored
+from common.base import atomic, command, flags, locations, mirrored
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings
 from common.base.settings.run import RunSettings
@@ -42,6 +43,7 @@ class Manifest:
             _saved_flags(settings) | {"data": source},
             _name(data, settings.data),
             data.fingerprint,
+            id=uuid.uuid4().hex,
             split=data.identity(),
             paths=flag_sources.path_flags(settings),
             program=[] if command.is_call() else list(map(mirrored.original, command.program())),
@@ -55,7 +57,7 @@ class Manifest:
             require_same_data(folder, data, settings)
             record.assets, record.checksums = before.assets, before.checksums
             record.precision, record.emulated = before.precision, before.emulated
-            record.automatic = before.automatic
+            record.automatic, record.id = before.automatic, before.id or record.id
         if len(set(hosts.from_all(data.fingerprint.encode()))) > 1:
             raise UserError("The hosts differ in their data. Give them all the same --data.")
 
@@ -101,17 +103,14 @@ class Manifest:
 def _saved_flags(settings: RunSettings) -> dict[str, flags.Value]:
     specs, local = flags.specs(type(settings)), flags.specs(DeviceSettings)
     saved = {n: getattr(settings, n) for n, spec in specs.items() if spec.saved and n not in local}
-    for name in ("eval_data", "data_dir"):
-        saved[name] = saved[name] and os.path.abspath(os.path.expanduser(saved[name]))
+    saved["eval_data"] = locations.absolute(settings.eval_data)
+    saved["data_dir"] = settings.data_dir and os.path.abspath(os.path.expanduser(settings.data_dir))
     return saved
 
 
 def data_flag(data: Splits[T], given: str) -> str:
     """The value of --data that finds this data again, from any folder."""
-    if data.flag is not None:
-        return data.flag
-    path = os.path.expanduser(given)
-    return os.path.abspath(path) if os.path.exists(path) else given
+    return locations.absolute(given) if data.flag is None else data.flag
 
 
 def _name(data: Splits[T], given: str) -> str:

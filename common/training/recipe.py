@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
-from common.base import command, console, errors, flags, privacy, scheduler
+from common.base import command, console, errors, flags, locations, privacy, scheduler
 from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import Value, Values
@@ -191,8 +191,8 @@ class Recipe(Generic[S]):
             source.check_paths(Path(settings.init_from).expanduser(), Path(settings.model_dir))
         for name in ("data", "eval_data"):
             value = getattr(settings, name)
-            is_path = name == "eval_data" or not (value == "builtin" or value.startswith("tfds:"))
-            if value and is_path and not Path(value).expanduser().exists():
+            is_name = name == "data" and (value == "builtin" or value.startswith("tfds:"))
+            if value and not is_name and locations.is_missing(value):
                 raise UserError(f"--{name}={value} does not exist. Check the path.")
 
 
