@@ -1,8 +1,6 @@
 """The pretrained model that a run starts from, and the record that ties the run to it."""
 
-import hashlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -74,13 +72,9 @@ class Pretrained:
 
 
 def _folder_of(name: str, revision: str) -> Path:
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    return path if name and path.is_dir() else hub.snapshot(name, revision)
+    files = *config.TEXT_FILES, *hub.WEIGHT_FILES
+    return hub.fetch(name, files, revision, lambda found: config.parse(found, name))
 
 
 def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in (*hub.text_paths(folder), *hub.weight_paths(folder)):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    return hub.checksum([*config.text_paths(folder), *hub.weight_paths(folder)])

@@ -1,15 +1,18 @@
 """Reads a Llama's sizes from its config.json, and refuses options that are not implemented."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from common.base.errors import UserError
+from common.data.pretrained.hub import Json
 
-Json = Mapping[str, Any]
+TEXT_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+)
 
 # The options that change the computation, with their implemented values. Each may be absent.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
@@ -84,3 +87,7 @@ def _frequencies(rope: Json, head_width: int) -> np.ndarray:
     turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
     kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return plain * (kept + (1 - kept) / rope["factor"])
+
+
+def text_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in TEXT_FILES if (folder / name).exists()]

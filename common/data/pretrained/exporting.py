@@ -11,6 +11,7 @@ from common.base.errors import UserError
 from common.data.messages import Message
 from common.data.pretrained import hub
 from common.data.pretrained.chat_format import ChatFormat
+from common.data.pretrained.config import text_paths
 from common.data.pretrained.settings import TOP_K, GenerationSettings
 
 # If the user has added or edited one of these files, a later export keeps the user's version.
@@ -29,7 +30,7 @@ def model_folder(target: Path, base: Path, origin: Mapping[str, str]) -> Iterato
     if target.resolve() == base.resolve():
         raise UserError(f"{target} holds this run's base model. Choose another --export_dir.")
     with exports.replacing(target, _CUSTOMIZABLE) as scratch:
-        for path in hub.text_paths(base):
+        for path in text_paths(base):
             shutil.copyfile(path, scratch / path.name)
         config = hub.read_json(base / "config.json")
         dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in config}

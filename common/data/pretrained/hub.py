@@ -1,74 +1,127 @@
-"""Finds or downloads a model's files. Only JSON, templates and safetensors are ever read."""
+"""Finds a model's files in a folder, or downloads them from the Hugging Face hub."""
 
+import contextlib
+import hashlib
 import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from common.base import console
 from common.base.errors import UserError
-from common.data.pretrained import config
-from common.data.pretrained.config import Json
 
-TEXT_FILES = (
-    *("config.json", "generation_config.json", "chat_template.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
-)
+Json = Mapping[str, Any]
+
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
 
 
-def snapshot(name: str, revision: str = "") -> Path:
-    """Returns the model's folder in the hub's cache. The folder is named after the revision."""
-    if revision and (cached := _cached(name, revision)):
-        return cached
-    try:
-        path = huggingface_hub.hf_hub_download(name, "config.json", revision=revision or None)
-        config.parse(read_json(Path(path)), name)  # Refuse a model before downloading gigabytes.
-        revision = Path(path).parent.name
-        if cached := _cached(name, revision):
-            return cached
-        console.say(f"Fetching {name} from the Hugging Face hub, for this and later runs.")
-        patterns = [*TEXT_FILES, *WEIGHT_FILES]
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
+def fetch(
+    name: str,
+    files: Sequence[str],
+    revision: str = "",
+    check: Callable[[Json], object] | None = None,
+) -> Path:
+    """Returns the folder `name`, or else that model's folder in the hub's cache.
+
+    A folder in the cache is named after its revision. `files` are the names or patterns to
+    download. `check` is given config.json, so that it can refuse a model before a large download.
+    """
+    if name and os.path.isdir(os.path.expanduser(name)):
+        return Path(os.path.abspath(os.path.expanduser(name)))
+    with _explaining_errors(name):
+        config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision or None)
+        folder = Path(config).parent
+        if check:
+            check(read_json(Path(config)))
+        download = partial(
+            huggingface_hub.snapshot_download, name, revision=folder.name, allow_patterns=[*files]
         )
+        is_usable = _has_all_weights(folder) and (folder / "tokenizer.json").exists()
+        with contextlib.suppress(errors.LocalEntryNotFoundError):  # Some files are not cached.
+            if is_usable:
+                return Path(download(local_files_only=True))
+        console.say(f"Fetching {name} from the Hugging Face hub, for this and later runs.")
+        try:
+            download()
+        except errors.LocalEntryNotFoundError:
+            if not is_usable:
+                raise
+    return folder
+
+
+@contextlib.contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
+    by_hand = (
+        f"You can also run `hf download {name} --local-dir DIR` on another machine, copy DIR "
+        "here, and pass --pretrained=DIR."
+    )
+    try:
+        yield
     except errors.HFValidationError:
         raise UserError(f"--pretrained={name} is neither a folder nor a model name.") from None
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:  # This stands for any failed request.
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            raise _refusal(name, error.__cause__) from None
         raise UserError(
-            f"{name} is not a folder or a cached model, and the hub cannot be reached.\n"
-            f"On a machine with a network, run `hf download {name} --local-dir DIR`. "
-            "Copy DIR here, and pass --pretrained=DIR."
+            f"{name} is not a folder or a cached model, and the hub cannot be reached "
+            f"({_first_line(error.__cause__ or error)}).\nCheck the network. {by_hand}"
         ) from None
     except errors.HfHubHTTPError as error:
+        raise _refusal(name, error) from None
+    except (errors.HTTPError, errors.XetDownloadError, OSError) as error:
+        if getattr(error, "errno", None):  # A full disk or a denied folder is not the hub's fault.
+            raise
         raise UserError(
-            f"{name} is not a folder, and the hub refuses it: {str(error).splitlines()[0]}\n"
-            "Check the name. For a gated model, accept its terms and run `hf auth login`."
+            f"The download of {name} failed ({_first_line(error)}).\n"
+            f"Run the command again to retry. {by_hand}"
         ) from None
 
 
-def _cached(name: str, revision: str) -> Path | None:
-    path = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    folder = Path(path).parent if isinstance(path, str) else None
-    needed = ("tokenizer.json", "tokenizer_config.json")
-    is_complete = folder and _has_weights(folder) and all((folder / n).exists() for n in needed)
-    return folder if is_complete else None
+def _refusal(name: str, error: errors.HfHubHTTPError) -> UserError:
+    response = error.response
+    if response.status_code == 429:
+        advice = "Wait a few minutes and try again. `hf auth login` raises the limit."
+    elif response.status_code >= 500:
+        advice = "Try again later."
+    else:
+        advice = (
+            "Check the name. For a gated or private model, get access on its page and run "
+            "`hf auth login`."
+        )
+    detail = f": {_first_line(error.server_message)}" if error.server_message else ""
+    return UserError(
+        f"{name} is not a folder, and the hub answers {response.status_code} "
+        f"{response.reason_phrase}{detail}.\n{advice}"
+    )
 
 
-def _has_weights(folder: Path) -> bool:
+def _first_line(error: object) -> str:
+    return console.printable(str(error).strip().partition("\n")[0].rstrip(".")) or repr(error)
+
+
+def _has_all_weights(folder: Path) -> bool:
     """An interrupted download leaves only some of the shards."""
     paths = weight_paths(folder)
     shards = paths[0].stem.partition("-of-")[2] if paths else ""
     return len(paths) == (int(shards) if shards.isdigit() else 1)
 
 
-def text_paths(folder: Path) -> list[Path]:
-    return [folder / name for name in TEXT_FILES if (folder / name).exists()]
-
-
 def weight_paths(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
+
+
+def checksum(paths: Iterable[Path]) -> str:
+    """Returns one SHA-256 for the contents of all these files."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def read_json(path: Path, optional: bool = False) -> Json:
