@@ -31,18 +31,18 @@ def for_recipe(name: str, script: Path | None = None) -> None:
     _run(given, script or _main_file(), words, identity, command.to_resume(), implied)
 
 
-def for_launch(script_argv: Sequence[str]) -> None:
+def for_launch(script_argv: Sequence[str], script: Path | None = None, model_dir: str = "") -> None:
     """For `python -m common.launch`. `script_argv` is the end of its command line."""
     typed = sys.argv[1 : -len(script_argv)]
     words = arguments.expanded(typed)
     if given := _run_on_flags(words):
         _run(
             given,
-            Path(script_argv[0]),
+            script or Path(script_argv[0]),
             words=[*words, *script_argv],
             identity=[*arguments.split(words, _RUN_ON_FLAGS)[1], *script_argv],
             resume_command=command.with_flags(*sys.argv[1:]),
-            implied=arguments.split(typed, ["flagfile"])[0],
+            implied=[*arguments.split(typed, ["flagfile"])[0], f"--model_dir={model_dir}"],
             tf_version=arguments.value(words, "tf_version"),
         )
 

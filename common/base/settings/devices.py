@@ -1,4 +1,4 @@
-"""The flags that choose and configure hardware."""
+"""The flags that choose and configure hardware, and that say where a command runs."""
 
 import re
 from dataclasses import dataclass
@@ -53,7 +53,58 @@ class GpuSettings(Flags):
 
 
 @dataclass(frozen=True)
-class DeviceSettings(GpuSettings):
+class JobSettings(Flags):
+    """Running the command as a job, on another machine or on a cluster."""
+
+    run_on: str = flag(
+        "", "Run the whole command on [USER@]HOST over ssh, and fetch the files that it writes."
+    )
+    submit: bool = flag(
+        False, "Queue the command on Slurm or Grid Engine: here, or on the --run_on host."
+    )
+    submit_options: str = flag(
+        "", 'More options for sbatch or qsub. Example: "--time=8:00:00 --mem=16G".'
+    )
+    job_name: str = flag(
+        "", "Name of the job in `python -m common.jobs`. The default is like census-1."
+    )
+    detach: bool = flag(False, "Return as soon as the job has started or is queued.")
+    env: tuple[str, ...] = flag(
+        (),
+        "Environment variable for the job: NAME=VALUE, or NAME for its value in this shell. It "
+        "may be repeated.",
+    )
+    send: tuple[str, ...] = flag(
+        (),
+        "With --run_on, also send the files that match this path or pattern. It may be repeated.",
+    )
+    max_send_gb: float = flag(
+        1.0, "With --run_on, ask before sending more than this many gigabytes.", low=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.run_on:
+            ssh.Host.parse(self.run_on, "run_on")
+        if self.submit_options and not self.submit:
+            raise UserError("--submit_options needs --submit.")
+        # A recipe may have a flag of its own that is named env.
+        has_variables = self.env and isinstance(self.env, tuple)
+        if (self.job_name or self.detach or has_variables) and not self.is_job:
+            raise UserError("--job_name, --detach and --env need --run_on or --submit.")
+        if self.job_name and not re.fullmatch(r"\w[\w.-]{0,63}", self.job_name, re.ASCII):
+            raise UserError(
+                f"--job_name={self.job_name} must be at most 64 letters, digits, dots, dashes and "
+                "underscores, and must not start with a dot or a dash."
+            )
+
+    @property
+    def is_job(self) -> bool:
+        return bool(self.run_on or self.submit)
+
+
+@dataclass(frozen=True)
+class DeviceSettings(GpuSettings, JobSettings):
     """Devices and performance."""
 
     cpu_replicas: int = flag(
@@ -65,16 +116,6 @@ class DeviceSettings(GpuSettings):
         "Compute on another machine, and keep the files on this one. Give "
         "ssh://[USER@]HOST[:PORT] to start a worker there, or the HOST:PORT or Unix socket path "
         "of a running worker.",
-    )
-    run_on: str = flag(
-        "", "Run the whole command on [USER@]HOST over ssh, and fetch the files that it writes."
-    )
-    send: tuple[str, ...] = flag(
-        (),
-        "With --run_on, also send the files that match this path or pattern. It may be repeated.",
-    )
-    max_send_gb: float = flag(
-        1.0, "With --run_on, ask before sending more than this many gigabytes.", low=0
     )
     remote_python: str = flag(
         "python3",
@@ -123,8 +164,8 @@ class DeviceSettings(GpuSettings):
             raise UserError("--cpu_replicas uses the local CPU. Leave out --remote and GPU flags.")
         if self.mixed_precision and self.precision not in ("auto", "float16"):
             raise UserError("--mixed_precision means --precision=float16. Pass only one of them.")
-        if self.run_on:
-            ssh.Host.parse(self.run_on, "run_on")
+        if self.submit and self.remote:
+            raise UserError("--submit computes on the cluster's own nodes. Leave out --remote.")
         if self.run_on and self.remote:
             raise UserError(
                 "--run_on and --remote cannot be combined. Use --run_on to run the whole command "
