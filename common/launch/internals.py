@@ -175,3 +175,29 @@ FOR_KERAS_ON_A_WORKER = (
     DATA_LAYER := Private("keras.src.layers.preprocessing.data_layer:DataLayer"),
     REINITIALIZE := Private("keras:Variable._initialize", "self value"),
 )
+
+FOR_WATCHING_FIT = (
+    TRACE := Private("tensorflow.python.framework.func_graph:func_graph_from_py_func", "name"),
+    DATASET_FUNCTIONS := Private("tensorflow:data.Dataset._functions"),
+    DATASET_CACHE := Private("tensorflow.python.data.ops.cache_op:CacheDataset"),
+    IS_DETERMINISTIC := Private(
+        "tensorflow:data.Dataset._deterministic",
+        used_by="tensorflow.python.data.ops.map_op:_ParallelMapDataset.__init__",
+        on_instance=True,
+    ),
+)
+
+FOR_WATCHING_KERAS_3 = (
+    NEW_FIT_ITERATOR := Private(f"{_TRAINER_MODULE}:TFEpochIterator.__init__", "self"),
+    EPOCH_STEPS := Private(
+        f"{_TRAINER_MODULE}:TFEpochIterator._enumerate_iterator",
+        "self",
+        f"{_TRAINER_MODULE}:TFEpochIterator.__iter__",
+    ),
+    EPOCH_DATASET := Private(
+        f"{_TRAINER_MODULE}:TFEpochIterator._get_iterator",
+        "self",
+        f"{_TRAINER_MODULE}:TFEpochIterator._enumerate_iterator",
+    ),
+    GLOBAL_SEED_GENERATOR := Private("keras.src.random.seed_generator:global_seed_generator"),
+)
