@@ -9,7 +9,7 @@ from hypothesis import given, strategies as st
 
 from common.base.errors import UserError
 from common.base.settings.data import DataSettings
-from common.data.files import archives, text
+from common.data.files import archives, limits, text
 from common.data.files.text import read_text
 
 TEXT = "It\u2019s the CAF\u00c9\u2019S rule \u2013 no\u00adthing more.\n\nZoë agreed.\n"
@@ -116,9 +116,9 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
     [("f.gz", gzip.compress), ("f.tar.gz", tarred), ("f.zip", lambda content: zipped(a=content))],
 )
 def test_an_archive_beyond_the_limit_is_refused(tmp_path, monkeypatch, name, pack):
-    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 10_000)
+    monkeypatch.setattr(limits, "MAX_EXPANDED_BYTES", 10_000)
     (tmp_path / name).write_bytes(pack(b"a" * 20_000))
-    with pytest.raises(UserError, match="unpacks to more than"):
+    with pytest.raises(UserError, match="expands to more than"):
         read_text(tmp_path / name)
 
 

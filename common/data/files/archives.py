@@ -5,7 +5,6 @@ Every entry that is left out is reported by name.
 """
 
 import contextlib
-import functools
 import gzip
 import io
 import lzma
@@ -16,14 +15,17 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
 from common.base import console
 from common.base.errors import UserError
+from common.data.files import limits
 
-MAX_UNPACKED_BYTES = 4 << 30
+MAX_UNPACKED_BYTES = limits.MAX_EXPANDED_BYTES
 
+_UNPACKED = "when it is unpacked"
 _TAR_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _MACOS_METADATA = ("__MACOSX", ".DS_Store", "._")
 _ARCHIVE_ERRORS = (
@@ -39,6 +41,9 @@ class File:
     path: str  # For messages. A member's path looks like `archive.zip/member.txt`.
     _open: Callable[[], IO[bytes]]
     encoding: str = ""  # The value of --encoding.
+    size: int = 0  # Of the contents, in bytes.
+    packed_size: int = 0  # What the file takes on disk, if it is compressed.
+    on_read: Callable[[int], None] = lambda position: None  # Readers report their progress here.
 
     @property
     def name(self) -> str:
@@ -55,6 +60,9 @@ class File:
         with _reporting_damage(self.path), self._open() as raw:
             yield cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if self.is_gzipped else raw
 
+    def expansion(self) -> limits.Expansion:
+        return limits.Expansion(self.path, self.packed_size or self.size)
+
     def head(self, size: int) -> bytes:
         with self.open() as stream:
             return stream.read(size)
@@ -70,14 +78,21 @@ def files_in(source: str | Path, encoding: str = "") -> list[File]:
     elif path.is_file():
         found = _file_or_members(path)
     else:  # A pipe can be read only once.
-        found = [File(str(path), functools.partial(io.BytesIO, path.read_bytes()))]
+        content = path.read_bytes()
+        found = [File(str(path), partial(io.BytesIO, content), size=len(content))]
     if not found:
         raise UserError(f"{path} holds no files. Check the path.")
-    for file in found:
-        if file.is_gzipped:
-            with file.open() as stream:  # Only decompressing shows the size. Seeking keeps nothing.
-                _check_size(file.path, stream.seek(MAX_UNPACKED_BYTES + 1))
-    return [replace(file, encoding=encoding) for file in found]
+    return [replace(_measured(file), encoding=encoding) for file in found]
+
+
+def _measured(file: File) -> File:
+    """Only decompressing shows the size of a gzip file. Seeking does that, and keeps nothing."""
+    if not file.is_gzipped:
+        return file
+    expansion = file.expansion()
+    with file.open() as stream:
+        expansion.add(stream.seek(expansion.limit + 1), _UNPACKED)
+    return replace(file, size=expansion.total, packed_size=file.packed_size or file.size)
 
 
 def report_skipped(path: str | Path, reason: str) -> None:
@@ -103,7 +118,7 @@ def _file_or_members(path: Path) -> list[File]:
             return _zip_members(path)
         if path.name.lower().endswith(_TAR_SUFFIXES):
             return _tar_members(path)
-    return [File(str(path), lambda: path.open("rb"))]
+    return [File(str(path), lambda: path.open("rb"), size=path.stat().st_size)]
 
 
 def _zip_members(path: Path) -> list[File]:
@@ -112,17 +127,22 @@ def _zip_members(path: Path) -> list[File]:
     members = [m for m in archive.infolist() if m.filename in visible and not m.is_dir()]
     if any(member.flag_bits & 1 for member in members):
         raise UserError(f"{path} has a password. Unpack it first.")
-    _check_size(str(path), sum(member.file_size for member in members))
+    expansion = limits.Expansion(str(path), path.stat().st_size)
+    expansion.add(sum(member.file_size for member in members), _UNPACKED)
     members.sort(key=lambda member: member.filename)
-    return [File(f"{path}/{m.filename}", functools.partial(archive.open, m)) for m in members]
+    return [
+        File(f"{path}/{m.filename}", partial(archive.open, m), "", m.file_size, m.compress_size)
+        for m in members
+    ]
 
 
 def _tar_members(path: Path) -> list[File]:
     """Copies the archive uncompressed, because each backward seek would decompress it again."""
     copy = tempfile.SpooledTemporaryFile(64 << 20)  # noqa: SIM115 (The files outlive this call.)
+    expansion = limits.Expansion(str(path), path.stat().st_size)
     with tarfile.open(path) as packed, tarfile.open(fileobj=copy, mode="w") as plain:
         for member in packed:
-            _check_size(str(path), max(member.offset_data, copy.tell()) + member.size)
+            expansion.add(member.offset_data - member.offset + member.size, _UNPACKED)
             if member.isfile():
                 entry = tarfile.TarInfo(member.name)
                 entry.size = member.size
@@ -135,7 +155,7 @@ def _tar_members(path: Path) -> list[File]:
     extract = cast(Callable[[tarfile.TarInfo], IO[bytes]], archive.extractfile)
     visible = _visible(path, archive.getnames())
     members = sorted((m for m in archive if m.name in visible), key=lambda member: member.name)
-    return [File(f"{path}/{m.name}", functools.partial(extract, m)) for m in members]
+    return [File(f"{path}/{m.name}", partial(extract, m), size=m.size) for m in members]
 
 
 def _visible(parent: Path, names: Iterable[str]) -> set[str]:
@@ -153,12 +173,6 @@ def _visible(parent: Path, names: Iterable[str]) -> set[str]:
     for name in sorted(hidden):
         report_skipped(f"{parent}/{name}", "is hidden")
     return visible
-
-
-def _check_size(path: str, size: int) -> None:
-    if size > MAX_UNPACKED_BYTES:
-        limit = MAX_UNPACKED_BYTES >> 30
-        raise UserError(f"{path} unpacks to more than {limit} GiB. Unpack the part that you need.")
 
 
 @contextlib.contextmanager

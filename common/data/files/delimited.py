@@ -23,9 +23,7 @@ SAMPLE_CHARACTERS = 4_000_000
 
 csv.field_size_limit(text.MAX_LINE)
 
-Row = tuple[
-    int, list[str]
-]  # The row's first line number, and its cells without surrounding spaces.
+Row = tuple[int, list[str]]  # The number of the row's first line, and its cells.
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,13 @@ class Layout:
 
 
 def _parse(
-    lines: Iterable[str], delimiter: str, quoted: bool, path: str = "", keep_blank: bool = False
+    lines: Iterable[str],
+    delimiter: str,
+    quoted: bool,
+    path: str = "",
+    keep_blank: bool = False,
+    keep_spaces: bool = False,
 ) -> Iterator[Row]:
-    padding = re.compile(rf'(?<=") +(?={re.escape(delimiter)}|$)')
     last_line = ""
 
     def unpadded() -> Iterator[str]:
@@ -46,12 +48,23 @@ def _parse(
         nonlocal last_line
         quotes = 0  # The count so far. While it is odd, a quoted cell is open.
         for line in lines:
-            for match in reversed([*padding.finditer(line)]) if quoted and '" ' in line else ():
-                if (quotes + line.count('"', 0, match.start())) % 2 == 0:
-                    line = line[: match.start()] + line[match.end() :]
+            if quoted and '" ' in line:
+                parts = line.split('"')
+                for i in range(2 - quotes % 2, len(parts), 2):  # The parts after a closing quote.
+                    rest = parts[i].lstrip(" ")
+                    if rest.startswith(delimiter) or (not rest and i == len(parts) - 1):
+                        parts[i] = rest
+                line = '"'.join(parts)
             quotes += line.count('"')
             last_line = line
             yield line + "\n"
+
+    def as_written(cell: str) -> str:
+        """Spaces around a cell are padding, unless they are inside its quotes."""
+        bare = cell.strip()
+        if bare == cell or not bare or not quoted:
+            return bare
+        return cell if "\n" in cell or cell.replace('"', '""') + '"' in last_line else bare
 
     reader = csv.reader(
         unpadded(),
@@ -63,7 +76,7 @@ def _parse(
     number = 1
     try:
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
+            cells = list(map(as_written if keep_spaces else str.strip, cells))
             names_delimiter = number == 1 and cells and cells[0].lower().startswith("sep=")
             if any(cells) and not names_delimiter:
                 yield number, cells
@@ -143,6 +156,12 @@ def find_layout(file: File) -> Layout:
     return Layout(*option, width=fits[option].width)
 
 
-def rows(file: File, layout: Layout, keep_blank: bool = False) -> Iterator[Row]:
-    """Yields the rows. With `keep_blank` it includes blank rows, and an empty line has no cells."""
-    return _parse(text.lines(file), layout.delimiter, layout.quoted, file.path, keep_blank)
+def rows(
+    file: File, layout: Layout, keep_blank: bool = False, keep_spaces: bool = False
+) -> Iterator[Row]:
+    """Yields the rows. With `keep_blank` it includes blank rows, and an empty line has no cells.
+
+    With `keep_spaces`, a quoted cell keeps the white space at its start and end.
+    """
+    lines = text.lines(file)
+    return _parse(lines, layout.delimiter, layout.quoted, file.path, keep_blank, keep_spaces)

@@ -13,11 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from common.base.errors import UserError
+from common.data.files import progress
 from common.data.files.archives import File, files_in, report_skipped
 
 MAX_LINE = 1_000_000  # Characters, in files where a line is a record. Plain text has no limit.
 
 _PIECE = 1 << 16
+_TEXT_GROWTH = 4  # Peak memory in training on a text, relative to that of reading it.
 _INVALID = "\udc80"  # Stands for bytes that cannot be decoded. No valid text contains it.
 _CONTROLS = re.compile(r"[\x01-\x06\x0e-\x19\x1c-\x1f]")
 _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".md", ".srt", ".vtt", ".yaml", ".yml")
@@ -72,6 +74,7 @@ def _decoded(file: File, codec: str) -> Iterator[str]:
         text = io.TextIOWrapper(stream, codec, errors)
         try:
             while piece := text.read(_PIECE):
+                file.on_read(stream.tell())
                 yield piece.replace("\ufeff", "")  # Concatenated files have marks in the middle.
         except UnicodeError as error:  # UTF-16 and UTF-32 need a mark, or a name with the order.
             raise UserError(
@@ -138,7 +141,7 @@ def lines(file: File) -> Iterator[str]:
 
 def read_text(source: str | Path, encoding: str = "") -> str:
     """Returns all the text of a file, folder or archive. Binary files among others are skipped."""
-    files = files_in(source, encoding)
+    files = progress.watched(files_in(source, encoding), str(source), _TEXT_GROWTH)
     whole = io.StringIO()
     for file in files:
         last = "\n"
