@@ -15,14 +15,16 @@ _OWNER_ONLY = stat.S_IRWXG | stat.S_IRWXO
 
 
 @contextlib.contextmanager
-def as_private_as(sources: Iterable[str | Path], into: str | Path = ".") -> Iterator[None]:
+def as_private_as(sources: Iterable[str | Path], *into: str | Path) -> Iterator[int]:
     """Files made in the block can be read only by users who can read all the `sources`.
 
-    `into` is the folder that will hold the files, which decides their group.
+    `into` are the folders that will hold the files, which decide their group. This yields the
+    permission bits that are withheld.
     """
-    before = os.umask(current_mask() | mask_for(sources, into))
+    mask = mask_for(sources, *into)
+    before = os.umask(current_mask() | mask)
     try:
-        yield
+        yield mask
     finally:
         os.umask(before)
 
@@ -33,13 +35,14 @@ def current_mask() -> int:
     return mask
 
 
-def mask_for(sources: Iterable[str | Path], into: str | Path = ".") -> int:
+def mask_for(sources: Iterable[str | Path], *into: str | Path) -> int:
     """The permission bits to withhold. Sources that do not exist are ignored."""
-    group, mask = _group_of_new_files(Path(into).expanduser().absolute()), 0
-    for source in (each for source in sources for each in locations.local_paths(str(source))):
-        for path in _paths_to_read(Path(source)):
+    groups = {_group_of_new_files(Path(each).expanduser().absolute()) for each in into or (".",)}
+    mask = 0
+    for found in (each for source in sources for each in locations.local_paths(str(source))):
+        for path in _paths_to_read(Path(found)):
             with contextlib.suppress(OSError):
-                mask |= _withheld(path.stat(), group)
+                mask |= _withheld(path.stat(), groups)
             if mask == _OWNER_ONLY:
                 return mask
     return mask
@@ -62,13 +65,13 @@ def _paths_to_read(source: Path) -> Iterator[Path]:
             yield from (Path(folder, name) for name in folders + files if not name.startswith("."))
 
 
-def _withheld(status: os.stat_result, our_group: int) -> int:
+def _withheld(status: os.stat_result, our_groups: set[int]) -> int:
     is_folder = stat.S_ISDIR(status.st_mode)
     group_may = status.st_mode & (stat.S_IXGRP if is_folder else stat.S_IRGRP)
     others_may = status.st_mode & (stat.S_IXOTH if is_folder else stat.S_IROTH)
     if group_may and others_may:
         return 0
-    return stat.S_IRWXO if group_may and status.st_gid == our_group else _OWNER_ONLY
+    return stat.S_IRWXO if group_may and {status.st_gid} == our_groups else _OWNER_ONLY
 
 
 def _group_of_new_files(folder: Path) -> int:

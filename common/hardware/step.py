@@ -62,6 +62,7 @@ class TrainStep:
             "optimizer": optimizer.variables,
             "step": [*self._update.loss_scale.variables, *self._recurrent_state.variables],
         }
+        self.whole_batches = False  # Whether splitting a batch would change the result.
         self.calls = self.rows = 0
         self.seconds = 0.0  # The time spent in steps.
         self.compiling_seconds = 0.0  # The part of that time spent in calls that traced a graph.

@@ -27,6 +27,7 @@ _OUTPUTS = (
     "results.json",
     "flags.txt",
     "examples.npz",
+    "row_losses.npz",
     "checkpoints/step-*.npz*",
     "events/**/events.out.tfevents.*",
     "events/plugins/profile/*/*",
@@ -125,7 +126,7 @@ class RunFolder:
         record = record.with_paths(mirrored.original)
         atomic.write(self._record, json.dumps(dataclasses.asdict(record), indent=2) + "\n")
         lines = [
-            f"--{name}={each}\n"
+            _flagfile_line(f"--{name}={each}")
             for name, value in record.settings.items()
             for each in (value if isinstance(value, list | tuple) else [value])
         ]
@@ -220,6 +221,13 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+def _flagfile_line(flag: str) -> str:
+    """A flagfile cannot hold a line break, so such a flag becomes a comment. run.json has it."""
+    if flag.splitlines() != [flag]:
+        return f"# Give this flag on the command line: {flag!r}\n"
+    return f"{flag}\n"
 
 
 def _command_of(record: Record) -> str:

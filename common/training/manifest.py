@@ -86,12 +86,14 @@ class Manifest:
     def new_asset(self, name: str) -> bytes | None:
         return self._new_assets.get(name)
 
-    def write(self) -> None:
+    def write(self, flags_too: bool = True) -> None:
+        """A command that trains nothing leaves the flags as they were in training."""
         if self.is_new:
             self._folder.clear()
             self._record.assets = list(self._new_assets)
             self._record.checksums = {n: _checksum(made) for n, made in self._new_assets.items()}
-        self._folder.write_record(self._record)
+        if flags_too:
+            self._folder.write_record(self._record)
         if self._examples:
             atomic.write(self._folder.examples, self._examples)
         while self._new_assets:

@@ -1,6 +1,7 @@
 """Runs a recipe's `mode(settings, hardware, run)`, from the command line or from Python."""
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import Value, Values
 from common.base.settings.run import RunSettings
-from common.hardware import connect as connecting, precision
+from common.hardware import connect as connecting, memory, precision
 from common.hardware.gpus.diagnosis import diagnose
 from common.hardware.hardware import Hardware
 from common.jobs import entry
@@ -92,11 +93,12 @@ class Recipe(Generic[S]):
         self._check(settings)
         folder = RunFolder(Path(settings.model_dir), self.name)
         training = settings.mode == "train"
-        if not training:
+        if not training and settings.checkpoint != "base":  # A pretrained model needs no run.
             folder.require_trained()
         hardware = self._connect(settings)
         with _closing(hardware), contextlib.ExitStack() as stack:
-            mask = self._keep_private(settings, folder, stack)
+            targets = (folder.path, settings.export_dir or folder.path)
+            mask = stack.enter_context(privacy.as_private_as(_inputs(settings, folder), *targets))
             if training:
                 first = {"clean": settings.clean, "init_from": bool(settings.init_from)}
                 flag_sources.require_agreement(hardware.hosts, first)
@@ -112,20 +114,6 @@ class Recipe(Generic[S]):
                         f"The run on built-in data is kept in {folder.copy_aside('builtin')}."
                     )
             return self._in_folder({**given, "clean": True}, folder, hardware)
-
-    def _keep_private(self, settings: S, folder: RunFolder, stack: contextlib.ExitStack) -> int:
-        """Until `stack` closes, new files are as private as the inputs. Returns that umask."""
-        inputs = [getattr(settings, name) for name in flag_sources.path_flags(settings)]
-        values = (getattr(settings, name) for name in flags.specs(type(settings)))
-        inputs += [value for value in values if isinstance(value, str) and os.path.isfile(value)]
-        inputs += [] if settings.data else [os.environ.get("RECIPES_RAW_DATA", "")]
-        inputs += (
-            [] if settings.clean else folder.checkpoints.paths() or [folder.path / "estimator"]
-        )
-        mask = privacy.mask_for(inputs, folder.path)
-        for target in (folder.path, settings.export_dir or folder.path):
-            stack.enter_context(privacy.as_private_as(inputs, target))
-        return mask
 
     def _in_folder(self, given: Values, folder: RunFolder, hardware: Hardware) -> object:
         """Completes the flags from the run folder or from --init_from, and calls the mode."""
@@ -157,7 +145,7 @@ class Recipe(Generic[S]):
         except Mismatch as error:
             raise UserError(f"{error}\n{_ways_to_go_on(settings)}") from None
         except (tf.errors.ResourceExhaustedError, MemoryError) as error:
-            raise UserError(_out_of_room(settings, str(error))) from None
+            raise UserError(_out_of_room(settings, hardware, error)) from None
         except tf.errors.OpError as error:
             hardware.check_connections()
             if diagnosis := diagnose(error):
@@ -210,6 +198,18 @@ def _closing(hardware: Hardware) -> Iterator[None]:
     hardware.close()
 
 
+def _inputs(settings: RunSettings, folder: RunFolder) -> list[str | Path]:
+    """The files that a command reads. What it writes is kept as private as they are."""
+    inputs = [getattr(settings, name) for name in flag_sources.path_flags(settings)]
+    values = (getattr(settings, name) for name in flags.specs(type(settings)))
+    inputs += [value for value in values if isinstance(value, str) and os.path.isfile(value)]
+    if not settings.data:
+        inputs.append(os.environ.get("RECIPES_RAW_DATA", ""))
+    if not settings.clean:
+        inputs += folder.checkpoints.paths() or [folder.path / "estimator"]
+    return list(dict.fromkeys(inputs))
+
+
 def _check_choice(name: str, value: str, choices: Mapping[str, object]) -> None:
     if value not in choices:
         raise UserError(f"--{name}={value} is unknown. This recipe has: {', '.join(choices)}.")
@@ -219,7 +219,7 @@ def _ways_to_go_on(settings: RunSettings) -> str:
     folder = Path(settings.model_dir)
     if settings.mode != "train":
         return f"Undo the change to use {folder}, or train the new model in another --model_dir."
-    new = f"{folder}-2"
+    new = next(name for n in itertools.count(2) if not os.path.exists(name := f"{folder}-{n}"))
     return (
         f"Nothing in {folder} was changed. Undo your change to resume that run, or:\n"
         f"  train a new run beside it:  {command.to_resume(model_dir=new)}\n"
@@ -228,8 +228,8 @@ def _ways_to_go_on(settings: RunSettings) -> str:
     )
 
 
-def _out_of_room(settings: RunSettings, message: str) -> str:
-    if "No space left" in message or "quota" in message:
+def _out_of_room(settings: RunSettings, hardware: Hardware, error: Exception) -> str:
+    if "No space left" in str(error) or "quota" in str(error):
         return (
             f"The disk is full. Free some space for {settings.model_dir}, "
             f"then resume with: {command.to_resume()}"
@@ -238,9 +238,12 @@ def _out_of_room(settings: RunSettings, message: str) -> str:
     own = [n for n in specs if n not in flags.specs(RunSettings) and specs[n].fixed]
     sizes = ["batch_size", *(name for name in own if type(getattr(settings, name)) is int)]
     now = " ".join(f"--{name}={getattr(settings, name)}" for name in sizes)
-    return (
-        "The device ran out of memory. --accumulate computes each batch in parts, with the same "
-        f"result: {command.to_resume(accumulate=2 * settings.accumulate)}\n"
-        "On a GPU, --mixed_precision or more --gpus help too. Or train a smaller model or batch "
-        f"in another --model_dir. This run has {now}."
-    )
+    advice = f"Train a smaller model or batch in another --model_dir. This run has {now}."
+    if not any(step.whole_batches for step in getattr(hardware, "steps", ())):
+        advice = (
+            "--accumulate computes each batch in parts, with the same result: "
+            f"{command.to_resume(accumulate=2 * settings.accumulate)}\n"
+            "On a GPU, --mixed_precision or more --gpus help too. "
+            f"Or train a smaller model or batch in another --model_dir. This run has {now}."
+        )
+    return memory.explain(error, advice)

@@ -59,7 +59,8 @@ def read(folder: RunFolder) -> dict[str, object]:
 def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
     """Prints the scores and a sample, and suggests the flags in `then`."""
     results = json.loads((folder.path / FILE).read_bytes())
-    print(f"\nStep {results['best_step']} of {results['step']}, on {results['data']}")
+    data = console.printable(results["data"])
+    print(f"\nStep {results['best_step']} of {results['step']}, on {data}")
     titles = {TRAINED: "training data", "validation": "validation", "test": "test"}
     titles["baseline"] = "trivial guess"
     splits = {title: _numbers(results[key]) for key, title in titles.items() if results.get(key)}
@@ -67,9 +68,9 @@ def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
         print(f"  {'':24}{''.join(title.rjust(15) for title in splits)}")
     for name in names:
         cells = (f"{scores[name]:12.4f}" if name in scores else "" for scores in splits.values())
-        print(f"  {name:24}{''.join(cell.rjust(15) for cell in cells)}")
+        print(f"  {console.printable(name):24}{''.join(cell.rjust(15) for cell in cells)}")
     if "note" in results:
-        print(results["note"])
+        print(console.printable(results["note"]))
     print(f"\n{console.printable(sample)}\n" if sample else "", flush=True)
     if 2 * results["best_step"] < results["step"]:
         console.say(

@@ -332,7 +332,7 @@ class Run:
         change = only_scored and results.change_in_loss(self.folder, outcome, self._hardware.names)
         if change and not self._changes_own_flags():
             raise Mismatch(f"The saved weights no longer give their recorded score: {change}.")
-        self.manifest.write()
+        self.manifest.write(flags_too=not only_scored or self._changes_own_flags())
         results.write(self.folder, outcome, self._hardware.names)
         if self._hardware.hosts.is_chief:
             results.show(self.folder, sample, then)

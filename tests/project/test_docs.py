@@ -10,8 +10,17 @@ from tests.support import ROOT, TINY, python, results, tiny_llama
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
 # Of schedulers, pip, Docker, TensorBoard, the hub and a user's script.
-FOREIGN_FLAGS = {"gres", "signal", "nodes", "ntasks", "logdir", "pty", "no-deps", "epochs"}
-FOREIGN_FLAGS |= {"local-dir", "host", "database_credentials", "key_file"}
+FOREIGN_FLAGS = {
+    "gres",
+    "signal",
+    "nodes",
+    "ntasks",
+    "logdir",
+    "pty",
+    "no-deps",
+    "epochs",
+}
+FOREIGN_FLAGS |= {"local-dir", "host", "database_credentials", "key_file", "jinja"}
 
 
 def anchors(page):
