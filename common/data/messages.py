@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
+from common.base.errors import UserError
+
 
 class Message(NamedTuple):
     role: str  # "system", "user" or "assistant".
     content: str
+
+
+class ContextLengthExceeded(UserError):
+    """The messages have more tokens than the model can read."""

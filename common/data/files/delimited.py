@@ -33,14 +33,16 @@ class Layout:
     width: int  # The most common number of cells in a row.
 
 
-def _parse(
+def parse(
     lines: Iterable[str],
     delimiter: str,
     quoted: bool,
     path: str = "",
     keep_blank: bool = False,
     keep_spaces: bool = False,
+    first_line: int = 1,
 ) -> Iterator[Row]:
+    """Yields the rows in some lines of a file. The arguments are those of `Layout` and `rows`."""
     last_line = ""
 
     def unpadded() -> Iterator[str]:
@@ -73,7 +75,7 @@ def _parse(
         skipinitialspace=True,
         strict=True,
     )
-    number = 1
+    number = first_line
     try:
         for cells in reader:
             cells = list(map(as_written if keep_spaces else str.strip, cells))
@@ -82,7 +84,7 @@ def _parse(
                 yield number, cells
             elif keep_blank and not names_delimiter:
                 yield number, cells if last_line.strip(" ") else []
-            number = reader.line_num + 1
+            number = reader.line_num + first_line
     except csv.Error as error:
         raise UserError(
             f"{path}, line {number}: a quoted cell is not closed properly ({error}).\n"
@@ -100,7 +102,7 @@ def _fit(sample: list[str], whole: bool, delimiter: str, quoted: bool) -> _Fit:
     lines: dict[int, list[int]] = collections.defaultdict(list)  # By width.
     reached = 0
     try:
-        for reached, cells in _parse(sample, delimiter, quoted):
+        for reached, cells in parse(sample, delimiter, quoted):
             lines[len(cells)].append(reached)
     except UserError:
         cut_short = not whole and reached > len(sample) - 100
@@ -164,4 +166,4 @@ def rows(
     With `keep_spaces`, a quoted cell keeps the white space at its start and end.
     """
     lines = text.lines(file)
-    return _parse(lines, layout.delimiter, layout.quoted, file.path, keep_blank, keep_spaces)
+    return parse(lines, layout.delimiter, layout.quoted, file.path, keep_blank, keep_spaces)

@@ -49,12 +49,13 @@ def training_rows(
     seed: int,
     reword: Callable[[Chat, np.random.Generator], Chat] | None = None,
     settings: DataSettings | None = None,
+    mix: Callable[[list[Chat], np.random.Generator], list[Chat]] | None = None,
 ) -> tuple[Callable[[int], Rows], int]:
     """Returns the function from a step to its batch, and about how many steps an epoch takes.
 
     A `max_length` of 0 is fitted to the data. Chats are tokenized only when a batch needs them.
     `reword` varies the prompts of a small FAQ, from the second epoch on. With `settings`, an error
-    about pairs that are too long gives their lines in --data.
+    about pairs that are too long gives their lines in --data. `mix` adds other chats to each epoch.
     """
     sample = chats[:: math.ceil(len(chats) / _SAMPLE)]
     is_small = len(sample) == len(chats)
@@ -67,6 +68,8 @@ def training_rows(
         shuffled = (some[i] for i in random.permutation(len(some)))
         if reword and is_faq and is_small and epoch:
             shuffled = (reword(chat, random) for chat in shuffled)
+        if mix:
+            shuffled = (chat for chat in mix(list(shuffled), random))
         for chat in _joined(shuffled, random) if is_faq else shuffled:
             yield from (each for each in _examples(chat, format, width) if len(each.ids) <= width)
 
