@@ -3,47 +3,70 @@
 import collections
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 from common.base import console
 from common.base.errors import UserError
-from common.data.dialogues.conversation import Conversation, Exchange, quoted
+from common.data.dialogues.conversation import (
+    BOT_ROLES,
+    USER_ROLES,
+    ContextOnly,
+    Conversation,
+    Exchange,
+    Reading,
+    quoted,
+)
 from common.data.dialogues.splitting import SMALL_SET
+from common.data.files import progress
 
-# In a large corpus of conversations, a longer turn is an outlier, and its pairs are dropped.
+# To the seq2seq chatbot, a longer turn in a large corpus of conversations is an outlier.
 MAX_CHARACTERS = 2000
 
 # What databases, pandas and spreadsheets write for a missing value.
 _MISSING = frozenset({"NULL", "null", r"\N", "NaN", "nan", "<NA>", "#N/A", "(null)", "undefined"})
 _MAYBE_MISSING = frozenset({"None", "N/A", "n/a", "NA", "Null"})  # People also say these.
 _EXAMPLES = 5  # How many of the dropped pairs are shown.
+_NOT_LEARNED = "whose reply has a weight of 0"
 
 
-def no_values(conversations: list[Conversation]) -> frozenset[str]:
-    """Returns the texts that mean a missing value. A doubtful text must fill 2% of the pairs."""
-    sides = (side for each in conversations for pair in each.exchanges for side in pair)
-    counts = collections.Counter(filter(_MAYBE_MISSING.__contains__, sides))
-    least = max(_count_pairs(conversations) / 50, 2)
-    return _MISSING | {str(side) for side, count in counts.items() if count >= least}
+def bots_turns(conversation: Conversation) -> Sequence[bool]:
+    """Marks the replies that a bot should give. Between two people, it learns both sides."""
+    if not conversation.repliers:
+        return [True] * len(conversation.exchanges)
+    names = [name.lower() for name in conversation.repliers]
+    if BOT_ROLES.isdisjoint(names):
+        return [name not in USER_ROLES for name in names]
+    return [name in BOT_ROLES for name in names]
 
 
-def clean(
-    conversations: list[Conversation], name: str, format: str, blanks: frozenset[str]
-) -> list[Conversation]:
-    """Collapses white space, in place to save memory, and drops the unusable pairs.
+def clean(reading: Reading, name: str, as_written: bool) -> list[Conversation]:
+    """Drops the unusable pairs. `name` names the data for the user.
 
-    `name` and `format` describe the data for the user. `blanks` comes from `no_values`.
+    With `as_written`, no text is changed, and only the bot's replies are counted. Otherwise white
+    space is collapsed, in place to save memory, and every turn is a reply to the one before.
     """
-    limit_length = _is_large_corpus(conversations)
-    dropped: dict[str, list[Exchange]] = collections.defaultdict(list)  # By reason.
+    conversations = reading.conversations
+    limit_length = not as_written and _is_large_corpus(conversations)
+    if as_written:
+        blanks = frozenset() if reading.has_null else _MISSING
+    else:
+        blanks = _MISSING | _frequent_blanks(conversations)
+    counts: collections.Counter[str] = collections.Counter()  # By reason. "" is for those kept.
+    examples: dict[str, list[Exchange]] = collections.defaultdict(list)
     kept = []
-    for conversation in conversations:
+    for conversation in progress.counted(conversations, "Checking the pairs"):
         exchanges, usable = conversation.exchanges, []
+        are_counted = bots_turns(conversation) if as_written else ()
         for i, (prompt, reply) in enumerate(exchanges):
-            if prompt is not None and reply is not None:
+            if not as_written and prompt is not None and reply is not None:
                 exchanges[i] = " ".join(prompt.split()), " ".join(reply.split())
-            if reason := _reason_to_drop(exchanges[i], blanks, limit_length):
-                dropped[reason].append(exchanges[i])
-            usable.append(not reason)
+            reason = _reason_to_drop(exchanges[i], blanks, limit_length)
+            reason = reason or (_NOT_LEARNED if isinstance(reply, ContextOnly) else "")
+            usable.append(not reason or (as_written and reason == _NOT_LEARNED))
+            if not as_written or are_counted[i]:
+                counts[reason] += 1
+                if counts[reason] <= _EXAMPLES:
+                    examples[reason].append(exchanges[i])
         if not all(usable):
             conversation = dataclasses.replace(
                 conversation,
@@ -52,17 +75,38 @@ def clean(
             )
         if conversation.exchanges:
             kept.append(conversation)
-
-    reasons = ", ".join(f"{len(pairs):,} {why}" for why, pairs in dropped.items()) or "none"
-    report = f"{name}: kept {console.count(_count_pairs(kept), 'pair')}; dropped {reasons}."
-    if not kept:
-        raise UserError(f"{report} It was read as {format}. docs/dialogues.md shows the formats.")
-    console.say(f"Read as {format}. The first pair: {quoted(kept[0].exchanges[0])}")
-    console.say(report)
-    for why, pairs in dropped.items():
-        for pair in filter(any, pairs[: 1 if limit_length else _EXAMPLES]):
-            console.say(f"  Dropped ({why}): {quoted(pair)}")
+    _report(reading, name, counts, examples)
     return kept
+
+
+def _report(
+    reading: Reading, name: str, counts: dict[str, int], examples: dict[str, list[Exchange]]
+) -> None:
+    kept, first = counts.pop("", 0), examples.pop("", [])
+    reasons = ", ".join(f"{count:,} {why}" for why, count in counts.items()) or "none"
+    report = f"{name}: kept {console.count(kept, 'pair')}; dropped {reasons}."
+    if not kept:
+        raise UserError(
+            f"{report} It was read as {reading.format}, and has no reply to learn.\n"
+            "docs/dialogues.md shows the formats."
+        )
+    console.say(f"Read as {reading.format}. The first pair: {quoted(first[0])}")
+    console.say(report)
+    for why, pairs in examples.items():
+        for pair in filter(any, pairs[: 1 if kept >= SMALL_SET else _EXAMPLES]):
+            console.say(f"  Dropped ({why}): {quoted(pair)}")
+    if reading.ignored:
+        names = [name[:60] for name in reading.ignored[:20]]
+        more = f", and {len(reading.ignored) - 20:,} more" if len(reading.ignored) > 20 else ""
+        console.warn(f"these parts of the data are ignored: {', '.join(names)}{more}.")
+
+
+def _frequent_blanks(conversations: list[Conversation]) -> set[str]:
+    """A doubtful text, such as None, means a missing value if it fills 2% of the pairs."""
+    sides = (side for each in conversations for pair in each.exchanges for side in pair)
+    counts = collections.Counter(filter(_MAYBE_MISSING.__contains__, sides))
+    least = max(_count_pairs(conversations) / 50, 2)
+    return {str(side) for side, count in counts.items() if count >= least}
 
 
 def _count_pairs(conversations: list[Conversation]) -> int:
@@ -79,7 +123,7 @@ def _reason_to_drop(exchange: Exchange, blanks: frozenset[str], limit_length: bo
     prompt, reply = exchange
     if prompt is None or reply is None:
         return "that name a missing line"
-    if not (prompt and reply):
+    if not (prompt.strip() and reply.strip()):
         return "with an empty side"
     if limit_length and (len(prompt) > MAX_CHARACTERS or len(reply) > MAX_CHARACTERS):
         return f"with a side over {MAX_CHARACTERS:,} characters"

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from common.base.errors import UserError
 from common.data.files.archives import File
@@ -11,7 +12,14 @@ Exchange = tuple[str | None, str | None]  # A prompt and its reply. None is a mi
 Turn = tuple[str, str]  # A speaker, and what they say.
 
 SYSTEM_ROLES = {"system", "developer"}
-TOOL_ROLES = {"tool", "function", "function_call", "function_response", "observation", "ipython"}
+USER_ROLES = {"user", "human", "prompter", "instruction"}
+BOT_ROLES = {"assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "response"}
+
+
+class ContextOnly(str):
+    """A turn with a weight of 0. Later replies may depend on it, but it is not learned."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +28,13 @@ class Conversation:
     split: str = ""  # Set only if the corpus defines its own splits.
     system: str = ""  # The system prompt. It does not count as a turn.
     repliers: tuple[str, ...] = ()  # Who gives each reply, if the file says.
+
+
+class Reading(NamedTuple):
+    format: str  # A description for the user.
+    conversations: list[Conversation]
+    ignored: Sequence[str] = ()  # The fields with text or a weight that were not used.
+    has_null: bool = False  # The format has a value for "missing", so the text NULL is only text.
 
 
 class Unrecognised(UserError):
@@ -34,7 +49,7 @@ class Unrecognised(UserError):
 
 def quoted(exchange: Exchange) -> str:
     """Formats the start of a pair for a message, so that the user can search for it."""
-    sides = (side or "" for side in exchange)
+    sides = ((side or "").replace("\n", r"\n") for side in exchange)
     return " -> ".join(f'"{side if len(side) <= 80 else side[:77] + "..."}"' for side in sides)
 
 
@@ -43,10 +58,11 @@ def from_turns(turns: Sequence[str | None], split: str = "") -> Conversation:
 
 
 def from_roles(turns: Sequence[Turn], system: str = "") -> Conversation:
-    """Makes each message a turn, except for system messages and tools' messages."""
+    """Makes each message a turn. In a chat with a bot, one side's consecutive messages are one."""
     instructions = [said for role, said in turns if role.lower() in SYSTEM_ROLES]
-    unspoken = SYSTEM_ROLES | TOOL_ROLES
-    spoken = [turn for turn in turns if turn[0].lower() not in unspoken]
+    spoken = [turn for turn in turns if turn[0].lower() not in SYSTEM_ROLES]
+    if any(role.lower() in BOT_ROLES for role, _ in spoken):
+        spoken = _merged(spoken)
     return _conversation(spoken, "\n".join(filter(None, [system, *instructions])))
 
 
@@ -59,12 +75,21 @@ def from_speakers(turns: Sequence[Turn]) -> Conversation:
         instructions = [said for name, said in turns if name.lower() in SYSTEM_ROLES]
         system = "\n".join(filter(None, instructions))
         turns = [turn for turn in turns if turn[0].lower() in others]
+    return _conversation(_merged([turn for turn in turns if turn[1].strip()]), system)
+
+
+def _merged(turns: Sequence[Turn]) -> list[Turn]:
+    """Joins the consecutive lines of each named speaker. Lines to learn replace those not to."""
     merged: list[Turn] = []
-    spoken = (turn for turn in turns if turn[1].strip())
-    for speaker, run in itertools.groupby(spoken, lambda turn: turn[0].lower()):
+    for speaker, run in itertools.groupby(turns, lambda turn: turn[0].lower()):
         lines = list(run)
-        merged += [(lines[0][0], "\n".join(said for _, said in lines))] if speaker else lines
-    return _conversation(merged, system)
+        if not speaker or len(lines) == 1:
+            merged += lines
+        elif learned := [said for _, said in lines if not isinstance(said, ContextOnly)]:
+            merged.append((lines[0][0], "\n".join(filter(None, learned))))
+        else:
+            merged.append((lines[0][0], ContextOnly("\n".join(said for _, said in lines))))
+    return merged
 
 
 def _conversation(turns: Sequence[Turn], system: str) -> Conversation:
@@ -77,7 +102,7 @@ def continues(reply: str | None, prompt: str | None) -> bool:
     return bool(prompt and reply and prompt.split() == reply.split())
 
 
-def chained(exchanges: Iterable[Exchange]) -> list[Conversation]:
+def chained(exchanges: Iterable[Exchange], system: str = "") -> list[Conversation]:
     """Groups pairs into conversations, in which each reply is the next pair's prompt."""
     found: list[Conversation] = []
     previous = None
@@ -86,6 +111,6 @@ def chained(exchanges: Iterable[Exchange]) -> list[Conversation]:
         if continues(previous, prompt):
             found[-1].exchanges.append(exchange)
         else:
-            found.append(Conversation([exchange]))
+            found.append(Conversation([exchange], "", system))
         previous = reply
     return found

@@ -1,9 +1,10 @@
 """From the data flags to conversations, or their prompts and replies, in three splits."""
 
-import itertools
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from tensorflow_datasets.core import DatasetBuilder
@@ -14,10 +15,12 @@ from common.base.settings.data import DataSettings
 from common.data import splits
 from common.data.catalogue import chatterbot, standard
 from common.data.dialogues import cleaning, reading, splitting
-from common.data.dialogues.conversation import Conversation, from_turns
-from common.data.dialogues.reading import Reading
+from common.data.dialogues.conversation import Conversation, Reading, from_turns
 from common.data.dialogues.splitting import Pair, pairs_in
+from common.data.files import progress
 from common.data.splits import Examples, Splits, fingerprint
+
+T = TypeVar("T")
 
 BUILTIN = "built-in data (the English dialogues of chatterbot-corpus)"
 NOTHING_HELD_OUT = (
@@ -26,79 +29,67 @@ NOTHING_HELD_OUT = (
 )
 
 
-def _selected(conversations: list[Conversation], mask: np.ndarray) -> list[Conversation]:
-    """Keeps the marked pairs. A conversation is cut in two where a pair is left out."""
-    marks, kept = iter(mask.tolist()), []
-    for each in conversations:
-        start = 0
-        for is_kept, run in itertools.groupby(itertools.islice(marks, len(each.exchanges))):
-            part = slice(start, start := start + len(list(run)))
-            if is_kept and part == slice(0, len(each.exchanges)):
-                kept.append(each)
-            elif is_kept:
-                kept.append(
-                    replace(each, exchanges=each.exchanges[part], repliers=each.repliers[part])
-                )
-    return kept
+def pair_keys(pairs: list[Pair], collapse: bool = False) -> np.ndarray:
+    """Copies get equal keys, whatever their case, and with `collapse` their white space."""
+    texts = map("\0".join, progress.counted(pairs, "Looking for duplicates"))
+    return splits.keys_of((splitting.collapsed(t) if collapse else t).casefold() for t in texts)
+
+
+@garbage.uncollected()  # Millions of pairs hold no cycles.
+def read_pairs(source: str | Path, format: str = "auto", encoding: str = "") -> list[Pair]:
+    """Returns every usable pair. `format` and `encoding` are --dialogue_format and --encoding."""
+    found = reading.read(source, format, encoding)
+    return pairs_in(cleaning.clean(found, str(source), as_written=False))
 
 
 PAIRS: Examples[list[Pair]] = Examples(
     "pair",
-    lambda path, settings: pairs_in(_CONVERSATIONS.read(path, settings)),
-    lambda pairs, _: splits.keys_of("\0".join(pair).casefold() for pair in pairs),
+    lambda path, settings: read_pairs(path, settings.dialogue_format, settings.encoding),
+    lambda pairs, _: pair_keys(pairs),
     splits.selected,
-)
-_CONVERSATIONS: Examples[list[Conversation]] = Examples(
-    "pair",
-    lambda path, settings: read_to_score(path, settings.dialogue_format, settings.encoding),
-    lambda conversations, basis: PAIRS.keys(pairs_in(conversations), basis),
-    _selected,
 )
 
 
 @splits.loads(PAIRS)
-@garbage.uncollected()  # Millions of pairs hold no cycles.
-def load_pairs(settings: DataSettings) -> Splits[list[Pair]]:
-    whole = _load(settings)
-    parts = {name: pairs_in(getattr(whole, name)) for name in splits.NAMES}
-    return replace(whole, **parts)  # type: ignore[arg-type, return-value]
-
-
 @garbage.uncollected()
-def load_conversations(settings: DataSettings) -> Splits[list[Conversation]]:
-    """The same splits as `load_pairs`, with each pair still in its conversation."""
-    return replace(_load(settings), keys={})
+def load_pairs(settings: DataSettings) -> Splits[list[Pair]]:
+    """Each turn is the prompt for the next, and every run of white space is one space."""
+    return load(settings, PAIRS, pairs_in, lambda stamp, _: stamp, as_written=False)
 
 
-def _load(settings: DataSettings) -> Splits[list[Conversation]]:
+def load(
+    settings: DataSettings,
+    examples: Examples[list[T]],
+    convert: Callable[[list[Conversation]], list[T]],
+    with_details: Callable[[str, list[T]], str],
+    as_written: bool,
+) -> Splits[list[T]]:
+    """Splits the conversations, and converts each split to examples.
+
+    `with_details` adds whatever else is trained on to the fingerprint of the text.
+    """
     name, flag, found = _source(settings)
-    conversations = _cleaned(found, name)
-    parts = splitting.split(conversations, settings.hold_out)
+    conversations = cleaning.clean(found, name, as_written)
+    parts = splitting.split(conversations, settings.hold_out, as_written)
+    if parts and not all(convert(part[:1000]) for part in parts):
+        raise UserError(f"{name} has too few replies to hold any out. Pass --hold_out=never.")
     sample = conversations[:: len(conversations) // splitting.SMALL_SET + 1]
-    train, validation, test = parts or (conversations, sample, sample)
-    pairs = pairs_in(train + validation)
+    whole = parts or [conversations, sample, sample]
+    pairs = pairs_in(whole[0] + whole[1])
     starts = range(0, len(pairs), 10_000)  # Joined, they give the same digest much sooner.
     sides = ("\0".join(map("\0".join, pairs[start : start + 10_000])) for start in starts)
-    data = Splits(train, validation, test, name, flag, fingerprint(sides))
+    train, validation, test = map(convert, whole)
+    stamp = with_details(fingerprint(sides), train + validation)
+    data = Splits(train, validation, test, name, flag, stamp)
     if not parts:
         note = "" if settings.eval_data else NOTHING_HELD_OUT
         data = replace(data, note=note, held_out=("test",) if settings.eval_data else ())
     if settings.eval_data:
         # A corpus's own test split stays out of training, so that its scores can be compared.
-        spare = [each for each in test if not each.split] if parts else []
-        train = train + spare if settings.split_version > 1 else train
-        data = replace(data, train=train, test=_CONVERSATIONS.read(settings.eval_data, settings))
-    return splits.separated(data, _CONVERSATIONS, settings)
-
-
-@garbage.uncollected()
-def read_pairs(source: str | Path, format: str = "auto", encoding: str = "") -> list[Pair]:
-    """Every usable pair. `format` and `encoding` are as --dialogue_format and --encoding."""
-    return pairs_in(read_to_score(source, format, encoding))
-
-
-def read_to_score(source: str | Path, format: str, encoding: str) -> list[Conversation]:
-    return _cleaned(reading.read(source, format, encoding), str(source))
+        if parts and not parts[2][0].split and settings.split_version > 1:
+            train = train + test
+        data = replace(data, train=train, test=examples.read(settings.eval_data, settings))
+    return splits.separated(data, examples, settings)
 
 
 def _source(settings: DataSettings) -> tuple[str, str, Reading]:
@@ -113,11 +104,6 @@ def _source(settings: DataSettings) -> tuple[str, str, Reading]:
         return data, data, _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
     path = os.path.abspath(os.path.expanduser(data))
     return path, path, reading.read(path, settings.dialogue_format, settings.encoding)
-
-
-def _cleaned(found: Reading, name: str) -> list[Conversation]:
-    blanks = cleaning.no_values(found.conversations)
-    return cleaning.clean(found.conversations, name, found.format, blanks)
 
 
 def _from_tfds(builder: DatasetBuilder) -> Reading:

@@ -3,33 +3,34 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from common.base import console
 from common.base.errors import UserError
 from common.data.catalogue import cornell
-from common.data.dialogues.conversation import Conversation, Unrecognised, from_turns
+from common.data.dialogues.conversation import Conversation, Reading, Unrecognised, from_turns
 from common.data.dialogues.formats import (
+    documents,
     fields,
     parallel,
-    records,
     spreadsheets,
     subtitles,
     transcripts,
     whatsapp,
 )
-from common.data.dialogues.recognising import AMBIGUOUS, PLAIN, format_of, require_text
-from common.data.files import delimited, text
+from common.data.dialogues.recognising import (
+    AMBIGUOUS,
+    PLAIN,
+    binary_format,
+    format_of,
+    require_text,
+)
+from common.data.files import progress, text
 from common.data.files.archives import File, files_in, report_skipped
 
 # README.txt and LICENSE-MIT, but not license.csv or licensing.txt.
 _DOCUMENTATION = re.compile(r"(readme|licen[cs]e)(\.txt|([-_][a-z\d]+)?(\.md|\.rst)?)")
 _CONVOKIT_METADATA = ("conversations", "corpus", "index", "speakers", "users")
-
-
-class Reading(NamedTuple):
-    format: str  # A description for the user.
-    conversations: list[Conversation]
+_GROWTH = 2.5  # The peak memory of preparing the pairs, relative to that of reading them.
 
 
 def read_conversations(
@@ -41,7 +42,7 @@ def read_conversations(
 
 def read(source: str | Path, format: str = "auto", encoding: str = "") -> Reading:
     """`format` and `encoding` are the values of --dialogue_format and --encoding."""
-    files = files_in(source, encoding)
+    files = progress.watched(files_in(source, encoding), str(source), _GROWTH)
     if pair := cornell.find(files):
         for file in files:
             if file not in pair:
@@ -62,7 +63,8 @@ def read(source: str | Path, format: str = "auto", encoding: str = "") -> Readin
             f"{source} holds no prompt with a reply{f', read as {formats}' if formats else ''}.\n"
             "docs/dialogues.md shows the formats, and --dialogue_format selects one."
         )
-    return Reading(formats, conversations)
+    ignored = dict.fromkeys(name for reading in readings for name in reading.ignored)
+    return Reading(formats, conversations, list(ignored), all(r.has_null for r in readings))
 
 
 def _without_metadata(files: list[File]) -> list[File]:
@@ -84,7 +86,7 @@ def _is_documentation(file: File) -> bool:
         return False
     first = text.first_line(file)
     is_header = fields.named(tuple(re.split("[,;|]", first.replace('"', ""))))
-    return not ("\t" in first or is_header or records.is_json(first))
+    return not ("\t" in first or is_header or documents.is_json(first))
 
 
 def _read_files(files: list[File], partners: dict[str, File], format: str) -> list[Reading]:
@@ -100,7 +102,7 @@ def _read_files(files: list[File], partners: dict[str, File], format: str) -> li
             if found == PLAIN:
                 plain.append(file)
             elif found != "parallel" or parallel.holds_prompts(file) or other not in files:
-                readings.append((file, _read(file, other, found)))
+                readings += [(file, each) for each in _read(file, other, found, format)]
         except (Unrecognised, text.NotText) as error:
             if len(files) == 1:
                 raise
@@ -111,7 +113,7 @@ def _read_files(files: list[File], partners: dict[str, File], format: str) -> li
         for file in plain:
             report_skipped(file.path, "is plain text among files of dialogues")
     else:
-        readings = [(file, _read(file, None, "lines")) for file in plain]
+        readings = [(file, _read_text(file, "lines")) for file in plain]
     for file, reading in readings:
         if len(files) > 1 and not _has_pairs(reading.conversations):
             report_skipped(file.path, f"holds no prompt with a reply, read as {reading.format}")
@@ -123,40 +125,44 @@ def _has_pairs(conversations: list[Conversation]) -> bool:
 
 
 def _format(file: File, other: File | None, given: str) -> str:
+    if binary := binary_format(file):
+        return binary
     if file.name.endswith(parallel.SUFFIXES) and given in ("auto", "pairs"):
         return "parallel"
     if given != "auto":
         require_text(file)
         return given
     found = format_of(file)
-    if other and {found, format_of(other)} <= {PLAIN, AMBIGUOUS}:
+    if other and not binary_format(other) and {found, format_of(other)} <= {PLAIN, AMBIGUOUS}:
         return "parallel"
     return found
 
 
-def _read(file: File, other: File | None, format: str) -> Reading:
-    title, conversations = _opened(file, other, format)
-    return Reading(title, list(conversations))
+def _read(file: File, other: File | None, format: str, given: str) -> list[Reading]:
+    if format == "excel":
+        return spreadsheets.read_workbook(file, given if given in ("pairs", "script") else "")
+    if format == "parallel":
+        return [Reading("two parallel files", parallel.read(file, other))]
+    return [documents.read_parquet(file) if format == "parquet" else _read_text(file, format)]
 
 
-def _opened(file: File, other: File | None, format: str) -> tuple[str, Iterable[Conversation]]:
+def _read_text(file: File, format: str) -> Reading:
+    lines = text.lines(file)
     match format:
-        case "parallel":
-            return "two parallel files", parallel.read(file, other)
         case "json":
-            return records.read_json(file)
+            return documents.read_json(file)
         case "yaml":
-            return records.read_yaml(file)
-        case "parquet":
-            return records.read_parquet(file)
+            return documents.read_yaml(file)
         case "whatsapp":
-            return "a WhatsApp export", whatsapp.read(text.lines(file))
+            return Reading("a WhatsApp export", whatsapp.read(lines))
         case "subtitles":
-            return "subtitles", subtitles.read(text.lines(file))
+            return Reading("subtitles", subtitles.read(lines))
         case "dailydialog":
-            return "one conversation per line", transcripts.conversation_a_line(text.lines(file))
+            return Reading(
+                "one conversation per line", list(transcripts.conversation_a_line(lines))
+            )
         case "lines":
-            return "one turn per line", transcripts.turn_a_line(_lines(file))
+            return Reading("one turn per line", list(transcripts.turn_a_line(_lines(file))))
         case "table":
             return spreadsheets.read(spreadsheets.opened(file))
         case "pairs":
@@ -165,7 +171,7 @@ def _opened(file: File, other: File | None, format: str) -> tuple[str, Iterable[
             sheet = spreadsheets.opened(file)
             if sheet.named or not transcripts.has_prefixes(text.lines(file)):
                 return spreadsheets.read(sheet, format)
-            return "a script with speakers' names", transcripts.script(text.lines(file))
+            return Reading("a script with speakers' names", list(transcripts.script(lines)))
     raise UserError(f"--dialogue_format={format} is unknown. --help lists the formats.")
 
 
@@ -174,7 +180,7 @@ def _lines(file: File) -> Iterable[str]:
     if file.name.endswith(".csv"):
         sheet = spreadsheets.opened(file)
         if sheet.sample and not any(any(cells[1:]) for cells in sheet.sample):
-            rows = [",".join(filter(None, c)) for _, c in delimited.rows(file, sheet.layout)]
+            rows = [",".join(filter(None, c)) for _, c in sheet.rows()]
             return rows[rows[0].lower() in ("text", "line", "message", "utterance", "dialogue") :]
     return text.lines(file)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from common.data.dialogues.conversation import Unrecognised
-from common.data.dialogues.formats import records, spreadsheets, subtitles, transcripts, whatsapp
+from common.data.dialogues.formats import documents, spreadsheets, subtitles, transcripts, whatsapp
 from common.data.files import text
 from common.data.files.archives import File
 
@@ -15,6 +15,14 @@ PLAIN, AMBIGUOUS = "plain", "ambiguous"
 _DOCUMENT = re.compile(r"<\?xml|<!doctype|<html|<aiml|%PDF|\{\\rtf|\[Script Info\]", re.IGNORECASE)
 
 
+def binary_format(file: File) -> str:
+    """Returns "parquet", "excel", or "" for any other file."""
+    start = file.head(4)
+    if start == b"PK\x03\x04" and file.name.endswith((".xlsx", ".xlsm")):
+        return "excel"
+    return "parquet" if start == b"PAR1" else ""
+
+
 def require_text(file: File) -> None:
     """Raises an error that says why, if the file is empty or binary."""
     if not text.first_line(file) and not any(map(str.strip, text.pieces(file))):
@@ -22,27 +30,25 @@ def require_text(file: File) -> None:
 
 
 def format_of(file: File) -> str:
-    """Returns a value of --dialogue_format, or "table", "parquet", PLAIN or AMBIGUOUS."""
-    if file.head(4) == b"PAR1":
-        return "parquet"
+    """Returns a value of --dialogue_format, or "table", PLAIN or AMBIGUOUS."""
     require_text(file)
     first = text.first_line(file)
-    if records.is_json(first):
+    if file.name.endswith((".yml", ".yaml")) or first in ("categories:", "conversations:"):
+        return "yaml"
+    if documents.is_json(first) or file.name.endswith((".json", ".jsonl", ".ndjson")):
         return "json"
     if _DOCUMENT.match(first):
         raise Unrecognised(
             file, "is a page or a document, such as HTML or PDF. Export it as plain text or JSON"
         )
-    if file.name.endswith((".yml", ".yaml")) or first in ("categories:", "conversations:"):
-        return "yaml"
     if transcripts.END_OF_TURN in first:
         return "dailydialog"
     sample = list(itertools.islice(filter(None, map(str.strip, text.lines(file))), 1000))
     if not sample:
         raise Unrecognised(file, "is empty")
-    if first.startswith(("```", "//", "#")) and any(map(records.is_json, sample[:5])):
+    if first.startswith(("```", "//", "#")) and any(map(documents.is_json, sample[:5])):
         return "json"
-    if file.name.endswith((".json", ".jsonl")) and any(map(records.is_json, sample)):
+    if sum(map(documents.is_json, sample)) > len(sample) / 2:
         return "json"  # The JSON reader then reports the line that is not JSON.
     if subtitles.matches(sample):
         return "subtitles"
@@ -61,7 +67,7 @@ def format_of(file: File) -> str:
 
 
 def _table_or_lines(sheet: spreadsheets.Sheet, sample: Sequence[str]) -> str:
-    delimiter = sheet.layout.delimiter
+    delimiter = sheet.delimiter
     divided = [line for line in sample if delimiter in line]
     rows = [cells for cells in sheet.sample if len(cells) > 1]
     # A cell may span lines, and a quote that is never closed may have cut the rows short.

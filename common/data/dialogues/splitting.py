@@ -1,4 +1,4 @@
-"""Conversations into training, validation and test."""
+"""Splits conversations into training, validation and test sets."""
 
 import dataclasses
 import hashlib
@@ -9,6 +9,7 @@ import numpy as np
 
 from common.base.errors import UserError
 from common.data.dialogues.conversation import Conversation
+from common.data.files import progress
 
 SMALL_SET = 1000  # Pairs. A twentieth of fewer gives a score that is mostly noise.
 
@@ -17,18 +18,26 @@ Parts = list[list[Conversation]]
 
 
 def pairs_in(conversations: Iterable[Conversation]) -> list[Pair]:
-    """Of conversations that have been cleaned, and so miss no line."""
+    """Returns the pairs of conversations that have been cleaned, and so have no missing line."""
     return cast(list[Pair], [pair for each in conversations for pair in each.exchanges])
 
 
-def split(conversations: list[Conversation], hold_out: str) -> Parts | None:
-    """None where every pair is to be trained on. `hold_out` is a value of that flag."""
+def collapsed(sides: str) -> str:
+    """Collapses the white space of texts that are joined by NUL characters."""
+    return " ".join(sides.split()).replace(" \0", "\0").replace("\0 ", "\0")
+
+
+def split(conversations: list[Conversation], hold_out: str, collapse: bool) -> Parts | None:
+    """Returns None if every pair is to be trained on. `hold_out` is a value of that flag.
+
+    With `collapse`, white space does not affect which split a conversation is in.
+    """
     if hold_out == "never":
         return None
     own = [[c for c in conversations if c.split == s] for s in ("train", "validation", "test")]
     if all(own):
         return own
-    total, parts = _size(conversations), _by_content(conversations)
+    total, parts = _size(conversations), _by_content(conversations, collapse)
     # One running conversation, such as a chat or a film, is not a list of answers to learn.
     is_running = not parts and max(len(each.exchanges) for each in conversations) >= 20
     if hold_out == "auto" and total < SMALL_SET and not is_running:
@@ -49,9 +58,10 @@ def _is_balanced(parts: Parts, total: int) -> bool:
     return all(total / 200 <= _size(part) <= total / 6 for part in parts[1:])
 
 
-def _by_content(conversations: list[Conversation]) -> Parts | None:
-    """90/5/5 in the order of a hash, so that a conversation and its copies stay together."""
-    hashes = np.frombuffer(b"".join(map(_hash, conversations)), ">u8").astype(np.uint64)
+def _by_content(conversations: list[Conversation], collapse: bool) -> Parts | None:
+    """Splits 90/5/5 in the order of a hash, so that a conversation and its copies stay together."""
+    digests = (_hash(each, collapse) for each in progress.counted(conversations, "Splitting"))
+    hashes = np.fromiter(digests, "S8").view(">u8").astype(np.uint64)
     order = np.argsort(hashes, kind="stable")
     _, starts = np.unique(hashes[order], return_index=True)
     if len(starts) < 3:
@@ -61,13 +71,13 @@ def _by_content(conversations: list[Conversation]) -> Parts | None:
     return [[conversations[i] for i in part.tolist()] for part in (train, validation, test)]
 
 
-def _hash(conversation: Conversation) -> bytes:
+def _hash(conversation: Conversation, collapse: bool) -> bytes:
     sides = "".join([f"{prompt}\0{reply}\0" for prompt, reply in conversation.exchanges])
-    return hashlib.sha256(sides.encode()).digest()[:8]
+    return hashlib.sha256((collapsed(sides) if collapse else sides).encode()).digest()[:8]
 
 
 def _in_order(conversations: list[Conversation], total: int) -> Parts:
-    """90/5/5 by pairs, cutting the conversations that lie across a boundary."""
+    """Splits 90/5/5 by pairs, cutting the conversations that lie across a boundary."""
     held_out = max(1, total // 20)
     bounds = [0, total - 2 * held_out, total - held_out, total]
     parts: Parts = [[], [], []]

@@ -17,6 +17,7 @@ from common.data.dialogues.chats import Chat
 from common.data.pretrained.base_model import Pretrained
 
 _NEIGHBOURS = 12
+_LONGEST = 40  # Words in a prompt that may be reworded.
 _FILLERS = 1000  # Filler words are drawn from the most common ones, which a tokenizer lists first.
 
 
@@ -62,7 +63,7 @@ class Rewording:
     def __call__(self, chat: Chat, random: np.random.Generator) -> Chat:
         exchanges = []
         for prompt, reply in chat.exchanges:
-            is_chosen = random.random() < self._share
+            is_chosen = random.random() < self._share and _is_question(prompt)
             exchanges.append(
                 (self._reworded(prompt, reply, random) if is_chosen else prompt, reply)
             )
@@ -100,6 +101,11 @@ class Rewording:
 
     def _is_topic(self, word: str) -> bool:
         return word.lower() in self._topics
+
+
+def _is_question(prompt: str) -> bool:
+    """A long prompt, or one of several lines, holds text or code that the reply depends on."""
+    return "\n" not in prompt.strip() and len(prompt.split()) <= _LONGEST
 
 
 def _words(text: str) -> list[str]:

@@ -5,7 +5,8 @@ import pytest
 
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
-from common.data.dialogues.loading import load_conversations, load_pairs
+from common.data.dialogues.chats import load_chats
+from common.data.dialogues.loading import load_pairs
 
 
 def load(tmp_path, talks, **flags):
@@ -46,10 +47,13 @@ def test_long_conversations_are_split_in_order(tmp_path, talks, turns):
     assert len(data.validation) == len(data.test) == len(pairs) // 20
 
 
-def test_conversations_are_split_as_their_pairs_are(tmp_path):
-    records = ({"system": f"Be {i}.", "prompt": p, "reply": r} for i, (p, r) in enumerate(FAQ))
+def test_chats_are_split_as_their_pairs_are_whatever_their_white_space(tmp_path):
+    records = (
+        {"system": f"Be {i}.", "prompt": p, "reply": f" {r}\n"} for i, (p, r) in enumerate(FAQ)
+    )
     (tmp_path / "f").write_text(json.dumps(list(records)))
     settings = RunSettings(data=str(tmp_path / "f"), hold_out="always")
-    (talk,) = load_conversations(settings).test
-    assert talk.exchanges == load_pairs(settings).test
-    assert talk.system == f"Be {FAQ.index(talk.exchanges[0])}."
+    (talk,) = load_chats(settings).test
+    pair = talk.exchanges[0][0], talk.exchanges[0][1].strip()
+    assert [pair] == load_pairs(settings).test
+    assert talk.system == f"Be {FAQ.index(pair)}."

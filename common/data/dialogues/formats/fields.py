@@ -39,6 +39,8 @@ _SCENES = "scene conversation conv dialogue dialog chat thread session episode s
 _SCENES += " film movie"
 _PARTIES = {"user", "human", "customer", "bot", "chatbot", "assistant", "ai", "agent", "model"}
 _FILLERS = {"text", "raw", "name", "id", "no", "number", "num", "idx", "index", "title"}
+_BOOKKEEPING = {"id", "uuid", "idx", "type", "role", "date", "time", "timestamp", "at"}
+_WEIGHTS = {"weight", "score", "rating", "reward", "rank", "label", "mask", "vote", "train"}
 
 
 class PairFields(NamedTuple):
@@ -58,19 +60,33 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
-def _words(name: str) -> list[str]:
+@functools.lru_cache(maxsize=256)
+def words(name: str) -> list[str]:
     """Splits a name into singular words: `botReplies` gives `bot` and `reply`."""
-    words = re.split(r"[\s_-]+", snake_case(name).rstrip(":").removesuffix("(s)"))
-    return [re.sub("ies$", "y", word).removesuffix("s") for word in words]
+    parts = re.split(r"[\s_-]+", snake_case(name).rstrip(":").removesuffix("(s)"))
+    return [re.sub("ies$", "y", word).removesuffix("s") for word in parts]
 
 
 def _plain(name: str) -> str:
     """Reduces a name to its main word: `user_input` and `input_text` both give `input`."""
-    words = [word for word in _words(name) if word not in ("text", "raw")] or ["text"]
-    if len(words) == 2 and words[0] in _PARTIES:
-        is_speech = words[1] in ("message", "utterance")
-        return words[0] if is_speech else words[1].replace("name", "username")
-    return "_".join(words)
+    main = [word for word in words(name) if word not in ("text", "raw")] or ["text"]
+    if len(main) == 2 and main[0] in _PARTIES:
+        is_speech = main[1] in ("message", "utterance")
+        return main[0] if is_speech else main[1].replace("name", "username")
+    return "_".join(main)
+
+
+def matters(name: str, value: object) -> bool:
+    """Whether a field carries text or a weight, so that the user must be told if it is ignored."""
+    if value is None or value == "" or words(name)[-1] in _BOOKKEEPING:
+        return False
+    if _WEIGHTS.intersection(words(name)):
+        return True
+    if isinstance(value, dict):
+        return any(itertools.starmap(matters, value.items()))
+    if isinstance(value, list | tuple):
+        return any(matters(name, item) for item in value)
+    return isinstance(value, str) and bool(re.search(r"[^\W\d_]{2}", value))
 
 
 def _best(names: Sequence[str], ranks: Iterable[str]) -> int | None:
@@ -103,7 +119,7 @@ def _pair(names: list[str]) -> PairFields | None:
 
 
 def _script(header: Sequence[str], names: list[str]) -> ScriptFields | None:
-    bare = ["_".join(w for w in _words(name) if w not in _FILLERS) for name in header]
+    bare = ["_".join(w for w in words(name) if w not in _FILLERS) for name in header]
     line = _best(names, _LINES)
     speaker = _best(names, _SPEAKERS[:1])
     speaker = _best(bare, _SPEAKERS[:2]) if speaker is None else speaker
@@ -130,7 +146,7 @@ def scenes(rows: Iterable[Sequence[str]], fields: ScriptFields) -> Iterator[Conv
     for _, run in itertools.groupby(rows, scene_of):
         turns = list(map(turn, run))
         if fields.speaker is not None:  # A row that nobody speaks is a stage direction.
-            turns = [(speaker, said) for speaker, said in turns if speaker]
+            turns = [(speaker.strip(), said) for speaker, said in turns if speaker]
         yield from by_speakers(turns)
 
 

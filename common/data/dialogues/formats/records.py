@@ -1,233 +1,194 @@
-"""JSON, JSON Lines, YAML and Parquet. Each can hold the same kinds of records, at any depth."""
+"""Recognises the records of JSON, YAML and Parquet by their keys, and refuses all others."""
 
 import itertools
-import json
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple, cast
 
-from common.base.errors import UserError
 from common.data.dialogues.conversation import (
+    BOT_ROLES,
+    SYSTEM_ROLES,
+    USER_ROLES,
+    ContextOnly,
     Conversation,
+    Reading,
     Turn,
     Unrecognised,
     continues,
     from_roles,
-    from_speakers,
     from_turns,
 )
-from common.data.dialogues.formats import fields, threads
+from common.data.dialogues.formats import apps, fields
 from common.data.dialogues.formats.fields import PairFields, ScriptFields
-from common.data.files import text
+from common.data.dialogues.formats.messages import (
+    Json,
+    Messages,
+    Record,
+    Unknown,
+    are_messages,
+    marked,
+)
 from common.data.files.archives import File
 
-Json: TypeAlias = "dict[str, Json] | list[Json] | str | float | None"
-Record: TypeAlias = "dict[str, Json]"
-
-_TURN_LISTS = ("messages", "conversations", "conversation", "dialog", "dialogue", "turns", "chat")
-_TURN_LISTS_OR_TEXT = (*_TURN_LISTS, "utterances", "chosen", "text")
-_MARKER = re.compile(
-    r"(?:###\s*|^[ \t]*)(system|human|user|assistant|bot|instruction|input|response)\s*:",
-    re.IGNORECASE | re.MULTILINE,
+_PAIR_BYTES = 400  # The memory that a pair takes in Python, besides its text.
+_TURN_LISTS = (
+    *("messages", "conversations", "conversation", "dialog", "dialogue", "turns", "chat"),
+    *("utterances", "chat_messages", "contents", "content", "chosen", "text"),
 )
-_BETWEEN = re.compile(r"(?:[\s,\x1a]|```\w*|(?://|#).*)*")  # Comments, and Markdown's fences.
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+_LAST_REPLIES = ("chosen", "response", "completion", "output", "reply", "answer")
+_PARENTS = ("reply_to", "reply-to", "parent_id", "parent")
+# The keys under which a file may list its records. The last word counts, as in `faq_items`.
+_CONTAINERS = {
+    *("data", "dataset", "row", "record", "item", "entry", "example", "sample", "list", "pair"),
+    *("conversation", "dialogue", "dialog", "chat", "intent", "faq", "qa", "qna", "question"),
+    *("category", "section", "topic", "train", "validation", "test"),
+}
 
 
-def is_json(first_line: str) -> bool:
-    return bool(
-        re.match(r'[\[\s]*\{\s*("|\}\W*$|$)|[\[\s]*\[\s*($|\]$|"[^\t]*"\s*[,\]])', first_line)
-    )
+class _Post(NamedTuple):
+    """A message that names the one that it answers."""
+
+    turn: Turn
+    parent: str | None
+    thread: str | None
 
 
-def read_json(file: File) -> tuple[str, list[Conversation]]:
-    """Reads any number of consecutive JSON values, however they are divided into lines."""
-    content = "".join(text.pieces(file))
-    decoder, reader = json.JSONDecoder(strict=False), _Reader()
-    unknown = []  # The offsets of the values that were not recognised.
-    start = _after_space(content, 0)
-    while start < len(content):
-        try:
-            value, end = decoder.raw_decode(content, start)
-            if not reader.add(value):
-                unknown.append(start)
-        except (ValueError, RecursionError) as error:
-            is_line = start > 0 and content[start - 1] == "\n"
-            raise _bad_line(file, content, start if is_line else getattr(error, "pos", 0)) from None
-        start = _after_space(content, end)
-    if unknown and reader.kinds:
-        raise _bad_line(file, content, unknown[0])
-    return reader.result(file, "JSON")
+class Records:
+    """Gathers the conversations of one file. Whatever is not recognised raises `Unknown`."""
 
-
-def read_yaml(file: File) -> tuple[str, list[Conversation]]:
-    import yaml
-
-    try:  # The base loader reads every value as text, even `yes` and `no`.
-        value = yaml.load("".join(text.pieces(file)), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    except yaml.YAMLError as error:
-        raise Unrecognised(file, f"is not YAML ({' '.join(str(error).split())})") from None
-    reader = _Reader()
-    reader.add(value.get("conversations", value) if isinstance(value, dict) else value)
-    return reader.result(file, "YAML")
-
-
-def read_parquet(file: File) -> tuple[str, list[Conversation]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    reader = _Reader()
-    with file.open() as stream:
-        try:
-            for batch in pq.ParquetFile(stream).iter_batches():
-                reader.unrecognised += sum(not reader.add(row) for row in batch.to_pylist())
-        except pa.ArrowException as error:
-            raise UserError(f"{file.path} is damaged ({error}). Get another copy.") from None
-    return reader.result(file, "Parquet")
-
-
-def _after_space(content: str, start: int) -> int:
-    match = _BETWEEN.match(content, start)
-    return match.end() if match else start
-
-
-def _bad_line(file: File, content: str, place: int) -> UserError:
-    number = content.count("\n", 0, place) + 1
-    return UserError(
-        f'{file.path}, line {number}: not a JSON object with "messages", with "prompt" and '
-        '"reply", or of another kind in docs/dialogues.md. Fix or remove that line.'
-    )
-
-
-class _Reader:
-    """Gathers the conversations from records of any known kind."""
-
-    def __init__(self) -> None:
+    def __init__(self, file: File):
         self.kinds: dict[str, None] = {}  # Descriptions, in the order they were found.
+        self._file, self._expansion, self._messages = file, file.expansion(), Messages()
         self._whole: list[Conversation] = []
         self._pairs: list[Conversation] = []
         self._lines: list[tuple[str, str, str]] = []  # A speaker, a line and its scene.
-        self._posts: dict[str, threads.Post] = {}
-        self.unrecognised = 0  # The number of records that were not recognised.
+        self._posts: dict[str, _Post] = {}
 
-    def result(self, file: File, container: str) -> tuple[str, list[Conversation]]:
+    def result(self, container: str) -> Reading:
         if not self.kinds:
-            raise Unrecognised(file, f"is {container}, but with no keys for a prompt and a reply")
+            raise Unrecognised(self._file, f"is {container}, but holds no records")
+        speakers = {(speaker, scene) for speaker, _, scene in self._lines}
+        if len(speakers) > max(0.75 * len(self._lines), 2) and len({s for _, s in speakers}) == 1:
+            why = "has names with texts, but the names hardly repeat, so it is not a conversation"
+            raise Unrecognised(self._file, why)
         script = fields.scenes(self._lines, ScriptFields(0, 1, (2,)))
-        unread = [Conversation([("", "")])] * self.unrecognised  # Reported as dropped.
-        found = [*self._whole, *self._pairs, *threads.of(self._posts), *script, *unread]
-        return f"{container}, {' and '.join(list(self.kinds)[:3])}", found
+        found = [*self._whole, *self._pairs, *self._threads(), *script]
+        format = f"{container}, {' and '.join(list(self.kinds)[:3])}"
+        return Reading(format, found, list(self._messages.ignored), has_null=True)
 
-    def add(self, value: Json) -> bool:
-        """Adds the dialogues in a value. Returns whether it held any known kind of record."""
+    def add(self, value: Json) -> None:
         if isinstance(value, list):
-            return self._add_list(value)
-        if not isinstance(value, dict):
-            return False
-        record = {fields.snake_case(key): item for key, item in value.items()}
-        if kind := self._add_record(record):
+            self.add_list(value)
+        elif not isinstance(value, dict):
+            raise Unknown.of(value)
+        elif kind := self._add_record({fields.snake_case(k): v for k, v in value.items()}):
             self.kinds[kind] = None
-            return True
-        # A wrapper, such as {"data": [...]}. A bare list of words in one is metadata.
-        inside = [item for item in value.values() if _is_nested(item)]
-        if any([self.add(item) for item in inside]):  # noqa: C419 (All must be added.)
-            return True
-        if sum(" " in key for key in value) > len(value) / 3 and not inside:
-            return self.add([{"prompt": key, "reply": item} for key, item in value.items()])
-        return False
+        else:
+            self._add_container(value)
 
-    def _add_list(self, items: list[Json]) -> bool:
-        if items and all(isinstance(item, str) for item in items):
-            self._whole.append(from_turns([_text(item) for item in items]))
-            self.kinds["lists of turns"] = None
-            return True
-        if _are_messages(items) and not _has_scenes(items[0]):
-            self.kinds[self._add_turns(items, "")] = None
-            return True
-        known = sum(map(self.add, items))
-        self.unrecognised += len(items) - known if known else 0
-        return known > 0
+    def add_list(self, items: Iterable[Json]) -> None:
+        """Adds the turns of one conversation, or else a list of records."""
+        items = iter(items)
+        start = list(itertools.islice(items, 1))
+        first, items = start[0] if start else None, itertools.chain(start, items)
+        if isinstance(first, str):
+            self._add_texts(list(items))
+        elif isinstance(first, dict) and (apps.name_of([first]) or self._is_chat_message(first)):
+            self.kinds[self._add_turns(list(items), "")] = None
+        else:
+            for item in items:
+                self.add(item)
+
+    def _is_chat_message(self, first: Record) -> bool:
+        """Whether a message has a role, such as `user`, and no key for its conversation."""
+        named = fields.named(tuple(first))
+        if (isinstance(named, ScriptFields) and named.scene) or not are_messages([first]):
+            return False
+        return Messages().turn(first)[0].lower() in USER_ROLES | BOT_ROLES | SYSTEM_ROLES
+
+    def _add_texts(self, items: list[Json]) -> None:
+        if others := [item for item in items if isinstance(item, dict | list)]:
+            raise Unknown(f"a list of turns holds {str(others[0])[:60]}, which is not text")
+        self._whole.append(from_turns(list(map(self._messages.text, items))))
+        self.kinds["lists of turns"] = None
+
+    def _add_container(self, value: Record) -> None:
+        """Adds records that are listed under a key such as `data`, or grouped by topic or ID."""
+        nested = [key for key, item in value.items() if _holds_records(item)]
+        named = [key for key in nested if fields.words(key)[-1] in _CONTAINERS]
+        are_questions = sum(" " in key or key.endswith("?") for key in value) > len(value) / 3
+        if len(nested) == len(value) > 0 and not any(map(are_messages, value.values())):
+            named = named or nested
+        if named:
+            self._messages.note_unused(value, named)
+            for key in named:
+                self.add(value[key])
+        elif are_questions and not nested:
+            self.add_list({"prompt": key, "reply": item} for key, item in value.items())
+        else:
+            raise Unknown.of(value)
 
     def _add_record(self, record: Record) -> str:
         """Adds a record. Returns its kind, or "" if it is not recognised."""
-        named = fields.named(tuple(record))
-        system = _text(record.get("system") or record.get("system_prompt"))
-        if "messages" in record and _are_messages(messages := record["messages"]):
-            return self._add_turns(messages, system)
-        if ("reply_to" in record or "reply-to" in record) and {"id", "text"} <= record.keys():
-            parent = record.get("reply-to", record.get("reply_to"))
-            thread = record.get("conversation_id", record.get("root"))
-            parent, thread = (None if id_ is None else str(id_) for id_ in (parent, thread))
-            self._posts[str(record["id"])] = threads.Post(_text(record["text"]), parent, thread)
-            return "ConvoKit's utterances"
+        messages, named = self._messages, fields.named(tuple(record))
+        if are_messages(record.get("messages")):
+            return self._add_conversation(record, "messages")
+        if "current_node" in record and isinstance(nodes := record.get("mapping"), dict):
+            self._whole.append(apps.chatgpt(nodes, record["current_node"], messages))
+            return "a ChatGPT export"
+        if self._add_post(record):
+            return "messages that name their parents"
         if isinstance(named, PairFields):
-            return self._add_pair(record, named, system)
+            return self._add_pair(record, named)
         if "instruction" in record and isinstance(cases := record.get("instances"), list):
-            task = {"instruction": record["instruction"]}
-            self.add([task | case for case in cases if isinstance(case, dict)])
+            task = {key: item for key, item in record.items() if key != "instances"}
+            self._expansion.add(len(cases) * len(str(task)), "when each instance gets its task")
+            self.add_list(task | case if isinstance(case, dict) else None for case in cases)
             return "instructions"
-        for key in _TURN_LISTS_OR_TEXT:
-            turns = record.get(key)
-            if isinstance(turns, list) and (not turns or _are_turns(turns, key)):
-                return self._add_turns(turns, system)
-            if isinstance(turns, str) and not named and len(marked := _marked(turns)) > 1:
-                self._whole.append(from_roles(marked, system))
-                return "text with roles marked in it"
-        values = list(record.values())
-        if named and named.speaker is not None and not any(map(_are_messages, values)):
-            scene = " ".join(str(values[i]) for i in named.scene)
-            self._lines.append((_speaker(values, named), _text(values[named.line]), scene))
+        for key in _TURN_LISTS:
+            value = record.get(key)
+            if _are_turns(value, key) or (isinstance(value, str) and not named and marked(value)):
+                return self._add_conversation(record, key)
+        if are_messages([record]) and isinstance(named, ScriptFields):
+            keys = list(record)
+            scene = [record.pop(keys[i]) for i in named.scene]
+            self._lines.append((*messages.turn(record), str(scene)))
             return "a script"
         return ""
 
-    def _add_pair(self, record: Record, named: PairFields, system: str) -> str:
-        names, values = list(record), list(record.values())
-        prompt, reply = values[named.prompt[0]], values[named.reply]
-        if isinstance(prompt, list | dict) and (kind := self._add_many(record, prompt, reply)):
-            return kind
-        asked = "\n".join(filter(None, (_text(values[i]) for i in named.prompt)))
-        exchange = asked, _answer(reply)
-        if isinstance(history := record.get("history"), list) and history:
-            turns = [*_turns(history), ("user", asked), ("assistant", exchange[1])]
-            self._whole.append(from_roles(turns, system))
-        elif self._pairs and continues(self._pairs[-1].exchanges[-1][1], asked):
-            self._pairs[-1].exchanges.append(exchange)
+    def _add_conversation(self, record: Record, key: str) -> str:
+        """Adds the turns under `key`. The last reply may have its own key, such as `chosen`."""
+        messages, items = self._messages, record[key]
+        system = next((name for name in _SYSTEMS if record.get(name)), "")
+        instructions = messages.text(record.get(system))
+        if isinstance(items, str):
+            self._whole.append(from_roles(marked(items), instructions))
+            messages.note_unused(record, (key, system))
+            return "text with roles marked in it"
+        items = cast(list[Json], items)
+        last = next((name for name in _LAST_REPLIES if record.get(name) and name != key), "")
+        if last and items and (role := messages.turns(items[-1:])) and _is_user(role[-1]):
+            items = _continued(items, record[last])
         else:
-            self._pairs.append(Conversation([exchange], "", system))
-        return f"pairs ({' + '.join(names[i] for i in named.prompt)}, then {names[named.reply]})"
+            last = ""
+        start, kind = len(self._whole), self._add_turns(items, instructions)
+        if isinstance(messages.weighted("", record, (key, system, last)), ContextOnly):
+            self._whole[start:] = map(_unlearned, self._whole[start:])
+        return kind
 
-    def _add_many(self, record: Record, prompt: Json, reply: Json) -> str:
-        """Adds a record whose prompt is a list or a dict. Returns its kind."""
-        if isinstance(prompt, list) and prompt and _are_messages(prompt):
-            answer: Json = {"role": "assistant", "content": reply}
-            last = _as_list(reply) if _are_messages(reply) else [answer]
-            return self._add_turns([*prompt, *last], "")
-        prompts, replies = _as_list(prompt), _as_list(reply)
-        if not prompts or not all(isinstance(item, str | None) for item in prompts):
-            return ""
-        if "patterns" in record:
-            pairs = itertools.product(prompts, replies)
-            self._pairs += [from_turns([_text(asked), _text(said)]) for asked, said in pairs]
-            return "intents"
-        if isinstance(reply, list | dict) and len(prompts) == len(replies):  # Whole columns.
-            columns = {key: _as_list(item) for key, item in record.items()}
-            columns = {key: cells for key, cells in columns.items() if len(cells) == len(prompts)}
-            for row in zip(*columns.values(), strict=True):
-                self.add(dict(zip(columns, row, strict=True)))
-            return "by columns"
-        return self._add_turns([*prompts, _text(reply)], "")
-
-    def _add_turns(self, items: Json, system: str) -> str:
-        messages = _as_list(items)
-        keys = {key for item in messages[:20] if isinstance(item, dict) for key in item}
-        if {"date", "type", "text"} <= keys and keys & {"from", "actor", "from_id"}:
-            self._whole.append(from_speakers(list(_telegram(messages))))
-            return "a Telegram export"
-        if {"sender_name", "timestamp_ms"} <= keys:  # Newest first, and UTF-8 read as Latin-1.
-            turns = [(speaker, _unmangled(said)) for speaker, said in _turns(messages[::-1])]
-            self._whole.append(from_speakers(turns))
-            return "a Messenger export"
-        turns = list(_turns(messages))
+    def _add_turns(self, items: list[Json], system: str) -> str:
+        records = [item for item in items if isinstance(item, dict)]
+        keys = {key for item in records[:20] for key in item}
+        if app := apps.name_of(records):
+            self._whole += apps.read(app, records, self._messages)
+            return f"a {app} export"
+        if keys & {"parent_id", "parentId", "parent"}:
+            posts = ({fields.snake_case(k): v for k, v in item.items()} for item in records)
+            if all(self._add_post({"parent": None} | post) for post in posts):
+                return "messages that name their parents"
+            raise Unknown("messages name their parents, but some have no id or no text")
+        turns = self._messages.turns(items)
         if keys & {"speaker", "author", "sender", "character"} and "role" not in keys:
             self._whole += [
                 replace(c, system=c.system or system) for c in fields.by_speakers(turns)
@@ -236,6 +197,105 @@ class _Reader:
             self._whole.append(from_roles(turns, system))
         return "ShareGPT conversations" if {"from", "value"} <= keys else "lists of messages"
 
+    def _add_pair(self, record: Record, named: PairFields) -> str:
+        keys = list(record)
+        asks, answers = keys[named.prompt[0]], keys[named.reply]
+        prompt, reply, history = record[asks], record[answers], record.get("history")
+        if isinstance(prompt, list | dict) and (kind := self._add_many(record, asks, answers)):
+            return kind
+        if are_messages(reply):  # As in preference data, where `chosen` is the whole conversation.
+            items = _continued([{"role": "user", "content": prompt}], reply)
+            rest = {key: item for key, item in record.items() if key not in (asks, answers)}
+            return self._add_conversation(rest | {"messages": items}, "messages")
+        if isinstance(prompt, int | float):
+            raise Unknown(f"{asks} holds a number where text is expected")
+        used = ["history"] if isinstance(history, list) else []
+        *instructions, (_, asked), (_, said) = turns = self._messages.exchange(record, named, used)
+        system = instructions[0][1] if instructions else ""
+        if isinstance(history, list) and history:
+            earlier = self._messages.turns(history)
+            roles = itertools.cycle(("assistant", "user"))  # For bare texts, counted from the end.
+            earlier = [(r or role, s) for (r, s), role in zip(earlier[::-1], roles, strict=False)]
+            self._whole.append(from_roles([*earlier[::-1], *turns]))
+        elif (
+            self._pairs
+            and self._pairs[-1].system == system
+            and continues(self._pairs[-1].exchanges[-1][1], asked)
+        ):
+            self._pairs[-1].exchanges.append((asked, said))
+        else:
+            self._pairs.append(Conversation([(asked, said)], "", system))
+        return f"pairs ({' + '.join(keys[i] for i in named.prompt)}, then {answers})"
+
+    def _add_many(self, record: Record, asks: str, answers: str) -> str:
+        """Adds a record whose prompt is a list or an object, unless that is only one text."""
+        prompt, reply = record[asks], record[answers]
+        rest = {key: item for key, item in record.items() if key not in (asks, answers)}
+        if isinstance(prompt, dict) and are_messages(prompt.get("messages")):
+            rest, prompt = rest | prompt, prompt["messages"]
+        if isinstance(prompt, list) and are_messages(prompt):
+            return self._add_conversation(
+                rest | {"messages": _continued(prompt, reply)}, "messages"
+            )
+        prompts, replies = _as_list(prompt), _as_list(reply)
+        is_text = isinstance(prompt, dict) and prompt.keys() & {"text", "value", "content"}
+        if is_text or not all(isinstance(item, str | None) for item in prompts):
+            return ""
+        is_table = type(prompt) is type(reply) and len(prompts) == len(replies)
+        if is_table and asks != "patterns" and "tag" not in record:
+            columns = {key: _as_list(item) for key, item in record.items()}
+            columns = {key: cells for key, cells in columns.items() if len(cells) == len(prompts)}
+            self._messages.note_unused(record, columns)
+            rows = zip(*columns.values(), strict=True)
+            self.add_list(dict(zip(columns, row, strict=True)) for row in rows)
+            return "by columns"
+        if asks in ("context", "source", "src") and isinstance(reply, str):  # The earlier turns.
+            return self._add_conversation(rest | {"turns": [*prompts, reply]}, "turns")
+        if isinstance(prompt, dict) or asks not in ("patterns", "questions"):
+            raise Unknown(f"{asks} holds several texts where one is expected")
+        asked, said = (list(map(self._messages.text, side)) for side in (prompts, replies))
+        size = len(said) * sum(map(len, asked)) + len(asked) * sum(map(len, said))
+        size += len(asked) * len(said) * _PAIR_BYTES
+        self._expansion.add(size, "when each pattern is paired with each response")
+        self._messages.note_unused(rest, ["tag"])
+        self._pairs += map(from_turns, itertools.product(asked, said))
+        return "intents"
+
+    def _add_post(self, record: Record) -> bool:
+        """Adds a message that names its parent, as in ConvoKit. Returns whether it is one."""
+        parents = [key for key in _PARENTS if key in record]
+        id_ = record.get("id", record.get("message_id"))
+        line = "text" if "text" in record else "content"
+        if not parents or id_ is None or line not in record:
+            return False
+        parent = record[parents[0]]
+        thread = record.get("conversation_id", record.get("root"))
+        if str(id_) in self._posts:
+            raise Unknown(f"two messages have the id {id_!r}")
+        used = ("role", "speaker", "user", "root", line, *parents)
+        said = self._messages.weighted(self._messages.text(record[line]), record, used)
+        parent, thread = (None if name in (None, "") else str(name) for name in (parent, thread))
+        self._posts[str(id_)] = _Post((str(record.get("role") or ""), said), parent, thread)
+        return True
+
+    def _threads(self) -> Iterable[Conversation]:
+        """Pairs each post with its parent. Posts with the same first ancestor are one thread."""
+        posts, roots = self._posts, dict[str, str]()
+        threads: dict[str, list[tuple[str, str | None, str]]] = {}
+        for id_, ((role, said), parent, thread) in posts.items():
+            if parent is None or (parent in posts and posts[parent].turn[0] in SYSTEM_ROLES):
+                continue
+            path = set()
+            while thread is None and id_ not in roots and id_ not in path:
+                path.add(id_)
+                id_ = (posts[id_].parent if id_ in posts else None) or id_
+            roots.update(dict.fromkeys(path, roots.get(id_, id_)))
+            prompt = posts[parent].turn[1] if parent in posts else None
+            threads.setdefault(thread or roots[id_], []).append((role, prompt, said))
+        for found in threads.values():
+            roles, prompts, replies = zip(*found, strict=True)
+            yield Conversation(list(zip(prompts, replies, strict=True)), repliers=roles)
+
 
 def _as_list(value: Json) -> list[Json]:
     if isinstance(value, dict):
@@ -243,111 +303,38 @@ def _as_list(value: Json) -> list[Json]:
     return value if isinstance(value, list) else [value]
 
 
-def _is_nested(value: Json) -> bool:
+def _holds_records(value: Json) -> bool:
+    """A bare list of words, such as ChatterBot's categories, is only metadata."""
     if isinstance(value, list):
-        return any(isinstance(item, list | dict) for item in value)
+        return not value or any(isinstance(item, list | dict) for item in value)
     return isinstance(value, dict)
 
 
-def _fields(item: Json) -> PairFields | ScriptFields | None:
-    return fields.named(tuple(item)) if isinstance(item, dict) else None
-
-
-def _has_scenes(item: Json) -> bool:
-    return isinstance(named := _fields(item), ScriptFields) and bool(named.scene)
-
-
-def _are_messages(items: Json) -> bool:
-    """Whether the items are messages with a speaker. Some, such as photos, may have no text."""
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-        return False
-    lines = [
-        _as_list(item)[named.line]
-        for item in items[:50]
-        if isinstance(named := _fields(item), ScriptFields) and named.speaker is not None
-    ]
-    return bool(lines) and not any(map(_are_messages, lines))  # Or each is a chat, with a name.
-
-
-def _are_turns(items: list[Json], key: str) -> bool:
+def _are_turns(items: Json, key: str) -> bool:
     """Tells a list of turns from a list of whole conversations, which may have the same key."""
-    if all(isinstance(item, dict) for item in items):
-        first = items[0]
-        is_exchange = isinstance(_fields(first), PairFields) and key != "conversations"
-        has_text = isinstance(first, dict) and isinstance(
-            first.get("text", first.get("content")), str
-        )
-        return _are_messages(items) or is_exchange or has_text
-    return key != "text" and all(isinstance(item, str) for item in items)
+    if not isinstance(items, list) or key == "text":
+        return are_messages(items)
+    if items and isinstance(first := items[0], dict):
+        is_exchange = isinstance(fields.named(tuple(first)), PairFields) and key != "conversations"
+        has_text = isinstance(first.get("text", first.get("content")), str)
+        return are_messages(items) or (not key.startswith("content") and (is_exchange or has_text))
+    return not key.startswith("content") and all(isinstance(item, str) for item in items)
 
 
-def _turns(items: Iterable[Json]) -> Iterator[Turn]:
-    for item in items:
-        if not isinstance(item, dict):
-            yield from (("", _text(said)) for said in _as_list(item))
-            continue
-        named, values = _fields(item), list(item.values())
-        if isinstance(named, PairFields):
-            if named.system is not None:
-                yield "system", _text(values[named.system])
-            yield "user", "\n".join(filter(None, (_text(values[i]) for i in named.prompt)))
-            yield "assistant", _text(values[named.reply])
-        elif not (item.get("tool_calls") or item.get("function_call")) or _text(item):
-            said = _text(values[named.line] if named else item)
-            yield _speaker(values, named) if named else str(item.get("role", "")), said
+def _is_user(turn: Turn) -> bool:
+    return turn[0].lower() in USER_ROLES or not turn[0]
 
 
-def _speaker(values: list[Json], named: ScriptFields) -> str:
-    speaker = "" if named.speaker is None else values[named.speaker]
-    if isinstance(speaker, dict):
-        speaker = speaker.get("role") or speaker.get("name") or speaker.get("id")
-    return "" if speaker is None else str(speaker)
+def _continued(items: list[Json], reply: Json) -> list[Json]:
+    """Appends a reply, which may be text, a message, or a list that repeats the prompt."""
+    if isinstance(reply, dict) and are_messages([reply]):
+        return [*items, reply]
+    if isinstance(reply, list) and are_messages(reply):
+        has_prompt = any(map(_is_user, Messages().turns(reply)))
+        return reply if has_prompt and len(reply) > len(items) else [*items, *reply]
+    return [*items, {"role": "assistant", "content": reply}]
 
 
-def _telegram(messages: Iterable[Json]) -> Iterator[Turn]:
-    for message in messages:
-        if isinstance(message, dict) and message.get("type") == "message":
-            pieces = _as_list(message.get("text"))  # Plain, or with a style or a link.
-            yield str(message.get("from") or message.get("from_id")), "".join(map(_text, pieces))
-
-
-def _unmangled(said: str) -> str:
-    try:
-        return said.encode("latin-1").decode()
-    except UnicodeError:
-        return said
-
-
-def _marked(content: str) -> list[Turn]:
-    """Splits the turns of `### Human: ... ### Assistant: ...`, and of Alpaca's template."""
-    _, *parts = _MARKER.split(content)
-    turns: list[Turn] = []
-    for role, said in zip(parts[::2], parts[1::2], strict=True):
-        if role.lower() == "input" and turns:
-            turns[-1] = turns[-1][0], f"{turns[-1][1]}\n{said.strip()}"
-        else:
-            turns.append((role, said.strip()))
-    return turns
-
-
-def _text(value: Json) -> str:
-    if isinstance(value, str):
-        # JSON can spell half of a surrogate pair, which no encoding can hold.
-        return value if value.isascii() else value.encode(errors="replace").decode()
-    if isinstance(value, dict):
-        keys = ("text", "value", "content", "parts")
-        is_speech = value.get("type") not in ("tool_result", "thinking", "image", "image_url")
-        return next((_text(value[key]) for key in keys if key in value and is_speech), "")
-    if isinstance(value, list):
-        return " ".join(filter(None, map(_text, value)))
-    return "" if value is None else str(value)
-
-
-def _answer(value: Json) -> str:
-    """Returns the answer, or the first one if a record offers several."""
-    if isinstance(value, dict) and isinstance(value.get("text"), list):
-        value = value["text"]
-    if isinstance(value, list) and value:
-        are_parts = isinstance(value[0], dict) and "answer_start" not in value[0]
-        return _text(value if are_parts else value[0])
-    return _text(value)
+def _unlearned(conversation: Conversation) -> Conversation:
+    exchanges = conversation.exchanges
+    return replace(conversation, exchanges=[(p, ContextOnly(r or "")) for p, r in exchanges])

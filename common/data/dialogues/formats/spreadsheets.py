@@ -1,15 +1,18 @@
-"""CSV and TSV: one pair per row, or a script with a column for the speaker."""
+"""CSV, TSV and Excel: one pair per row, or a script with a column for the speaker."""
 
+import datetime
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from common.base.errors import UserError
-from common.data.dialogues.conversation import Conversation, Exchange, Unrecognised, chained
+from common.data.dialogues.conversation import Exchange, Reading, Unrecognised, chained
 from common.data.dialogues.formats import fields
 from common.data.dialogues.formats.fields import PairFields, ScriptFields
-from common.data.files import delimited
+from common.data.files import delimited, workbooks
 from common.data.files.archives import File, report_skipped
 
 SAMPLE_ROWS = 1000
@@ -21,7 +24,8 @@ _ROLES = {"user", "human", "bot", "assistant", "system", "agent", "customer", "m
 
 class Sheet(NamedTuple):
     file: File
-    layout: delimited.Layout
+    delimiter: str  # A sheet of a workbook has none.
+    rows: Callable[[], Iterator[delimited.Row]]
     sample: list[list[str]]  # The first rows.
     header: int  # The index of the header row in the sample, or -1.
     named: PairFields | ScriptFields | None
@@ -29,42 +33,90 @@ class Sheet(NamedTuple):
 
 def opened(file: File) -> Sheet:
     layout = delimited.find_layout(file)
+    return _sampled(file, layout.delimiter, partial(delimited.rows, file, layout, keep_spaces=True))
+
+
+def _sampled(file: File, delimiter: str, rows: Callable[[], Iterator[delimited.Row]]) -> Sheet:
     sample: list[list[str]] = []
     try:
-        for _, cells in itertools.islice(delimited.rows(file, layout), SAMPLE_ROWS):
-            sample.append(cells)
+        for _, cells in itertools.islice(rows(), SAMPLE_ROWS):
+            sample.append([cell.strip() for cell in cells])
     except UserError:
         pass  # The file may not be a table. If it is one, `read` raises the same error.
     for i, cells in enumerate(sample[:10]):
         if named := fields.named(tuple(cells)):
-            return Sheet(file, layout, sample, i, named)
-    return Sheet(file, layout, sample, -1, None)
+            return Sheet(file, delimiter, rows, sample, i, named)
+    return Sheet(file, delimiter, rows, sample, -1, None)
 
 
-def read(sheet: Sheet, kind: str = "") -> tuple[str, Iterable[Conversation]]:
-    """Returns a description and the conversations. `kind` is "pairs" or "script", if known."""
+def read_workbook(file: File, kind: str = "") -> list[Reading]:
+    """Reads every visible sheet with a known header, or a workbook's only sheet by its content."""
+    sheets = []
+    with workbooks.opened(file) as found:
+        for each in found:
+            named = replace(file, path=f"{file.path}, sheet {each.title!r}")
+            if not each.is_visible:
+                report_skipped(named.path, "is hidden")
+            elif rows := _cells(each):
+                sheets.append(_sampled(named, "", partial(iter, rows)))
+    if len(sheets) > 1 and not kind:
+        for sheet in sheets:
+            if not sheet.named:
+                report_skipped(sheet.file.path, "has no columns headed question and answer")
+        sheets = [sheet for sheet in sheets if sheet.named]
+    return [read(sheet, kind) for sheet in sheets]
+
+
+def _cells(sheet: workbooks.Sheet) -> list[delimited.Row]:
+    """Returns the rows that are not blank, without the columns that are."""
+
+    def text(value: object) -> str:
+        if isinstance(value, float):
+            return f"{value:.15g}"
+        if isinstance(value, datetime.datetime | datetime.time):
+            return str(value).removesuffix(" 00:00:00").removesuffix(":00")
+        written = "" if value is None else re.sub(r"(?:_x000D_|\r)\n?", "\n", str(value))
+        return written if written.strip() else ""
+
+    rows = [(number, list(map(text, values))) for number, values in sheet.rows()]
+    used = sorted({i for _, cells in rows for i, cell in enumerate(cells) if cell})
+    return [(n, [c[i] if i < len(c) else "" for i in used]) for n, c in rows if any(c)]
+
+
+def read(sheet: Sheet, kind: str = "") -> Reading:
+    """`kind` is "pairs" or "script", if the user has said which."""
     unwanted = {"pairs": ScriptFields, "script": PairFields}.get(kind, ())
     chosen = sheet.named
     if chosen is None or isinstance(chosen, unwanted):
         chosen = _by_content(sheet, kind)
     header = sheet.sample[sheet.header] if sheet.named else []
-    rows = _rows(sheet, len(header) or max(_width(sheet.sample), 2))
+    width = len(header) or max(_width(sheet.sample), 2)
+    if not sheet.delimiter:  # Every row of a workbook has the same columns.
+        width = max(width, len(sheet.sample[0]))
+    titles = [header[i] if header and header[i] else f"column {i + 1}" for i in range(width)]
+    if isinstance(chosen, ScriptFields):
+        used = {chosen.speaker, chosen.line, *chosen.scene}
+    else:
+        used = {*chosen.prompt, chosen.reply, chosen.system}
+    ignored: list[str] = []
 
-    def titles(*columns: int) -> str:
-        return " + ".join(header[i] if header else f"column {i + 1}" for i in columns)
+    def rows() -> Iterator[list[str]]:
+        unused = set(range(width)) - used
+        for cells in _rows(sheet, width):
+            for i in sorted(i for i in unused if fields.matters(titles[i], cells[i])):
+                ignored.append(titles[i])
+                unused.remove(i)
+            yield cells
 
     if isinstance(chosen, ScriptFields):
-        within = f", within each {titles(*chosen.scene)}" if chosen.scene else ""
-        return f"a script (lines from {titles(chosen.line)}{within})", fields.scenes(rows, chosen)
-    title = f"pairs ({titles(*chosen.prompt)}, then {titles(chosen.reply)})"
-    if chosen.system is None:
-        return title, chained(_exchange(cells, chosen) for cells in rows)
-    system = chosen.system
-    return title, [
-        Conversation(conversation.exchanges, system=instructions)
-        for instructions, run in itertools.groupby(rows, lambda cells: cells[system])
-        for conversation in chained(_exchange(cells, chosen) for cells in run)
-    ]
+        scene = " + ".join(titles[i] for i in chosen.scene)
+        title = f"a script (lines from {titles[chosen.line]}{scene and f', within each {scene}'})"
+        return Reading(title, list(fields.scenes(rows(), chosen)), ignored)
+    title = f"pairs ({' + '.join(titles[i] for i in chosen.prompt)}, then {titles[chosen.reply]})"
+    column = chosen.system
+    runs = itertools.groupby(rows(), lambda cells: "" if column is None else cells[column])
+    groups = (chained((_exchange(cells, chosen) for cells in run), system) for system, run in runs)
+    return Reading(title, list(itertools.chain.from_iterable(groups)), ignored)
 
 
 def _exchange(cells: Sequence[str], pair: PairFields) -> Exchange:
@@ -74,8 +126,7 @@ def _exchange(cells: Sequence[str], pair: PairFields) -> Exchange:
 
 
 def _rows(sheet: Sheet, width: int) -> Iterator[list[str]]:
-    rows = delimited.rows(sheet.file, sheet.layout)
-    for index, (number, cells) in enumerate(rows):
+    for index, (number, cells) in enumerate(sheet.rows()):
         if index < sheet.header:
             report_skipped(f"{sheet.file.path}, line {number}", "is above the header row")
         if index <= sheet.header:
@@ -85,7 +136,7 @@ def _rows(sheet: Sheet, width: int) -> Iterator[list[str]]:
                 raise UserError(
                     f"{sheet.file.path}, line {number}: {len(cells)} cells where {width} are "
                     f"expected.\nPut quotes around any cell that contains "
-                    f"{sheet.layout.delimiter!r}. If each line is one turn, pass "
+                    f"{sheet.delimiter!r}. If each line is one turn, pass "
                     "--dialogue_format=lines."
                 )
             cells += [""] * (width - len(cells))

@@ -29,6 +29,7 @@ _HEADING = re.compile(
     r"(?: ?:| #?[\dIVX]+\b)|(?:INT|EXT)[./])"
 )
 _DIRECTION = re.compile(r"\[[^\[\]]*\]|\([^()]*\)")
+_FENCE = re.compile(r"```[\w+#-]*")
 _ROLE = re.compile(r"(?:q|a|question|answer|user|human|bot|assistant|ai|system) ?\d*", re.I)
 
 
@@ -72,7 +73,8 @@ def _speaker(match: re.Match[str]) -> str:
 
 
 def script(lines: Iterable[str]) -> Iterator[Conversation]:
-    stripped = [line.strip() for line in lines]
+    written = list(lines)
+    stripped = [line.strip() for line in written]
     sample = list(itertools.islice(filter(None, stripped), 1000))
     prefix = _CAPITALS if _is_screenplay(sample) else _PREFIX
     matches = [prefix.match(line) for line in stripped]
@@ -85,20 +87,29 @@ def script(lines: Iterable[str]) -> Iterator[Conversation]:
 
     scenes: list[list[list[tuple[str, list[str]]]]] = [[[]]]  # Scenes of blocks of turns.
     current: list[str] = []  # A line with no name continues the turn above it.
-    for line, match in zip(stripped, matches, strict=True):
-        if _SEPARATOR.fullmatch(line) or _HEADING.match(line):
+    in_code = False  # In a fenced block of code, nothing is a name or a separator.
+    for whole, line, match in zip(written, stripped, matches, strict=True):
+        if in_code:
+            current.append(whole)
+        elif _SEPARATOR.fullmatch(line) or _HEADING.match(line):
             scenes.append([[]])
             current = []
         elif match and _speaker(match) in speakers:
-            current = [line[match.end() :]]
+            current = [line := line[match.end() :]]
             scenes[-1][-1].append((_speaker(match), current))
         elif not line:
             scenes[-1].append([])
             current = current if is_two_sided or not any(current) else []
+            current.append("")
+        elif is_two_sided:  # An answer keeps its paragraphs and its indentation.
+            current.append(whole)
+            while len(scenes[-1]) > 1 and not scenes[-1][-1]:
+                scenes[-1].pop()
         elif not _DIRECTION.fullmatch(line):
             current.append(line)
+        in_code ^= is_two_sided and bool(_FENCE.fullmatch(line))
     for scene in _divided(scenes):
-        turns: list[Turn] = [(speaker, "\n".join(said).strip()) for speaker, said in scene]
+        turns: list[Turn] = [(speaker, "\n".join(said).strip("\n")) for speaker, said in scene]
         yield from fields.by_speakers(turns)
 
 
