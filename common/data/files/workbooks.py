@@ -26,7 +26,7 @@ class Sheet(NamedTuple):
         """Yields each row's number and values. A formula gives its last value."""
         expansion = self.file.expansion()
         self.worksheet.reset_dimensions()  # Many programs state them wrongly.
-        with _reporting_damage(self.file):
+        with reporting_damage(self.file):
             for number, values in enumerate(self.worksheet.iter_rows(values_only=True), 1):
                 texts = sum(len(value) for value in values if isinstance(value, str))
                 expansion.add(64 + 8 * len(values) + texts, "when its cells are read")
@@ -39,7 +39,7 @@ def opened(file: File) -> Iterator[list[Sheet]]:
     import openpyxl
 
     with file.open() as stream:
-        with _reporting_damage(file), warnings.catch_warnings(action="ignore"):  # Unknown styles.
+        with reporting_damage(file), warnings.catch_warnings(action="ignore"):  # Unknown styles.
             unpacked = sum(part.file_size for part in zipfile.ZipFile(stream).infolist())
             file.expansion().add(unpacked, "when it is unpacked")
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
@@ -47,7 +47,7 @@ def opened(file: File) -> Iterator[list[Sheet]]:
 
 
 @contextlib.contextmanager
-def _reporting_damage(file: File) -> Iterator[None]:
+def reporting_damage(file: File) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
