@@ -1,13 +1,14 @@
-"""The routes: OpenAI's API under /v1, and the chat page at /."""
+"""The routes: OpenAI's API under /v1, /health, and the chat page at /."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
@@ -20,11 +21,12 @@ from common.serving.schema import ApiError, Completion, Json
 
 MAX_BODY_BYTES = 256_000
 BODY_SECONDS = 30
+HEARTBEAT_SECONDS = 5  # A stream is never silent for longer, so a client can detect a dead one.
 
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/chat.css": ("chat.css", "text/css"),
-    "/chat.js": ("chat.js", "text/javascript"),
+    **{f"/{name}": (name, "text/javascript") for name in ("api.js", "chat.js", "log.js")},
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -33,19 +35,32 @@ _PAGE_HEADERS = {
 }
 
 
-def build(queue: RequestQueue, model: Json, key: str) -> Starlette:
+def build(queue: RequestQueue, model: Json, key: str, origins: Sequence[str]) -> Starlette:
     """`model` describes the run that answers, in the format of /v1/models."""
     api = _Api(queue, model)
     routes = [
         Route("/v1/chat/completions", api.complete, methods=["POST"]),
         Route("/v1/models", api.list_models),
         Route("/v1/models/{name:path}", api.show_model),
+        Route("/health", _health),
         *(Route(path, _file(*file)) for path, file in _PAGE.items()),
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _error_response)
-    return Starlette(
-        routes=routes, middleware=[Middleware(Guard, key)], exception_handlers=handlers
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["Retry-After"],
     )
+    guard = Middleware(Guard, key, origins)
+    middleware = [cors, guard] if origins else [guard]
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
+
+
+async def _health(request: Request) -> Response:
+    return JSONResponse({"status": "ok"})
 
 
 def _file(name: str, kind: str) -> Callable[[Request], Awaitable[Response]]:
@@ -85,21 +100,19 @@ class _Api:
         chat = schema.read(await _body(request))
         self._require_model(chat.model or self._name)
         queued = self._queue.submit(chat.question())
-        self._watchers.add(
-            watcher := asyncio.create_task(self._cancel_on_disconnect(request, queued))
-        )
+        watcher = asyncio.create_task(self._cancel_on_disconnect(request, queued))
+        self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
         completion = Completion(self._name, chat)
-        event = await queued.get()  # Before the first token, an error can still set the status.
         if chat.stream:
-            events = _server_sent(_chunks(completion, event, queued))
+            first = await queued.get(HEARTBEAT_SECONDS)  # Until then, an error sets the status.
             headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+            events = _stream(completion, first, queued)
             return StreamingResponse(events, media_type="text/event-stream", headers=headers)
         pieces = []
-        while not isinstance(event, End):
+        while not isinstance(event := await queued.get(), End):
             pieces.append(event)
-            event = await queued.get()
-        return JSONResponse(completion.whole("".join(pieces), event))
+        return JSONResponse(completion.whole("".join(pieces), event) | queued.extra_fields)
 
     async def _cancel_on_disconnect(self, request: Request, queued: QueuedRequest) -> None:
         await request.receive()  # After the body, the only message left is the disconnect.
@@ -124,22 +137,21 @@ async def _body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _chunks(
+async def _stream(
     completion: Completion, event: str | End, queued: QueuedRequest
-) -> AsyncIterator[Json]:
-    yield completion.chunk({"role": "assistant", "content": ""})
-    while not isinstance(event, End):
-        if event:
-            yield completion.chunk({"content": event})
-        event = await queued.get()
-    for chunk in completion.last_chunks(event):
-        yield chunk
+) -> AsyncIterator[str]:
+    """Yields server-sent events. One that begins with a colon is a comment, which clients skip."""
 
+    def data(fields: Json) -> str:
+        return f"data: {json.dumps(fields | queued.extra_fields)}\n\n"
 
-async def _server_sent(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+    yield data(completion.chunk({"role": "assistant", "content": ""}))
     try:
-        async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
+        while not isinstance(event, End):
+            yield data(completion.chunk({"content": event})) if event else ": working\n\n"
+            event = await queued.get(HEARTBEAT_SECONDS)
+        for chunk in completion.last_chunks(event):
+            yield data(chunk)
     except ApiError as error:
-        yield f"data: {json.dumps(error.body)}\n\n"
+        yield data(error.body)
     yield "data: [DONE]\n\n"

@@ -7,6 +7,7 @@ the Host and Origin headers are checked too.
 import os
 import re
 import secrets
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -16,15 +17,16 @@ from common.serving.schema import ApiError
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, key: str):
-        self._app, self._key = app, key
+    def __init__(self, app: ASGIApp, key: str, origins: Collection[str]):
+        self._app, self._key, self._origins = app, key, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, is_api = Headers(scope=scope), scope["path"].startswith("/v1/")
         try:
             if not self._key:
                 _require_owner(scope, headers)
-            _require_same_origin(headers, is_api)
+            if headers.get("origin") not in self._origins:
+                _require_same_origin(headers, is_api)
             if self._key and is_api:
                 _require_key(headers, self._key)
         except ApiError as error:
@@ -49,7 +51,8 @@ def _require_same_origin(headers: Headers, is_api: bool) -> None:
     host = headers.get("host", "").lower()
     is_foreign = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
     if is_foreign or (is_api and headers.get("sec-fetch-site") in ("cross-site", "same-site")):
-        raise ApiError(403, "origin_not_allowed", "Pages of other sites may not use this server.")
+        message = "A page of another site may use this server only if --allow_origin names it."
+        raise ApiError(403, "origin_not_allowed", message)
 
 
 def _require_key(headers: Headers, key: str) -> None:

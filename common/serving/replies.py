@@ -1,11 +1,11 @@
 """The types that a recipe uses to answer a request, and the rules for ending a reply."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
+from common.base.errors import UserError
 from common.base.flags import Flags
 from common.data.messages import Message
 
@@ -24,6 +24,7 @@ class Question:
     top_p: float | None = None
     max_tokens: int | None = None
     stop: Sequence[str] = ()  # The server applies these and `max_tokens` itself.
+    may_truncate: bool = False  # Whether the server may leave out the oldest turns.
 
     def applied_to(self, settings: S) -> S:
         """Returns `settings` with this request's values in place of the flags of the same names."""
@@ -34,7 +35,9 @@ class Question:
 
 class Reply(NamedTuple):
     prompt_tokens: int
-    pieces: Iterable[str]  # The text of each token. Yield it lazily, as a client may disconnect.
+    # The text of each token. Yield it lazily, and yield None now and then while reading a long
+    # prompt: if the client has left, the server stops at the next item.
+    pieces: Iterable[str | None]
     max_tokens: int  # A reply that gets this long ends there, and counts as cut off.
 
 
@@ -45,6 +48,7 @@ class End(NamedTuple):
 
 
 Answer = Callable[[Question], Reply]
+Recent = Callable[[Sequence[Message]], Sequence[Message]]  # Keeps the newest messages.
 
 
 def text_pieces(ids: Iterable[int], decode: Callable[[list[int]], str]) -> Iterator[str]:
@@ -58,20 +62,40 @@ def text_pieces(ids: Iterable[int], decode: Callable[[list[int]], str]) -> Itera
         yield piece
 
 
-def reply_events(question: Question, answer: Answer) -> Iterator[str | End]:
-    """Yields some text, which may be empty, for each token, and then an `End`."""
-    reply = answer(question)
+def begin_reply(question: Question, answer: Answer, recent: Recent) -> tuple[Reply, int]:
+    """Returns the reply, and the number of old messages that were left out of its prompt."""
+    if not question.may_truncate:
+        return answer(question), 0
+    system = [message for message in question.messages if message.role == "system"]
+    turns = [message for message in question.messages if message.role != "system"]
+    kept = recent(turns)
+    while True:
+        try:
+            reply = answer(dataclasses.replace(question, messages=[*system, *kept]))
+            return reply, len(turns) - len(kept)
+        except UserError:
+            starts = [i for i, message in enumerate(kept) if i and message.role == "user"]
+            if not starts:
+                raise
+            kept = kept[starts[(len(starts) - 1) // 2] :]  # Try without the older half.
+
+
+def reply_events(question: Question, reply: Reply) -> Iterator[str | End]:
+    """Yields some text, which may be empty, for each piece, and then an `End`."""
     limit = min(question.max_tokens or MAX_REPLY_TOKENS, reply.max_tokens)
     overlap = max(map(len, question.stop), default=1) - 1
     held, tokens = "", 0  # The last characters are held back, as they may begin a stop sequence.
-    for tokens, piece in enumerate(itertools.islice(reply.pieces, limit), 1):
-        held += piece
+    for piece in reply.pieces:
+        if piece is not None:
+            held, tokens = held + piece, tokens + 1
         if stops := [held.index(stop) for stop in question.stop if stop in held]:
             yield held[: min(stops)]
             yield End("stop", reply.prompt_tokens, tokens)
             return
+        if tokens >= limit:
+            break
         safe = max(len(held) - overlap, 0)
         yield held[:safe]
         held = held[safe:]
     yield held
-    yield End("length" if tokens == limit else "stop", reply.prompt_tokens, tokens)
+    yield End("length" if tokens >= limit else "stop", reply.prompt_tokens, tokens)

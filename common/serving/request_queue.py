@@ -12,8 +12,9 @@ from typing import NoReturn
 
 from common.base import console
 from common.base.errors import UserError
-from common.serving.replies import Answer, End, Question, reply_events
-from common.serving.schema import ApiError
+from common.data.messages import ContextLengthExceeded
+from common.serving.replies import Answer, End, Question, Recent, begin_reply, reply_events
+from common.serving.schema import ApiError, Json
 
 
 class QueuedRequest:
@@ -22,14 +23,20 @@ class QueuedRequest:
     def __init__(self, question: Question):
         self.question = question
         self.cancelled = False
+        self.extra_fields: Json = {}  # They are added to the response.
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[str | End | ApiError] = asyncio.Queue()
 
     def put(self, event: str | End | ApiError) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-    async def get(self) -> str | End:
-        event = await self._events.get()
+    async def get(self, seconds: float | None = None) -> str | End:
+        """Returns the next event, or an empty string if there is none within `seconds`."""
+        try:
+            async with asyncio.timeout(seconds):
+                event = await self._events.get()
+        except TimeoutError:
+            return ""
         if isinstance(event, ApiError):
             raise event
         return event
@@ -40,9 +47,12 @@ class RequestQueue:
         self._capacity = capacity
         self._waiting: collections.deque[QueuedRequest] = collections.deque()
         self._changed = threading.Condition()
+        self._has_stopped = False
 
     def submit(self, question: Question) -> QueuedRequest:
         with self._changed:
+            if self._has_stopped:
+                raise _stopping()
             if len(self._waiting) >= self._capacity:
                 full = f"The queue is full (--max_queue={self._capacity}). Try again shortly."
                 raise ApiError(429, "queue_full", full)
@@ -56,7 +66,7 @@ class RequestQueue:
             self._waiting.remove(request)
         request.put(ApiError(499, "client_left", "The client closed the connection."))
 
-    def run(self, answer: Answer) -> NoReturn:
+    def run(self, answer: Answer, recent: Recent) -> NoReturn:
         """Answers requests until it is interrupted, and then fails the unfinished ones."""
         current: list[QueuedRequest] = []
         try:
@@ -64,21 +74,31 @@ class RequestQueue:
                 with self._changed:
                     self._changed.wait_for(lambda: self._waiting)
                     current = [self._waiting.popleft()]
-                _respond(current[0], answer)
+                _respond(current[0], answer, recent)
         finally:
             with self._changed:
+                self._has_stopped = True
                 for request in (*current, *self._waiting):
-                    request.put(ApiError(503, "server_stopping", "The server is stopping."))
+                    request.put(_stopping())
 
 
-def _respond(request: QueuedRequest, answer: Answer) -> None:
+def _stopping() -> ApiError:
+    return ApiError(503, "server_stopping", "The server is stopping.")
+
+
+def _respond(request: QueuedRequest, answer: Answer, recent: Recent) -> None:
     try:
-        for event in reply_events(request.question, answer):
+        reply, omitted = begin_reply(request.question, answer, recent)
+        request.extra_fields = {"omitted_messages": omitted} if omitted else {}
+        for event in reply_events(request.question, reply):
             if request.cancelled:
                 return
-            request.put(event)
+            if event:
+                request.put(event)
     except UserError as error:
-        request.put(ApiError(400, "invalid_value", str(error), "messages"))
+        too_long = isinstance(error, ContextLengthExceeded)
+        code = "context_length_exceeded" if too_long else "invalid_value"
+        request.put(ApiError(400, code, str(error), "messages"))
     except Exception:  # One failed reply should not stop the server.
         console.say(traceback.format_exc())
         message = "The model failed. The server's log has the cause."

@@ -5,21 +5,19 @@ import time
 import uuid
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator
 from starlette.responses import JSONResponse
 
 from common.data.messages import Message
 from common.serving.replies import MAX_REPLY_TOKENS, End, Question
 
 Json = dict[str, object]
-_Tokens = Annotated[int, Field(ge=1, le=MAX_REPLY_TOKENS)]
+_Tokens = Annotated[int, Field(ge=1), AfterValidator(lambda n: min(n, MAX_REPLY_TOKENS))]
 _Stop = Annotated[str, Field(min_length=1, max_length=200)]
 
 # Ignoring one of these fields would give a different reply, so only its default is accepted.
 _UNSUPPORTED: Json = {
     "n": 1,
-    "tools": [],
-    "functions": [],
     "logprobs": False,
     "logit_bias": {},
     "frequency_penalty": 0,
@@ -37,7 +35,8 @@ class ApiError(Exception):
         kind = "rate_limit_error" if status == 429 else "invalid_request_error"
         kind = "server_error" if status >= 500 else kind
         self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        error = {"message": message, "type": kind, "param": param, "code": code}
+        self.body: Json = {"error": error}
 
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -80,6 +79,7 @@ class ChatRequest(BaseModel):
     top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
     stop: list[_Stop] | None = Field(None, max_length=4)
+    truncation: Literal["auto", "disabled"] | None = None  # As in OpenAI's Responses API.
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -94,6 +94,7 @@ class ChatRequest(BaseModel):
             self.top_p,
             self.max_completion_tokens or self.max_tokens,
             self.stop or (),
+            self.truncation == "auto",
         )
 
 
@@ -108,6 +109,10 @@ def read(body: bytes) -> ChatRequest:
     for name, default in _UNSUPPORTED.items():
         if getattr(request, name, None) not in (None, default):
             message = f"This server does not support {name}. Leave it out."
+            raise ApiError(400, "unsupported_parameter", message, name)
+    for name in ("tool_choice", "function_call"):  # Tools that are only offered are ignored.
+        if getattr(request, name, None) not in (None, "auto", "none"):
+            message = f'This model answers only in text, so {name} must be "auto" or "none".'
             raise ApiError(400, "unsupported_parameter", message, name)
     if request.messages[-1].role != "user":
         raise ApiError(400, "invalid_value", "The last message must be the user's.", "messages")

@@ -14,19 +14,25 @@ import uvicorn
 from common.base import access, command, console
 from common.base.errors import UserError
 from common.data.messages import Message
-from common.serving import app
-from common.serving.replies import Answer, Question, reply_events
+from common.serving import app, connections
+from common.serving.replies import Answer, Question, Recent, reply_events
 from common.serving.request_queue import RequestQueue
 from common.serving.schema import Json
 from common.serving.settings import ServeSettings
+from common.training import signals
 
 
-def serve(answer: Answer, settings: ServeSettings) -> NoReturn:
-    """Calls `answer` on this thread, one request at a time. A `UserError` goes to the client."""
+def serve(answer: Answer, settings: ServeSettings, recent: Recent = list) -> NoReturn:
+    """Calls `answer` on this thread, one request at a time. A `UserError` goes to the client.
+
+    `recent` returns the newest messages of a long chat on the page: those that the bot should read.
+    """
     queue, model = RequestQueue(settings.max_queue), _model(Path(settings.model_dir))
     new_key = "" if settings.key or access.can_identify_users() else secrets.token_hex(16)
     config = uvicorn.Config(
-        app.build(queue, model, settings.key or new_key),
+        app.build(queue, model, settings.key or new_key, settings.origins),
+        http=connections.Connection,
+        backlog=connections.BACKLOG,
         proxy_headers=False,  # X-Forwarded-For would let a client name another user's socket.
         lifespan="off",
         ws="none",
@@ -35,16 +41,22 @@ def serve(answer: Answer, settings: ServeSettings) -> NoReturn:
         timeout_graceful_shutdown=2,
     )
     server = uvicorn.Server(config)
-    with _listen(settings) as listener:
-        list(reply_events(Question([Message("user", "Hello")], max_tokens=2), answer))  # Warm-up.
+    with _listen(settings) as listener, signals.handled_by(_stop):
+        warm_up = Question([Message("user", "Hello")], max_tokens=2)
+        list(reply_events(warm_up, answer(warm_up)))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             _announce(listener, settings, new_key)
-            queue.run(answer)
+            queue.run(answer, recent)
         finally:
             server.should_exit = True
             thread.join()
+
+
+def _stop(number: int, frame: object) -> None:
+    if number != signals.SUSPENSION:
+        raise SystemExit(128 + number)
 
 
 def _model(run: Path) -> Json:

@@ -32,6 +32,12 @@ class ServeSettings(RunSettings):
         "command line. Without a key, only your own Unix user can connect.",
         saved=False,
     )
+    allow_origin: tuple[str, ...] = flag(
+        (),
+        "A site whose pages may call the API from a browser, such as http://localhost:3000. It "
+        "may be repeated.",
+        saved=False,
+    )
     max_queue: int = flag(
         64, "Number of requests that may wait. Further requests are refused.",
         low=1, high=1000, saved=False,
@@ -45,11 +51,23 @@ class ServeSettings(RunSettings):
             raise UserError(
                 f"The key must be 16 or more ASCII characters, with no space. Make one: {_NEW_KEY}"
             )
+        for origin in self.origins:
+            if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+                raise UserError(
+                    f"--allow_origin={origin} must name one site, with no path or wildcard, as in "
+                    "https://chat.example.com or http://localhost:3000."
+                )
         if not (self.key or access.is_loopback(self.listen)):
             raise UserError(
                 f"--listen={self.listen} lets other machines in, so it needs a key.\n"
                 f"Make one with `{_NEW_KEY}`, or give --api_key."
             )
+
+    @property
+    def origins(self) -> list[str]:
+        """The allowed origins as a browser sends them: in lower case, with no default port."""
+        origins = (origin.lower().rstrip("/") for origin in self.allow_origin)
+        return [o.removesuffix(":443" if o.startswith("https:") else ":80") for o in origins]
 
     @property
     def key(self) -> str:

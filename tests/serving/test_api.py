@@ -3,7 +3,9 @@
 import contextlib
 import http.client
 import json
+import resource
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +20,7 @@ from tests.support.visitors import OTHER_USER
 
 KEY = "0123456789abcdef"
 CHAT = "/v1/chat/completions"
+TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {}}}]
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +61,11 @@ def test_the_run_is_listed_as_a_model(client, shared):
         ("one two", {"max_tokens": 3}, "one", "length", 3),
         ("a🙂", {"max_completion_tokens": 3}, "a", "length", 3),
         ("x" * 4001, {}, "x" * 4000, "length", 4000),
+        ("one two", {"max_tokens": 128_000, "tools": TOOLS}, "one two", "stop", 7),
         ("one two three", {"stop": ["three", "e t"]}, "on", "stop", 5),
         ("one two", {"stop": "two!"}, "one two", "stop", 7),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_plain_and_streamed_replies_agree(client, text, options, reply, reason, tokens):
     usage = {"prompt_tokens": len(text), "completion_tokens": tokens}
@@ -101,10 +105,10 @@ def test_the_bot_gets_the_whole_conversation_and_the_requests_choices(client, sh
         ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role", "'user'"),
         ({"messages": said([{"type": "image_url"}])}, "messages[0].content[0].type", "'text'"),
         ({"messages": [{"role": "system", "content": "x"}]}, "messages", "the user's"),
-        ({"max_tokens": 4097}, "max_tokens", "4096"),
+        ({"max_tokens": 0}, "max_tokens", "equal to 1"),
         ({"temperature": 3}, "temperature", "equal to 2"),
         ({"n": 2}, "n", "does not support"),
-        ({"tools": [{"type": "function"}]}, "tools", "does not support"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice", "only in text"),
         ({"messages": said("refuse"), "stream": True}, "messages", "That is too much."),
     ],
 )
@@ -132,6 +136,60 @@ def test_what_is_no_request_gets_an_error_body_too(shared, method, path, body, s
     response = requests.request(method, shared.url + path, data=body, timeout=60)
     assert response.status_code == status
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_too_long_a_chat_is_refused_unless_the_request_allows_truncation(client, shared, stream):
+    turn = [*said("q" * 4000), {"role": "assistant", "content": "a" * 4000}]
+    messages = [{"role": "system", "content": "Be brief."}, *turn * 4, *said("hi")]
+    with pytest.raises(openai.BadRequestError) as refusal:
+        ask(client, "", messages=messages, stream=stream)
+    assert refusal.value.code == "context_length_exceeded"
+    reply = ask(client, "", messages=messages, stream=stream, extra_body={"truncation": "auto"})
+    assert (list(reply)[-1] if stream else reply).omitted_messages == 4
+    assert shared.questions[-1]["messages"] == [[*m.values()] for m in messages[:1] + messages[5:]]
+
+
+def test_a_client_that_leaves_interrupts_the_reading_of_its_prompt(client, shared):
+    before = shared.slow_tokens
+    with contextlib.closing(sent(shared, "read forever", stream=True)):
+        wait_until(lambda: shared.slow_tokens > before)
+    assert ask(client, "next").choices[0].message.content == "next"
+
+
+def test_a_named_origin_may_call_the_api_and_health_needs_no_key(parrot):
+    assert "no path or wildcard" in python(*parrot.command, "--allow_origin=*").stderr
+    parrot.start(f"--api_key={KEY}", "--allow_origin=https://Chat.example:443/")
+    assert requests.get(f"{parrot.url}/health", timeout=60).json() == {"status": "ok"}
+    for origin, key, status in (
+        ("https://chat.example", KEY, 200),
+        ("https://chat.example", "", 401),
+        ("https://chat.example:8", KEY, 403),
+    ):
+        headers = {"Origin": origin, "Sec-Fetch-Site": "cross-site"}
+        headers["Authorization"] = f"Bearer {key}"
+        response = requests.get(f"{parrot.url}/v1/models", headers=headers, timeout=60)
+        assert response.status_code == status
+        assert ("access-control-allow-origin" in response.headers) == (status != 403)
+
+
+@pytest.mark.slow
+def test_silent_connections_are_closed_and_block_nobody(parrot):
+    parrot.start()
+    resource.prlimit(parrot.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        busy = stack.enter_context(contextlib.closing(sent(parrot, "read forever", stream=True)))
+        address = ("127.0.0.1", parrot.port)
+        silent = [stack.enter_context(socket.create_connection(address, 60)) for _ in range(1500)]
+        silent[-1].sendall(b"GET / HTTP/1.1\r\nHost: loc")
+        assert requests.get(f"{parrot.url}/health", timeout=60).ok
+        assert [silent[index].recv(1) for index in (0, -2, -1)] == [b""] * 3
+        stream = busy.getresponse()  # It is older than all of those, and still gets heartbeats.
+        assert [stream.readline() for _ in range(7)][2::2] == [b": working\n"] * 3
+    assert parrot.stop() == ""
 
 
 def test_a_large_request_is_refused_before_it_is_sent(shared):
@@ -240,7 +298,8 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_costs_no_more(parrot, str
     assert parrot.stop() == ""
 
 
-def test_a_fault_in_the_model_costs_one_reply_and_ctrl_c_ends_the_rest(parrot):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_fault_in_the_model_costs_one_reply_and_a_signal_ends_the_rest(parrot, number):
     client = client_for(parrot.start(f"--api_key={KEY}").url, KEY)
     with pytest.raises(openai.AuthenticationError):
         ask(client_for(parrot.url), "hi")
@@ -251,8 +310,8 @@ def test_a_fault_in_the_model_costs_one_reply_and_ctrl_c_ends_the_rest(parrot):
         list(ask(client, "a\0", stream=True))
 
     chunks = ask(client, "slowly", stream=True)
-    parrot.process.send_signal(signal.SIGINT)
+    parrot.process.send_signal(number)
     with pytest.raises(openai.APIError, match="The server is stopping"):
         list(chunks)
-    assert parrot.process.wait(60) == 130
+    assert parrot.process.wait(60) == 128 + number
     assert parrot.stop().count("RuntimeError: a secret cause") == 2

@@ -1,140 +1,193 @@
-// The page's only state is `messages`, each {role, content, note, failed}. Text reaches the
-// document through textContent alone, so nothing that anyone writes can become markup.
+// The chat's state and controls. Each tab keeps its chat, its draft and its key over a reload.
 
-const HISTORY_BYTES = 200_000; // Leaves room below the server's limit on a request.
+import { ApiError, describeModel, replyChunks } from "./api.js";
+import { drawTurns, scrollToEnd } from "./log.js";
+
+const MAX_REQUEST_BYTES = 250_000; // A little below the server's limit.
 const RETRY_TEMPERATURE = 0.8; // Without sampling, a retry would give the same reply.
-const GONE = "The server is gone. Start it again, and this page will reconnect.";
+const DOUBLE_CLICK_MS = 500;
+// After these errors, sending the same message again cannot help.
+const REFUSALS = ["context_length_exceeded", "request_too_large", "invalid_value", "invalid_api_key"];
 
 const $ = (id) => document.getElementById(id);
-let messages = JSON.parse(sessionStorage.getItem("messages") ?? "[]");
-let inFlight = null; // The AbortController of the reply in progress.
-
-class ApiError extends Error {}
+// A turn is {question, reply, note, failed}. The bot reads the turns from `firstSeen` onward.
+let { turns, firstSeen } = JSON.parse(sessionStorage.getItem("chat")) ?? { turns: [], firstSeen: 0 };
+let key = sessionStorage.getItem("key") ?? "";
+let locked = false; // The server needs a key that the page does not have.
+let inFlight = null; // While a reply is coming: {controller, text}.
+let sendClickedAt = -Infinity;
 
 function draw() {
-  const log = $("log");
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  while (log.children.length > messages.length) log.lastChild.remove();
-  messages.forEach((message, index) => {
-    const [, text, note] = (log.children[index] ?? log.appendChild(bubble(message.role))).children;
-    if (text.textContent !== message.content) text.textContent = message.content;
-    note.textContent = inFlight && message === messages.at(-1) ? "" : (message.note ?? "");
-  });
-  if (atEnd) log.scrollTop = log.scrollHeight;
-  log.setAttribute("aria-busy", Boolean(inFlight));
+  const focused = document.activeElement;
+  const shown = [...turns];
+  if (inFlight) {
+    const { question, reply } = shown.pop();
+    shown.push({ question, reply: inFlight.text || reply, note: "", pending: true });
+  }
+  drawTurns(shown, firstSeen);
+  $("unlock").hidden = !locked;
+  $("compose").hidden = locked;
   $("send").hidden = Boolean(inFlight);
   $("stop").hidden = !inFlight;
-  $("retry").disabled = Boolean(inFlight) || !messages.length;
+  $("retry").disabled = Boolean(inFlight) || !turns.length;
+  if (focused.disabled || focused.closest("[hidden]")) focusInput();
+}
+
+function focusInput() {
+  $(locked ? "key" : "prompt").focus();
+}
+
+// `status` is about the server, and `problem` is about the user's last action.
+function say(id, text) {
+  if ($(id).textContent !== text) $(id).textContent = text;
+}
+
+function save() {
   try {
-    sessionStorage.setItem("messages", JSON.stringify(messages));
+    sessionStorage.setItem("chat", JSON.stringify({ turns, firstSeen }));
+    sessionStorage.setItem("draft", $("prompt").value);
   } catch {
-    say("This conversation is too long to be kept over a reload.");
+    say("problem", "This conversation is too long to be kept over a reload.");
   }
 }
 
-function bubble(role) {
-  const part = (className, textContent = "") =>
-    Object.assign(document.createElement("div"), { className, textContent, dir: "auto" });
-  const message = Object.assign(document.createElement("div"), { className: `message ${role}` });
-  message.append(part("speaker", role === "user" ? "You:" : "Bot:"), part("text"), part("note"));
-  return message;
-}
-
-function say(status) {
-  if ($("status").textContent !== status) $("status").textContent = status;
-}
-
-async function call(path, options) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(`v1/${path}`, { ...options, headers, cache: "no-store" });
-  $("unlock").hidden = response.status !== 401;
-  if (response.status === 401) {
-    throw new ApiError(key ? "That key is wrong." : "This server needs its API key.");
+// The last turn's question, after the answered turns that fit in a request. Each message comes
+// with the index of its turn. `first` is the oldest turn that was not left out for its size.
+function buildContext() {
+  const last = turns.length - 1;
+  const bytesOf = (value) => new Blob([JSON.stringify(value)]).size;
+  const messages = [{ role: "user", content: turns[last].question }];
+  const indices = [last];
+  let bytes = bytesOf(messages);
+  for (let index = last - 1; index >= firstSeen; index--) {
+    const { question, reply, note } = turns[index];
+    if (note && !reply) continue;
+    const pair = [{ role: "user", content: question }, { role: "assistant", content: reply }];
+    bytes += bytesOf(pair);
+    if (bytes > MAX_REQUEST_BYTES) return { messages, indices, first: indices[0] };
+    messages.unshift(...pair);
+    indices.unshift(index, index);
   }
-  if (!response.ok) throw new ApiError((await response.json()).error.message);
-  return response;
+  return { messages, indices, first: firstSeen };
 }
 
-async function checkServer() {
-  try {
-    const response = await call("models", { signal: AbortSignal.timeout(10_000) });
-    const [run] = (await response.json()).data;
-    document.title = $("run").textContent = run.id;
-    $("about").textContent = $("about").title = run.description;
-    say("");
-  } catch (error) {
-    say(error instanceof ApiError ? error.message : GONE);
-  }
-}
-
-// The newest messages that fit in a request, and the last one in any case.
-function context() {
-  const fitting = [];
-  let bytes = 0;
-  for (const { role, content } of messages.filter((message) => message.content).reverse()) {
-    bytes += new Blob([JSON.stringify({ role, content })]).size;
-    if (fitting.length && bytes > HISTORY_BYTES) break;
-    fitting.unshift({ role, content });
-  }
-  return fitting;
-}
-
-async function* choices(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (;;) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The stream ended early.");
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message);
-      yield chunk.choices[0];
-    }
-  }
-}
-
+// Asks for a reply to the last turn. A reply that it already has stays until the new one is whole.
 async function getReply(temperature) {
-  const body = JSON.stringify({ messages: context(), stream: true, temperature });
-  const reply = { role: "assistant", content: "", note: "Stopped." }; // Until it is complete.
-  const request = (inFlight = new AbortController());
-  messages.push(reply);
+  const turn = turns.at(-1);
+  const hadReply = Boolean(turn.reply);
+  const { messages, indices, first } = buildContext();
+  const request = (inFlight = { controller: new AbortController(), text: "" });
+  const { signal } = request.controller;
+  if (!hadReply) Object.assign(turn, { note: "Stopped.", failed: false }); // Until it is complete.
+  say("problem", "");
   draw();
-  $("log").scrollTop = $("log").scrollHeight;
-  $("prompt").focus();
+  save();
+  scrollToEnd();
   try {
-    const response = await call("chat/completions", { method: "POST", body, signal: request.signal });
-    for await (const { delta, finish_reason } of choices(response)) {
-      reply.content += delta.content ?? "";
-      if (finish_reason) reply.note = finish_reason === "length" ? "Cut off at the length limit." : "";
+    let reason;
+    for await (const chunk of replyChunks({ messages, temperature }, key, signal)) {
+      signal.throwIfAborted();
+      request.text += chunk.choices[0].delta.content ?? "";
+      reason = chunk.choices[0].finish_reason;
+      if (!hadReply) turn.reply = request.text;
+      if (request.text || reason) firstSeen = chunk.omitted_messages ? indices[chunk.omitted_messages] : first;
       draw();
     }
+    const note = reason === "length" ? "Cut off at the length limit." : request.text ? "" : "The reply was empty.";
+    Object.assign(turn, { reply: request.text, note, failed: false });
   } catch (error) {
-    if (!request.signal.aborted) {
-      reply.failed = true;
-      reply.note = error instanceof ApiError ? error.message : "The connection was lost.";
-      checkServer();
-    }
+    if (!signal.aborted) showFailure(turn, error, hadReply);
   }
-  inFlight = null;
+  if (inFlight === request) inFlight = null;
   draw();
+  save();
+}
+
+function showFailure(turn, error, hadReply) {
+  const cause = error instanceof ApiError ? error.message : "The connection was lost.";
+  if (hadReply) {
+    say("problem", `The retry failed, so the earlier reply is kept. ${cause}`);
+  } else if (REFUSALS.includes(error.code) && !turn.reply) {
+    turns.pop();
+    firstSeen = Math.min(firstSeen, turns.length);
+    $("prompt").value = [turn.question, $("prompt").value].filter(Boolean).join("\n");
+    say("problem", `Your message was refused, and is back in the message box. ${cause}`);
+  } else {
+    Object.assign(turn, { note: `The reply failed. ${cause}`, failed: true });
+  }
+  checkServer();
 }
 
 function stop() {
-  inFlight?.abort();
-  $("prompt").focus();
+  inFlight?.controller.abort();
+}
+
+async function checkServer() {
+  const keyUsed = key;
+  try {
+    const model = await describeModel(keyUsed);
+    document.title = $("run").textContent = model.id;
+    $("about").textContent = model.description;
+    say("status", "");
+    setLocked(false);
+  } catch (error) {
+    if (key !== keyUsed) return;
+    if (error.code === "invalid_api_key") {
+      setKey("");
+      setLocked(true);
+      say("status", "This server needs its API key.");
+    } else {
+      const gone = "The server is gone. Start it again, and this page will reconnect.";
+      say("status", error instanceof ApiError ? error.message : gone);
+    }
+  }
+}
+
+function setLocked(value) {
+  if (locked === value) return;
+  locked = value;
+  draw();
+  focusInput();
+}
+
+function setKey(value) {
+  key = value;
+  if (key) sessionStorage.setItem("key", key);
+  else sessionStorage.removeItem("key");
+}
+
+// Keeps a key only once the server has accepted it.
+async function tryKey(candidate) {
+  if (/\s/.test(candidate)) return say("problem", "A key has no spaces. Paste only the key.");
+  if (/[^!-~]/.test(candidate)) return say("problem", "A key has only ASCII letters, digits and punctuation.");
+  if (candidate.length < 16) return say("problem", "That key is too short. A key has 16 characters or more.");
+  try {
+    await describeModel(candidate);
+    setKey(candidate);
+    say("problem", "");
+  } catch (error) {
+    const isWrong = error.code === "invalid_api_key";
+    say("problem", isWrong ? "That key is wrong." : "The key could not be checked. Enter it again.");
+  }
+}
+
+// The server may print a link that ends in #key=KEY. This also removes the key from the address.
+async function connect() {
+  const linkedKey = new URLSearchParams(location.hash.slice(1)).get("key");
+  if (linkedKey) {
+    history.replaceState(null, "", location.pathname);
+    await tryKey(linkedKey);
+  }
+  await checkServer();
+  focusInput(); // Only now is it known whether the user must type a key or a message.
 }
 
 $("compose").addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = $("prompt").value.trim();
-  if (inFlight || !content) return;
+  const question = $("prompt").value.trimEnd().replace(/^\s*\n/, ""); // This keeps indentation.
+  if (locked || inFlight || !question) return;
   $("prompt").value = "";
-  messages.push({ role: "user", content });
+  turns.push({ question, reply: "", note: "" });
   getReply();
 });
 
@@ -144,35 +197,42 @@ $("prompt").addEventListener("keydown", (event) => {
   $("compose").requestSubmit();
 });
 
-$("retry").addEventListener("click", () => getReply(messages.pop().failed ? null : RETRY_TEMPERATURE));
-$("stop").addEventListener("click", stop);
-document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stop());
-window.addEventListener("beforeunload", () => inFlight?.abort()); // This is not a failure.
+// Send and Stop take each other's place, so the second click of a double click must do nothing.
+$("send").addEventListener("click", (event) => {
+  sendClickedAt = event.timeStamp;
+  if (event.detail > 1) event.preventDefault();
+});
+$("stop").addEventListener("click", (event) => {
+  if (event.detail <= 1 && event.timeStamp - sendClickedAt > DOUBLE_CLICK_MS) stop();
+  else focusInput();
+});
+
+$("retry").addEventListener("click", () => getReply(turns.at(-1).failed ? null : RETRY_TEMPERATURE));
 
 $("new").addEventListener("click", () => {
   stop();
-  messages = [];
+  [turns, firstSeen, inFlight] = [[], 0, null];
+  say("problem", "");
   draw();
+  save();
+  focusInput();
 });
 
 $("unlock").addEventListener("submit", async (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", $("key").value.trim());
+  const candidate = $("key").value.trim();
   $("key").value = "";
+  $("key").focus();
+  await tryKey(candidate);
   await checkServer();
-  if ($("unlock").hidden) $("prompt").focus();
 });
 
-// The server may print a link that ends in #key=KEY. Keep the key, and take it off the screen.
-function takeKeyFromLink() {
-  const key = new URLSearchParams(location.hash.slice(1)).get("key");
-  if (!key) return;
-  sessionStorage.setItem("key", key);
-  history.replaceState(null, "", location.pathname);
-}
-window.addEventListener("hashchange", takeKeyFromLink);
+document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stop());
+document.addEventListener("visibilitychange", save); // This also fires on a reload.
+window.addEventListener("beforeunload", stop); // Otherwise the reply would count as failed.
+window.addEventListener("hashchange", connect);
 
-takeKeyFromLink();
+$("prompt").value = sessionStorage.getItem("draft") ?? "";
 draw();
-checkServer();
+await connect();
 setInterval(() => document.hidden || checkServer(), 3000);
