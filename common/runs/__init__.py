@@ -1,0 +1,1 @@
+"""`python -m common.runs`: lists and compares run folders. Nothing here imports TensorFlow."""

@@ -1,0 +1,31 @@
+"""Tables of runs. Columns are plain and never wrapped, so that `sort` and `awk` can read them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from common.base import console
+
+
+def formatted(lines: Iterable[Sequence[object]]) -> str:
+    cells = [list(map(_cell, line)) for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else console.printable(" ".join(str(value).split())) or "''"
+
+
+def score_cells(scores: Mapping[str, float], prefix: str = "val_") -> dict[str, str]:
+    return {
+        prefix + name: f"{v:.4f}" if isinstance(v, float) and abs(v) >= 0.01 else f"{v:.4g}"
+        for name, v in scores.items()
+    }
+
+
+def keys_of(tables: Iterable[Mapping[str, object]]) -> list[str]:
+    return list(dict.fromkeys(key for table in tables for key in table))
+
+
+def differing(tables: Sequence[Mapping[str, object]]) -> list[str]:
+    """The keys that do not have the same value in all the tables."""
+    return [k for k in keys_of(tables) if any(t.get(k) != tables[0].get(k) for t in tables)]
