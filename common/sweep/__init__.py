@@ -1,1 +1,1 @@
-"""`python -m common.sweep`: trains a recipe once for each combination of flags."""
+"""`python -m common.sweep`: trains a recipe or a script once for each combination of flags."""

@@ -1,28 +1,34 @@
-"""Trains a recipe once for each combination of flags, and ranks the runs on the validation data.
+"""Trains a recipe or a script once for each combination of flags, and ranks the runs.
 
     python -m common.sweep RECIPE [flags]
-    python -m common.sweep census --dropout=0 --dropout=0.3 --seed=1 --seed=2
+    python -m common.sweep [flags] SCRIPT [ARGS]
 
-RECIPE is a name, a module or a file, and the flags are that recipe's. A flag that is given several
-times is an axis of the sweep. Each run gets a folder under --model_dir (default: runs/NAME-sweep),
-and starts as soon as a GPU is free. The same command resumes the sweep. See docs/sweeps.md.
+    python -m common.sweep census --dropout=0 --dropout=0.3 --seed=1 --seed=2
+    python -m common.sweep --gpus=2 train.py --lr=0.1 --lr=0.01
+
+A flag that is given several times is an axis of the sweep. RECIPE is a name, a module or a file,
+and the flags are that recipe's. The flags before SCRIPT are those of common.launch. In ARGS, write
+an axis as --flag=value, and write {model_dir} for the run's own folder.
+
+Each run gets a folder under --model_dir (default: runs/NAME-sweep), and starts as soon as a GPU is
+free. The same command resumes the sweep, and --clean starts it over. See docs/sweeps.md.
 """
 
-import importlib.util
 import os
-import re
-import runpy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from common.base import arguments, command, console, errors, privacy
+from common.base import arguments, command, console, errors, flags, privacy, scheduler
 from common.base.errors import UserError
-from common.base.flags import Value, Values
+from common.base.flags import Value
+from common.base.settings.devices import JobSettings
 from common.base.settings.run import RunSettings
 from common.jobs import entry
-from common.sweep import grid, ranking
+from common.launch.command_line import LaunchSettings
+from common.sweep import grid, program, ranking
 from common.sweep.folder import SweepFolder
+from common.sweep.grid import Trial
 from common.sweep.runner import Runner
 
 
@@ -32,85 +38,83 @@ def main() -> None:
         if len(sys.argv) == 1 or arguments.wants_help(sys.argv[1:]):
             print(__doc__.strip())
         else:
-            sys.exit(sweep(sys.argv[1], sys.argv[2:]))
+            sys.exit(sweep(sys.argv[1:]))
 
 
-def sweep(recipe: str, words: Sequence[str]) -> int:
+def sweep(words: Sequence[str]) -> int:
     """Returns the exit status."""
-    program, file = _find(recipe)
-    entry.for_recipe(f"{file.stem}-sweep", file)
-    settings, presets = _import_recipe(program, file)
-    given = grid.read(settings, words)
-    path = Path(str(_take(given, "model_dir") or f"runs/{file.stem}-sweep")).expanduser()
+    before, name, after = _split(words)
+    swept = program.find(name)
+    default_folder = f"runs/{swept.file.stem}-sweep"
+    settings: type[flags.Flags]
+    if swept.is_recipe:
+        entry.for_recipe(f"{swept.file.stem}-sweep", swept.file)
+        settings, presets = program.settings_and_presets(swept)
+        given, script_arguments = grid.read(settings, [*before, *after]), []
+    else:
+        settings, presets = LaunchSettings, {}
+        given, script_arguments = grid.read(settings, before), after
+    path = Path(str(_take(given, "model_dir") or default_folder)).expanduser()
     if _take(given, "mode") not in (None, "train"):
         raise UserError("A sweep only trains. For other modes, run the recipe on one run folder.")
-    clean = _take(given, "clean")
-    _take(given, "run_on")
-    given.pop("send", None)
-    trials = grid.trials(given, presets)
+    clean = bool(given.pop("clean", [False])[-1]) and not scheduler.was_restarted(os.environ)
+    job_flags = [n for n, s in flags.specs(JobSettings).items() if flags.specs(settings)[n] is s]
+    JobSettings(**{name: _take(given, name) for name in job_flags if name in given})  # type: ignore[arg-type]
+    trials = grid.trials(given, presets, script_arguments)
+    if not swept.is_recipe:
+        entry.for_launch(words[len(before) :], script=swept.file, model_dir=str(path))
+    folder = SweepFolder(path, settings, swept)
+    status = _run(trials, folder, clean)
+    if not all(map(folder.is_finished, trials)):
+        console.say(f"To run the rest: {_resume_command(swept, before, words[len(before) :])}")
+    return status
+
+
+def _run(trials: Sequence[Trial], folder: SweepFolder, clean: bool) -> int:
     if len(trials) == 1:
         console.warn("no flag has several values, so this is one run. Try --seed=1 --seed=2.")
-
     # The logs hold samples of the data. Earlier runs may remember data that no flag names now.
-    inputs = [value for values in given.values() for value in values if isinstance(value, str)]
-    inputs += [*map(str, path.glob("*/run.json")), os.environ.get("RECIPES_RAW_DATA", "")]
-    folder = SweepFolder(path, settings, file)
+    path, inputs = folder.path, {value for trial in trials for value in trial.possible_paths}
+    inputs |= {*map(str, path.glob("*/run.json")), os.environ.get("RECIPES_RAW_DATA", "")}
     with privacy.as_private_as(inputs, path), folder.opened():
         privacy.restrict([*path.glob("*.log"), path / "sweep.json"], privacy.mask_for(inputs, path))
-        pending = folder.prepare(trials, bool(clean))
-        done = f", of which {len(trials) - len(pending):,} finished earlier" * (pending != trials)
-        console.say(f"Sweeping {console.count(len(trials), 'run')} in {path}{done}.")
-        runner = Runner(program, folder)
+        pending = folder.prepare(trials, clean)
+        done = len(trials) - len(pending)
+        earlier = f", of which {done:,} finished earlier" if done else ""
+        console.say(f"Sweeping {console.count(len(trials), 'run')} in {path}{earlier}.")
+        runner = Runner(folder)
         runner.run(pending)
         runs = folder.outcomes(trials, runner.failed)
-    ranking.report(runs, path)
-    if any(run.state != "finished" for run in runs):
-        console.say(f"To run the rest: {command.to_resume()}")
+    ranking.report(runs, folder.program.is_recipe)
     return 128 + runner.stopped_by if runner.stopped_by else int(bool(runner.failed))
 
 
-def _find(recipe: str) -> tuple[list[str], Path]:
-    """Returns the words after `python` that run the recipe, and its file."""
-    if os.path.isfile(recipe):
-        return [recipe], Path(recipe)
-    for module in (f"recipes.{recipe}", recipe) if re.fullmatch(r"\w+(\.\w+)*", recipe) else ():
-        try:
-            spec = importlib.util.find_spec(module)
-        except (ImportError, ValueError):
-            continue
-        if spec and spec.has_location and spec.origin and not spec.submodule_search_locations:
-            return ["-m", module], Path(spec.origin)
-    raise UserError(
-        f"There is no recipe {recipe}. Name it first, as in census, recipes.census or my_recipe.py."
-    )
+def _resume_command(swept: program.Program, before: Sequence[str], rest: Sequence[str]) -> str:
+    if swept.is_recipe:
+        return command.to_resume()
+    kept = [word for word in arguments.expanded(before) if arguments.flag_name(word) != "clean"]
+    return command.with_flags(*kept, *rest)  # A --clean after the script is the script's own.
 
 
-def _import_recipe(
-    program: Sequence[str], file: Path
-) -> tuple[type[RunSettings], Mapping[str, Values]]:
-    """Returns its settings and presets, so that a mistyped flag is refused before any run."""
-    names = {}
-    if program[0] == "-m":
-        names = vars(importlib.import_module(program[1]))
-    elif b"__main__" in file.read_bytes():  # Without that guard, importing the file would run it.
-        sys.path.insert(0, str(file.resolve().parent))
-        names = runpy.run_path(str(file))
-    declared = [getattr(names.get("recipe"), "settings", None), names.get("Settings")]
-    for found in (*declared, *reversed(names.values())):
-        if isinstance(found, type) and issubclass(found, RunSettings):
-            return found, getattr(names.get("recipe"), "presets", {})
-    raise UserError(
-        f"{file} is not a recipe, so it has no --model_dir and no validation loss to rank by.\n"
-        "docs/writing-a-recipe.md shows how to make it one."
-    )
+def _split(words: Sequence[str]) -> tuple[list[str], str, list[str]]:
+    """Returns the flags before the recipe or script, its name, and the words after it."""
+    kinds = {"flagfile": str, **grid.kinds(RunSettings), **grid.kinds(LaunchSettings)}
+    index = 0
+    while index < len(words) and words[index].startswith("-") and words[index] != "-m":
+        kind = kinds.get(arguments.flag_name(words[index]), bool)
+        index += 1 if kind is bool or "=" in words[index] else 2
+    rest = words[index + 1 :] if "-m" in words[index : index + 1] else words[index:]
+    if not rest:
+        raise UserError("Name a recipe or a script: python -m common.sweep [flags] SCRIPT [ARGS]")
+    return list(words[:index]), rest[0], list(rest[1:])
 
 
 def _take(given: dict[str, list[Value]], name: str) -> Value | None:
     """Removes a flag that applies to the sweep as a whole, and returns its value."""
     values = given.pop(name, [])
-    if len(values) > 1 and name != "clean":
+    if len(values) > 1:
         raise UserError(f"--{name} cannot be an axis. Give it once.")
-    return values[-1] if values else None
+    return values[0] if values else None
 
 
 if __name__ == "__main__":

@@ -5,29 +5,31 @@ import fcntl
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from common.base import atomic, flags
 from common.base.errors import UserError
-from common.base.flags import Value
+from common.base.flags import Flags, Value
 from common.base.settings.devices import DeviceSettings
-from common.base.settings.run import RunSettings
-from common.sweep.grid import Trial, with_original_paths
+from common.runs.stored import StoredRun, read_json
+from common.sweep.grid import Trial, comparable, with_original_paths
+from common.sweep.program import Program
 from common.sweep.ranking import LIMITS, Outcome
 from common.training import migrations
-from common.training.folder import RunFolder
 
 _NO_EFFECT_ON_A_FINISHED_RUN = {*flags.specs(DeviceSettings), "max_minutes", "checkpoint_secs"}
+_NO_EFFECT_ON_A_FINISHED_RUN |= {"resume", "profile"}
 
 
 class SweepFolder:
     """Keeps sweep.json. Each of its tables has the name of a run as its key."""
 
-    def __init__(self, path: Path, settings: type[RunSettings], recipe_file: Path):
-        self.path, self._file = path, path / "sweep.json"
-        self._specs = flags.specs(settings)
-        self._code = hashlib.sha256(recipe_file.read_bytes()).hexdigest()[:16]
+    def __init__(self, path: Path, settings: type[Flags], program: Program):
+        self.path, self.program, self._file = path, program, path / "sweep.json"
+        self._settings, self._specs = settings, flags.specs(settings)
+        self._code = hashlib.sha256(program.file.read_bytes()).hexdigest()[:16]
         self._split_version: Value | None = None
 
     @contextlib.contextmanager
@@ -46,8 +48,8 @@ class SweepFolder:
             except OSError:  # The disk has no locks. Each run warns of that.
                 pass
             os.set_inheritable(lock.fileno(), True)  # If the sweep is killed, its runs keep it.
-            saved = _json(self._file)  # If it is lost, each run finds for itself that it has ended.
-            # The flags, and the hash of the recipe's file, with which the run last succeeded.
+            saved = read_json(self._file)  # If it is lost, each run finds that it has ended.
+            # The flags, and the hash of the program's file, with which the run last succeeded.
             self._ended: dict[str, dict[str, Value]] = saved.get("ended", {})
             self._codes: dict[str, str] = saved.get("codes", {})
             # For a run that --clean has yet to reach, the time of the run.json to replace.
@@ -63,40 +65,57 @@ class SweepFolder:
                 self._ended.pop(trial.name, None)
                 self._earlier_limits.pop(trial.name, None)
                 self._to_clean[trial.name] = self._written_at(trial)
-        pending = [trial for trial in trials if not self._results(trial).get("finished")]
+        pending = [trial for trial in trials if not self.is_finished(trial)]
+        check = self._check_flags if self.program.is_recipe else self._check_script
         for trial in pending:
-            self._check_flags(trial)
+            check(trial)
         # A new run must split the data as the stored runs did, or their scores would not compare.
-        stored = filter(None, map(self._record, trials))
-        versions = {record["settings"].get("split_version", 1) for record in stored}
+        records = [self._stored(trial).record for trial in trials]
+        versions = {r["settings"].get("split_version", 1) for r in records if "settings" in r}
         self._split_version = versions.pop() if len(versions) == 1 else None
         self._save()
         return pending
 
     def _check_flags(self, trial: Trial) -> None:
         """A run would accept a new learning rate, say, and report the old weights' scores."""
-        record = self._record(trial)
-        if not record or self._ended.get(trial.name) == _relevant_flags(trial):
+        run, ended = self._stored(trial), self._ended.get(trial.name)
+        if "settings" not in run.record or ended == _relevant_flags(trial):
             return
-        saved, automatic = record["settings"], record.get("automatic", {})
+        # A flag that the recipe has gained since the run was trained had its default then.
+        saved = {n: getattr(self._settings, n) for n, spec in self._specs.items() if spec.saved}
+        saved |= run.flags(migrated=True)
         asked = {**trial.preset, **_relevant_flags(trial)}
-        if trial.name in self._ended:  # A run does not save flags made with absl's DEFINE_*.
-            ended = self._ended[trial.name]
+        if ended is not None:  # A run does not save flags made with absl's DEFINE_*.
             plain = (ended.keys() | asked.keys()) - self._specs.keys()
-            saved = saved | {name: ended.get(name, "(its default)") for name in plain}
+            saved |= {name: ended.get(name, "(its default)") for name in plain}
             asked = dict.fromkeys(plain, "(its default)") | asked
-        for name, value in asked.items():
-            is_path = name in record.get("paths", migrations.PATH_FLAGS)  # The run checks the data.
-            if is_path or name not in saved or value in (saved[name], automatic.get(name)):
+        asked = json.loads(json.dumps(asked))
+        paths = run.record.get("paths", migrations.PATH_FLAGS)  # The run checks the data itself.
+        for name in sorted(asked.keys() & saved.keys() - set(paths)):
+            old, new = saved[name], asked[name]
+            if new in (old, run.record.get("automatic", {}).get(name)):
                 continue
-            if not (name in LIMITS and isinstance(value, int | float) and 0 < saved[name] < value):
-                raise UserError(
-                    f"{self.path / trial.name} was trained with --{name}={saved[name]}, not "
-                    f"{value}, so it does not belong to this sweep.\nChoose another --model_dir, "
-                    "or add --clean to start every run over."
-                )
+            if not (name in LIMITS and isinstance(new, int | float) and 0 < old < new):
+                raise self._conflict(trial, f"--{name}={old}, not {new}")
             limits = self._earlier_limits.setdefault(trial.name, [])
-            limits += {f"--{name}={saved[name]}"}.difference(limits)
+            limits += {f"--{name}={old}"}.difference(limits)
+
+    def _check_script(self, trial: Trial) -> None:
+        """A script's finished run is never run again, because that would replace its results."""
+        ended, record = self._ended.get(trial.name), self._stored(trial).record
+        if not record:
+            return
+        if ended is not None and ended == _relevant_flags(trial):
+            raise self._conflict(trial, f"an earlier version of {self.program.file}")
+        words = record.get("arguments", [])
+        if ended is not None or comparable(words) != comparable(self.arguments_for(trial)):
+            raise self._conflict(trial, f"other flags ({shlex.join(words)})")
+
+    def _conflict(self, trial: Trial, difference: str) -> UserError:
+        return UserError(
+            f"{self.path / trial.name} was trained with {difference}, so it does not belong to "
+            "this sweep.\nChoose another --model_dir, or add --clean to start every run over."
+        )
 
     def flags_for(self, trial: Trial) -> dict[str, Value]:
         values = dict(trial.flags, model_dir=str(self.path / trial.name))
@@ -106,45 +125,48 @@ class SweepFolder:
             values.setdefault("split_version", self._split_version)
         return values
 
+    def arguments_for(self, trial: Trial) -> list[str]:
+        folder = str(self.path / trial.name)
+        return [word.replace("{model_dir}", folder) for word in trial.arguments]
+
+    def log(self, trial: Trial) -> Path:
+        """It lies beside the run folder, which must be empty for a run to begin in it."""
+        return self.path / f"{trial.name}.log"
+
     def mark(self, trial: Trial, succeeded: bool) -> None:
         self._ended.pop(trial.name, None)
         if succeeded:
             self._ended[trial.name], self._codes[trial.name] = _relevant_flags(trial), self._code
         self._save()
 
+    def is_finished(self, trial: Trial) -> bool:
+        run = self._stored(trial)
+        # A recipe also exits with status 0 when it stops at --max_minutes.
+        has_ended = run.results.get("finished") if self.program.is_recipe else run.path.exists()
+        return bool(has_ended) and self._is_current(trial)
+
     def outcomes(self, trials: Sequence[Trial], failed: Sequence[Trial]) -> list[Outcome]:
-        records, found = [self._record(trial) for trial in trials], []
-        has_mixed_formats = len({record.get("format") for record in records if record}) > 1
-        for trial, record in zip(trials, records, strict=True):
-            if record and has_mixed_formats:
-                migrated = RunFolder(self.path / trial.name, "").saved_settings()
-                record["settings"] = {
-                    name: v for name, v in migrated.items() if name in self._specs
-                }
-            results = self._results(trial)
-            state = "finished" if results.get("finished") else "unfinished"
+        found = []
+        for trial in trials:
+            run = self._stored(trial)
+            results = run.results if self._is_current(trial) else {}
+            state = "finished" if self.is_finished(trial) else "unfinished"
+            state = "failed" if trial in failed else state
             limits = self._earlier_limits.get(trial.name, [])
-            found.append(
-                Outcome(trial, "failed" if trial in failed else state, results, record, limits)
-            )
+            found.append(Outcome(run.path, run.record, results, trial, state, limits))
         return found
 
-    def log(self, trial: Trial) -> Path:
-        """It lies beside the run folder, which must be empty for a run to begin in it."""
-        return self.path / f"{trial.name}.log"
+    def _is_current(self, trial: Trial) -> bool:
+        """Whether the run last succeeded with these flags and this code."""
+        has_same_code = self._codes.get(trial.name, self._code) == self._code
+        return has_same_code and self._ended.get(trial.name) == _relevant_flags(trial)
 
-    def _results(self, trial: Trial) -> dict:
-        """The contents of results.json, unless the flags or the recipe have changed since."""
-        is_current = self._ended.get(trial.name) == _relevant_flags(trial)
-        is_current &= self._codes.get(trial.name, self._code) == self._code
-        return _json(self.path / trial.name / "results.json") if is_current else {}
-
-    def _record(self, trial: Trial) -> dict:
-        """The contents of run.json, unless the run has yet to save weights or is to start over."""
+    def _stored(self, trial: Trial) -> StoredRun:
+        """The run is empty if it has yet to save weights or results, or is to start over."""
         run = self.path / trial.name
-        is_trained = (run / "results.json").exists() or any(run.glob("checkpoints/*.npz"))
-        record = _json(run / "run.json") if is_trained and not self._must_clean(trial) else {}
-        return record if "settings" in record else {}
+        is_trained = (run / "results.json").exists() or any(run.glob("checkpoints/*"))
+        is_kept = is_trained and not self._must_clean(trial)
+        return StoredRun.read(run) if is_kept else StoredRun(run, {}, {})
 
     def _must_clean(self, trial: Trial) -> bool:
         return 0 != self._to_clean.get(trial.name, 0) == self._written_at(trial)
@@ -166,12 +188,6 @@ class SweepFolder:
 def _relevant_flags(trial: Trial) -> dict[str, Value]:
     """The flags that can change a run's results, in the form that they have in JSON."""
     values = json.loads(json.dumps(with_original_paths(trial.flags)))
+    if trial.arguments:
+        values["script arguments"] = comparable(trial.arguments)
     return {name: v for name, v in values.items() if name not in _NO_EFFECT_ON_A_FINISHED_RUN}
-
-
-def _json(path: Path) -> dict:
-    try:
-        found = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return {}
-    return found if isinstance(found, dict) else {}

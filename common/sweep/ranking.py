@@ -2,12 +2,17 @@
 
 import math
 import re
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from common.base import console, flags
 from common.base.settings.run import RunSettings
+from common.runs import table
+from common.runs.stored import StoredRun, comparable_flags, finite
 from common.sweep.grid import Trial
 
 LIMITS = ("train_steps", "train_epochs")
@@ -20,51 +25,137 @@ _MAY_CHANGE_THE_UNIT = re.compile(r"\w*(vocab|tokenizer)\w*|label|task|loss")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(StoredRun):
+    """Its results are empty unless they are from the current flags and code."""
+
     trial: Trial
     state: str  # finished, unfinished or failed.
-    results: dict  # The contents of results.json, if it is current.
-    record: dict  # The contents of run.json.
     earlier_limits: list[str]
-
-    @property
-    def scores(self) -> dict[str, float]:
-        """The finite scores on held-out validation data."""
-        # A run of format 1 or 2 has a note if its "validation" data was trained on.
-        is_held_out = self.record.get("format", 0) > 2 or not self.results.get("note")
-        scores = (is_held_out and self.results.get("validation")) or {}
-        return {k: v for k, v in scores.items() if type(v) in (int, float) and math.isfinite(v)}
 
 
 class NotComparable(Exception):
     """The message says why, and what to do."""
 
 
-def report(runs: Sequence[Outcome], folder: Path) -> None:
+Ranking = tuple[str, list[float]]  # The name of a score, and each run's value. Lower is better.
+
+
+def report(runs: Sequence[Outcome], is_recipe: bool) -> None:
     """Prints the table, and names the best run or the reason that there is none."""
-    scored = [run for run in runs if "loss" in run.scores]
-    try:
-        measure = _measure(scored) if scored else ""
-    except NotComparable as reason:
-        print(_table(runs, []), flush=True)
-        return console.warn(f"the runs are not ranked, because {reason}")
-    ranked = sorted(scored, key=lambda run: run.scores[measure])
-    print(_table(runs, ranked), flush=True)
-    if unscored := [run.trial.name for run in runs if run.results and not run.scores]:
+    by_training = not is_recipe and not any(run.results.get("validation") for run in runs)
+    scores = {
+        run.path: finite(run.results.get("train")) if by_training else run.scores for run in runs
+    }
+    prefix = "train_" if by_training else "val_"
+    cells = {path: table.score_cells(own, prefix) for path, own in scores.items()}
+    scored = [run for run in runs if "loss" in scores[run.path]]
+    ranked, problem = [], ""
+    if scored:
+        try:
+            name, values = _of_recipes(scored) if is_recipe else _of_scripts(scored, by_training)
+            ranked = [scored[index] for index in np.argsort(values, kind="stable")]
+            for run, value in zip(scored, values, strict=True):
+                cells[run.path] = table.score_cells({name: value}, "") | cells[run.path]
+        except NotComparable as reason:
+            problem = f"the runs are not ranked, because {reason}"
+    _print_table(runs, ranked, cells)
+
+    unscored = [run for run in runs if run.state == "finished" and "loss" not in scores[run.path]]
+    if problem:
+        console.warn(problem)
+    elif unscored:
+        advice = "If the data is too small to hold any out by default, pass --hold_out=always."
         console.warn(
-            f"{console.count(len(unscored), 'run')} could not be ranked for lack of scores on "
-            f"held-out validation data, including {unscored[0]}. If the data is too small to hold "
-            "any out by default, pass --hold_out=always."
+            f"{console.count(len(unscored), 'run')} could not be ranked for lack of a finite loss "
+            f"on held-out validation data, including {unscored[0].trial.name}. "
+            + (advice if is_recipe else "A script is ranked by what its last Keras `fit` reports.")
         )
     if ranked:
-        so_far = " so far" * any(run.state == "unfinished" for run in runs)
-        console.say(f"The best run{so_far}, by val_{measure}, is {folder / ranked[0].trial.name}.")
+        so_far = " so far" if any(run.state == "unfinished" for run in runs) else ""
+        console.say(f"The best run{so_far}, by {name}, is {ranked[0].path}.")
 
 
-def _measure(runs: Sequence[Outcome]) -> str:
-    """The name of a score that compares across these runs. Lower is better."""
-    _require_same_data(runs)
+def _print_table(
+    runs: Sequence[Outcome], ranked: Sequence[Outcome], scores: Mapping[Path, Mapping[str, str]]
+) -> None:
+    ranks = {run.path: rank for rank, run in enumerate(ranked, 1)}
+    names = table.keys_of(scores.values()) or ["val_loss"]
+    lines: list[Sequence[object]] = [["rank", *runs[0].trial.point, *names, "state", "run"]]
+    for run in sorted(runs, key=lambda run: ranks.get(run.path, math.inf)):
+        own = [scores[run.path].get(name) for name in names]
+        point = run.trial.point.values()
+        lines.append([ranks.get(run.path), *point, *own, run.state, run.trial.name])
+    print(table.formatted(lines), flush=True)
+
+
+def _of_scripts(runs: Sequence[Outcome], by_training: bool) -> Ranking:
+    if by_training:
+        console.warn(
+            "the script's last `fit` has no validation data, so the runs are ranked by their "
+            "training loss, which favors overfitting. Give `fit` validation_data."
+        )
+        return "train_loss", [run.results["train"]["loss"] for run in runs]
+    if _differ(filter(None, (run.validation_rows for run in runs))):
+        raise NotComparable(
+            "they were validated on different examples. Make the script split its data with a "
+            "fixed seed, and then add --clean before its name."
+        )
+    return "val_loss", [run.scores["loss"] for run in runs]
+
+
+def _of_recipes(runs: Sequence[Outcome]) -> Ranking:
+    fix = (
+        "Run a separate sweep for each value of a flag that chooses or splits the data. If the "
+        "data has changed since the earlier runs, add --clean."
+    )
+    if _differ(run.record.get("fingerprint") for run in runs):
+        raise NotComparable(f"they were given different data. {fix}")
     _require_same_flags(runs)
+    has_same_rows = _have_same_validation_rows(runs)
+    if not has_same_rows and (ranking := _on_shared_rows(runs)):
+        return ranking
+    if not has_same_rows:
+        raise NotComparable(f"they were validated on different examples. {fix}")
+    name = _comparable_score(runs)
+    return f"val_{name}", [run.scores[name] for run in runs]
+
+
+def _have_same_validation_rows(runs: Sequence[Outcome]) -> bool:
+    # A recipe that scores other examples than its validation split records which ones.
+    examples = [run.results.get("validation_examples") for run in runs]
+    splits = [run.record.get("split", {}).get("validation") for run in runs]
+    counts = ([run.scores.get(name) for run in runs] for name in _COUNTS)
+    evidence = (examples, [] if all(examples) else splits, *counts)
+    return not any(_differ(filter(None, values)) for values in evidence)
+
+
+def _on_shared_rows(runs: Sequence[Outcome]) -> Ranking | None:
+    """Scores the rows that every run held out, if all the runs saved their loss on each row.
+
+    An array of losses ends with the validation split, and has NaN for a row that was not held out.
+    """
+    saved = []
+    for run in runs:
+        try:
+            with (run.path / "row_losses.npz").open("rb") as file, np.load(file) as archive:
+                saved.append(dict(archive))
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            return None
+    if _differ(run.record.get("split") for run in runs) or _differ(s["target"] for s in saved):
+        return None
+    length = min(len(each["losses"]) for each in saved)
+    losses = np.stack([each["losses"][-length:] for each in saved])
+    losses = losses[:, ~np.isnan(losses).any(axis=0)]
+    if not losses.size:
+        return None
+    name = f"shared_{saved[0]['metric']}"
+    rows = console.count(losses.shape[1], "row")
+    console.say(f"The runs held out different rows. {name} is on the {rows} that all held out.")
+    return name, losses.mean(axis=1).tolist()
+
+
+def _comparable_score(runs: Sequence[Outcome]) -> str:
+    """The name of a validation score that has the same meaning in all these runs."""
     for name in _PER_UNIT_OF_TEXT:
         if all(name in run.scores for run in runs):
             return name
@@ -82,7 +173,8 @@ def _measure(runs: Sequence[Outcome]) -> str:
             "the rows that are scored. Run a separate sweep for each."
         )
 
-    causes = [f"assets/{name}" for name in _differing(r.record.get("checksums", {}) for r in runs)]
+    assets = table.differing([run.record.get("checksums", {}) for run in runs])
+    causes = [f"assets/{name}" for name in assets]
     causes += [f"--{axis}" for axis in runs[0].trial.point if _MAY_CHANGE_THE_UNIT.fullmatch(axis)]
     if causes and len(runs) > 1:
         raise NotComparable(
@@ -93,22 +185,6 @@ def _measure(runs: Sequence[Outcome]) -> str:
     return "loss"
 
 
-def _require_same_data(runs: Sequence[Outcome]) -> None:
-    fix = (
-        "Run a separate sweep for each value of a flag that chooses or splits the data. If the "
-        "data has changed since the earlier runs, add --clean."
-    )
-    if _differ(run.record.get("fingerprint") for run in runs):
-        raise NotComparable(f"they were given different data. {fix}")
-    # A recipe that scores other examples than its validation split records which ones.
-    examples = [run.results.get("validation_examples") for run in runs]
-    splits = [run.record.get("split", {}).get("validation") for run in runs]
-    counts = ([run.scores.get(name) for run in runs] for name in _COUNTS)
-    for values in (examples, [] if all(examples) else splits, *counts):
-        if _differ(filter(None, values)):
-            raise NotComparable(f"they were validated on different examples. {fix}")
-
-
 def _require_same_flags(runs: Sequence[Outcome]) -> None:
     axes = set(runs[0].trial.point)
     if "preset" in axes:
@@ -116,8 +192,9 @@ def _require_same_flags(runs: Sequence[Outcome]) -> None:
     if not axes.isdisjoint(LIMITS):  # Setting one limit removes the other.
         axes.update(LIMITS)
     # An automatic default may follow an axis, so it counts as the value that asked for it.
-    saved = [run.record.get("settings", {}) | run.record.get("automatic", {}) for run in runs]
-    names = [name for name in _differing(saved) if name not in axes]
+    saved = comparable_flags(runs)
+    saved = [own | run.record.get("automatic", {}) for run, own in zip(runs, saved, strict=True)]
+    names = [name for name in table.differing(saved) if name not in axes]
     names = [name for name in names if name not in ("data", "data_dir")]  # Those may have moved.
     if "init_from" in axes:  # Each run takes the recipe's own flags from the run it starts from.
         names = [name for name in names if name in flags.specs(RunSettings)]
@@ -137,28 +214,3 @@ def _require_same_flags(runs: Sequence[Outcome]) -> None:
 
 def _differ(values: Iterable[object]) -> bool:
     return len(set(map(repr, values))) > 1
-
-
-def _differing(tables: Iterable[Mapping[str, object]]) -> list[str]:
-    """The keys that do not have the same value in all the tables."""
-    tables = list(tables)
-    keys = sorted({key for table in tables for key in table})
-    return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
-
-
-def _table(runs: Sequence[Outcome], ranked: Sequence[Outcome]) -> str:
-    """The columns are plain and never wrapped, so that `sort`, `head` and `awk` can read them."""
-    ranks = {run.trial.name: str(rank) for rank, run in enumerate(ranked, 1)}
-    metrics = dict.fromkeys(["loss", *(name for run in runs for name in run.scores)])
-    lines = [["rank", *runs[0].trial.point, *(f"val_{name}" for name in metrics), "state", "run"]]
-    for run in [*ranked, *(run for run in runs if run.trial.name not in ranks)]:
-        scores = [_number(run.scores[name]) if name in run.scores else "-" for name in metrics]
-        values = (" ".join(str(value).split()) for value in run.trial.point.values())
-        point = [console.printable(value) or "''" for value in values]
-        lines.append([ranks.get(run.trial.name, "-"), *point, *scores, run.state, run.trial.name])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def _number(value: float) -> str:
-    return f"{value:.4f}" if isinstance(value, float) and abs(value) >= 0.01 else f"{value:.4g}"

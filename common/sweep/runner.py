@@ -36,8 +36,8 @@ class _Running:
 
 
 class Runner:
-    def __init__(self, program: Sequence[str], folder: SweepFolder):
-        self._program, self._folder = program, folder
+    def __init__(self, folder: SweepFolder):
+        self._folder = folder
         self._running: list[_Running] = []
         self._waiting_since: float | None = None
         self.failed: list[Trial] = []
@@ -111,7 +111,7 @@ class Runner:
             log = path.open("rb")
             log.seek(0, os.SEEK_END)
             process = subprocess.Popen(
-                [sys.executable, *self._program, *_as_arguments(values)],
+                [sys.executable, *self._command(trial, values)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -122,6 +122,13 @@ class Runner:
         self._running.append(_Running(trial, label, process, uuids, log))
         if self.stopped_by:
             process.send_signal(self.stopped_by)
+
+    def _command(self, trial: Trial, values: Values) -> list[str]:
+        program = self._folder.program
+        if program.is_recipe:
+            return [*program.words, *_as_arguments(values)]
+        launcher = ["-m", "common.launch", *_as_arguments({"resume": True, **values})]
+        return [*launcher, *program.words, *self._folder.arguments_for(trial)]
 
     def _watch(self) -> bool:
         """Shows what the runs have written. Returns whether any has ended."""

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from common.base.errors import UserError
@@ -11,10 +12,16 @@ from common.base.settings.run import RunSettings
 from common.sweep import grid, ranking
 from common.sweep.__main__ import sweep
 from common.sweep.folder import SweepFolder
+from common.sweep.program import Program
 from tests.support import ROOT, TINY, results
 
 STORED = "--data=builtin --filters=4 --filters=8 --max_bytes=16 --batch_size=8 --train_steps=20"
 STORED += " --noxla --precision=float32"
+NAN = float("nan")
+
+
+def losses(*values, target="binary income"):
+    return {"losses": values, "target": target}
 
 
 def ranks(capsys):
@@ -32,7 +39,8 @@ def fake_sweep(tmp_path, capsys):
     def fake_sweep(*words, seeds=2, clean=False, **fields):
         given = grid.read(RunSettings, [*(f"--seed={i}" for i in range(seeds)), *words])
         trials = grid.trials(given, {"small": {"batch_size": 4}})
-        folder = SweepFolder(tmp_path / "sweep", RunSettings, tmp_path / "recipe.py")
+        recipe = Program([], tmp_path / "recipe.py", is_recipe=True)
+        folder = SweepFolder(tmp_path / "sweep", RunSettings, recipe)
         with folder.opened():
             for trial in folder.prepare(trials, clean):
                 run, seed = folder.path / trial.name, trial.flags["seed"]
@@ -41,13 +49,17 @@ def fake_sweep(tmp_path, capsys):
                 if (run / "run.json").exists() and not clean:
                     settings = json.loads((run / "run.json").read_text())["settings"]
                 settings |= {**trial.preset, **trial.flags, **own.pop("settings", {})}
-                content = {"format": 3, "settings": settings, "finished": True}
+                row_losses = own.pop("row_losses", None)
+                content = {"format": 3, "recipe": "fake", "data": "", "fingerprint": ""}
+                content |= {"settings": settings, "finished": True}
                 content |= {"validation": {"loss": 9.0 - seed}} | own
                 run.mkdir(exist_ok=True)
                 for name in ("run.json", "results.json"):
                     (run / name).write_text(json.dumps(content))
+                if row_losses:
+                    np.savez(run / "row_losses.npz", metric="loss", **row_losses)
                 folder.mark(trial, succeeded=True)
-            ranking.report(folder.outcomes(trials, []), folder.path)
+            ranking.report(folder.outcomes(trials, []), is_recipe=True)
         return ranks(capsys)
 
     return fake_sweep
@@ -85,6 +97,21 @@ def fake_sweep(tmp_path, capsys):
         ({"split": [{"validation": "a"}, {"validation": "b"}]}, "", "different examples"),
         ({"validation_examples": "ab"}, "", "different examples"),
         ({"validation": [{"loss": 1, "pairs": n} for n in (8, 9)]}, "", "different examples"),
+        (
+            {"validation_examples": "ab", "row_losses": [losses(99, 1, 99, 2), losses(2, NAN, 3)]},
+            "01",
+            "the 2 rows that all held out",
+        ),
+        (
+            {"validation_examples": "ab", "row_losses": [losses(1), losses(2, target="other")]},
+            "",
+            "different examples",
+        ),
+        (
+            {"validation_examples": "ab", "row_losses": [losses(1, NAN), losses(NAN, 2)]},
+            "",
+            "different examples",
+        ),
         ({"baseline": [{"loss": 0.5}, {"loss": 0.7}]}, "", "the label, the task"),
         ({"checksums": [{"words": "a"}, {"words": "b"}]}, "", "assets/words"),
     ],
@@ -103,6 +130,12 @@ def test_runs_that_an_earlier_command_trained_with_other_flags_are_not_ranked(fa
     ranked, err = fake_sweep(seeds=3)
     assert not ranked and "--learning_rate (0.1 and 0.001)" in err
     assert fake_sweep(seeds=3, clean=True)[0] == ["2", "1", "0"]
+
+
+def test_a_flag_that_the_recipe_gained_later_cannot_relabel_earlier_runs(fake_sweep):
+    fake_sweep()
+    with pytest.raises(UserError, match=r"--train_epochs=0.0, not 2"):
+        fake_sweep("--train_epochs=2")  # The fake runs have not saved this flag.
 
 
 def test_a_sweep_can_be_extended_but_not_shortened(fake_sweep):
@@ -134,7 +167,7 @@ def stored(tmp_path, monkeypatch):
 
 def test_a_stored_sweep_keeps_its_ranking_and_trains_nothing(stored, capsys):
     before = {path: path.read_bytes() for path in stored.glob("*/**/*") if path.is_file()}
-    assert sweep("template", [*STORED.split(), f"--model_dir={stored}"]) == 0
+    assert sweep(["template", *STORED.split(), f"--model_dir={stored}"]) == 0
     ranked, err = ranks(capsys)
     assert ranked == ["8", "4"] and "2 finished earlier" in err and "Starting" not in err
     assert before == {path: path.read_bytes() for path in stored.glob("*/**/*") if path.is_file()}
@@ -142,9 +175,28 @@ def test_a_stored_sweep_keeps_its_ranking_and_trains_nothing(stored, capsys):
 
 @pytest.mark.slow
 def test_a_value_can_be_added_to_a_stored_sweep(stored, capsys):
-    assert sweep("template", [*STORED.split(), "--filters=2", f"--model_dir={stored}"]) == 0
+    assert sweep(["template", *STORED.split(), "--filters=2", f"--model_dir={stored}"]) == 0
     ranked, err = ranks(capsys)
     assert sorted(ranked) == ["2", "4", "8"] and err.count("Starting") == 1, err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("label", ["kind", "size"])
+def test_folds_are_compared_on_the_same_rows(tmp_path, capsys, monkeypatch, label):
+    monkeypatch.setattr("sys.argv", ["sweep"])
+    x, noise = np.random.default_rng(0).normal(size=(2, 300))
+    values = x + noise if label == "size" else np.where(x + noise > 0, "yes", "no")
+    rows = "".join(f"{a},{b}\n" for a, b in zip(x, values, strict=True))
+    (tmp_path / "rows.csv").write_text(f"x,{label}\n{rows}")
+    flags = [f"--data={tmp_path}/rows.csv", f"--label={label}", "--train_steps=5", "--noxla"]
+    folder = tmp_path / "sweep"
+    assert sweep(["census", *flags, "--folds=0", "--folds=3", f"--model_dir={folder}"]) == 0
+    out, err = capsys.readouterr()
+    shared = {line.split()[1]: float(line.split()[2]) for line in out.splitlines()[1:]}
+    assert "the 30 rows that all held out" in err and [*shared.values()] == sorted(shared.values())
+    own = results(folder / "folds=0")["validation"]  # Its validation split is the shared rows.
+    expected = own["rmse"] ** 2 if label == "size" else own["loss"]
+    assert shared["0"] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow
@@ -152,7 +204,7 @@ def test_vocabularies_are_ranked_by_bits_per_byte(tmp_path, capsys, monkeypatch)
     monkeypatch.setattr("sys.argv", ["sweep"])
     flags = [flag for flag in TINY["chatbot"] if not flag.startswith(("--vocab", "--train_"))]
     flags += ["--vocab_size=400", "--vocab_size=1500", "--train_steps=5", "--noxla"]
-    assert sweep("chatbot", [*flags, f"--model_dir={tmp_path}"]) == 0
+    assert sweep(["chatbot", *flags, f"--model_dir={tmp_path}"]) == 0
     scores = {n: results(tmp_path / f"vocab_size={n}")["validation"] for n in ("400", "1500")}
     assert scores["400"]["loss"] < scores["1500"]["loss"]
     assert scores["400"]["bits_per_byte"] > scores["1500"]["bits_per_byte"]

@@ -1,0 +1,111 @@
+"""Sweeps of plain scripts."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from common.base.errors import UserError
+from common.sweep import grid, program
+from common.sweep.__main__ import sweep
+from tests.support import ROOT, python, results
+
+SCRIPT = """\
+import argparse
+import keras
+import numpy as np
+
+parser = argparse.ArgumentParser()
+parser.add_argument("out")
+parser.add_argument("--learning-rate", type=float)
+parser.add_argument("--clean", action="store_true")
+args = parser.parse_args()
+with open("starts", "a") as starts:
+    print(args.learning_rate, args.clean, file=starts)
+
+x = np.linspace(-1, 1, 40, dtype="float32")[:, None]
+model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, kernel_initializer="zeros")])
+model.compile(keras.optimizers.SGD(args.learning_rate), "mse", metrics=["mae"])
+model.fit(x, -x, validation_data=(x, -x), verbose=0)
+history = model.fit(x, 2 * x, epochs=3, validation_data=(x, 2 * x), verbose=0).history
+with open(args.out, "w") as out:
+    print(history["val_loss"][-1], file=out)
+"""
+
+
+@pytest.fixture(autouse=True)
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["sweep"])
+    Path("train.py").write_text(SCRIPT)
+
+
+def test_only_a_repeated_flag_with_an_equals_sign_is_an_axis(capsys):
+    words = ["go", "--lr=1", "-n=3", "--tag", "a", "--lr=0.10", "--tag", "b", "--lr=1"]
+    trials = grid.trials({}, {}, [*words, "--", "--lr=7"])
+    rest = ["-n=3", "--tag", "a", "--tag", "b", "--", "--lr=7"]
+    assert {trial.name: trial.arguments for trial in trials} == {
+        "lr=1": ["go", "--lr=1", *rest],
+        "lr=0.10": ["go", "--lr=0.10", *rest],
+    }
+    assert "--tag=VALUE" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("source", "is_recipe"),
+    [
+        ("from common import devices\ndevices.setup()\nif __name__ == '__main__': pass", False),
+        ("class Recipe: 'from common import Recipe'", False),
+        ("import common\nmine = common.Recipe()", True),
+        ("from mine import recipe\nrecipe.main()", True),
+        ((ROOT / "recipes/template.py").read_text(), True),
+    ],
+    ids=range(5),
+)
+def test_a_script_is_told_from_a_recipe_without_running_it(source, is_recipe):
+    Path("train.py").write_text(f"raise RuntimeError\n{source}")
+    assert program.find("train.py").is_recipe == is_recipe
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--lr=1", "--lr=2", "train.py"], "go after its name"),
+        (["--gpus", "0"], "Name a recipe or a script"),
+        (["--detach", "train.py"], "need --run_on or --submit"),
+        (["trian.py"], "no recipe or script trian.py"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_run(words, message):
+    with pytest.raises(UserError, match=message):
+        sweep(words)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_a_script_is_ranked_by_its_last_fit_and_its_runs_are_kept(capsys):
+    rates = ["--learning-rate=0.001", "--learning-rate=0.3"]
+    words = ["--gpus", "0", "train.py", "{model_dir}/loss.txt", *rates]
+    assert sweep(words) == 0
+    header, *rows = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert header == ["rank", "learning-rate", "val_loss", "val_mae", "state", "run"]
+    assert [row[:2] for row in rows] == [["1", "0.3"], ["2", "0.001"]]
+    for _, _, loss, _, _, name in rows:
+        run = Path("runs/train-sweep", name)
+        reported = float((run / "loss.txt").read_text())
+        assert results(run)["validation"]["loss"] == pytest.approx(reported)
+        assert float(loss) == pytest.approx(reported, abs=1e-4)
+
+    assert sweep([*words[:4], *rates[::-1]]) == 0
+    with pytest.raises(UserError, match="other flags"):
+        sweep([*words, "--clean"])  # This flag is the script's.
+    Path("train.py").write_text(f"{SCRIPT}# Edited.\n")
+    with pytest.raises(UserError, match=r"earlier version of train\.py"):
+        sweep(words)
+    assert Path("starts").read_text().splitlines() == ["0.001 False", "0.3 False"]
+
+    listed = json.loads(python("-m", "common.runs", "--json").stdout)
+    assert [(run["state"], run["flags"]["learning-rate"]) for run in listed] == [
+        ("finished", "0.001"),
+        ("finished", "0.3"),
+    ]
