@@ -140,7 +140,7 @@ def test_it_says_when_the_server_is_gone_and_goes_on_when_it_is_back(page, parro
     wait_until(lambda: "The server is gone" in page["status"].text)
     page.press("anyone?", Keys.ENTER)
     assert page.settled() == ["anyone?", ""]
-    assert page.all(".failed .note") == ["The reply failed. The connection was lost."]
+    assert page.all(".failed .note") == ["Error: The connection was lost."]
 
     parrot.start(f"--port={parrot.port}", f"--api_key={KEY}")
     wait_until(lambda: "needs its API key" in page["status"].text)

@@ -113,7 +113,7 @@ function showFailure(turn, error, hadReply) {
     $("prompt").value = [turn.question, $("prompt").value].filter(Boolean).join("\n");
     say("problem", `Your message was refused, and is back in the message box. ${cause}`);
   } else {
-    Object.assign(turn, { note: `The reply failed. ${cause}`, failed: true });
+    Object.assign(turn, { note: `Error: ${cause}`, failed: true });
   }
   checkServer();
 }
