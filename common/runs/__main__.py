@@ -87,12 +87,14 @@ def _compare(runs: Sequence[StoredRun]) -> list[Row]:
 
 
 def _table(rows: Sequence[Row]) -> str:
-    cells = [table.score_cells(row.validation) for row in rows]
-    scores, flags = table.keys_of(cells), table.keys_of(row.flags for row in rows)
-    lines: list[Sequence[object]] = [["run", "program", "state", "step", *scores, *flags]]
-    for row, own in zip(rows, cells, strict=True):
-        values = [*map(own.get, scores), *map(row.flags.get, flags)]
-        lines.append([row.run, row.program or None, row.state, row.step, *values])
+    scores = table.keys_of(row.validation for row in rows)
+    flags = table.keys_of(row.flags for row in rows)
+    header = ["run", "program", "state", "step", *(f"val_{name}" for name in scores), *flags]
+    lines: list[Sequence[object]] = [header]
+    for row in rows:
+        numbers = [table.score(row.validation.get(name)) for name in scores]
+        start = [row.run, row.program or None, row.state, row.step]
+        lines.append([*start, *numbers, *map(row.flags.get, flags)])
     return table.formatted(lines)
 
 

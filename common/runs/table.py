@@ -15,11 +15,10 @@ def _cell(value: object) -> str:
     return "-" if value is None else console.printable(" ".join(str(value).split())) or "''"
 
 
-def score_cells(scores: Mapping[str, float], prefix: str = "val_") -> dict[str, str]:
-    return {
-        prefix + name: f"{v:.4f}" if isinstance(v, float) and abs(v) >= 0.01 else f"{v:.4g}"
-        for name, v in scores.items()
-    }
+def score(value: float | None) -> str | None:
+    if value is None:
+        return None
+    return f"{value:.4f}" if isinstance(value, float) and abs(value) >= 0.01 else f"{value:.4g}"
 
 
 def keys_of(tables: Iterable[Mapping[str, object]]) -> list[str]:

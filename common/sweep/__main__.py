@@ -26,7 +26,7 @@ from common.base.settings.devices import JobSettings
 from common.base.settings.run import RunSettings
 from common.jobs import entry
 from common.launch.command_line import LaunchSettings
-from common.sweep import grid, program, ranking
+from common.sweep import grid, program, report
 from common.sweep.folder import SweepFolder
 from common.sweep.grid import Trial
 from common.sweep.runner import Runner
@@ -45,21 +45,20 @@ def sweep(words: Sequence[str]) -> int:
     """Returns the exit status."""
     before, name, after = _split(words)
     swept = program.find(name)
-    default_folder = f"runs/{swept.file.stem}-sweep"
+    default_name = f"{swept.file.stem}-sweep"
     settings: type[flags.Flags]
     if swept.is_recipe:
-        entry.for_recipe(f"{swept.file.stem}-sweep", swept.file)
+        entry.for_recipe(default_name, swept.file)
         settings, presets = program.settings_and_presets(swept)
         given, script_arguments = grid.read(settings, [*before, *after]), []
     else:
         settings, presets = LaunchSettings, {}
         given, script_arguments = grid.read(settings, before), after
-    path = Path(str(_take(given, "model_dir") or default_folder)).expanduser()
+    path = Path(str(_take(given, "model_dir") or f"runs/{default_name}")).expanduser()
     if _take(given, "mode") not in (None, "train"):
         raise UserError("A sweep only trains. For other modes, run the recipe on one run folder.")
     clean = bool(given.pop("clean", [False])[-1]) and not scheduler.was_restarted(os.environ)
-    job_flags = [n for n, s in flags.specs(JobSettings).items() if flags.specs(settings)[n] is s]
-    JobSettings(**{name: _take(given, name) for name in job_flags if name in given})  # type: ignore[arg-type]
+    _drop_job_flags(given, settings)
     trials = grid.trials(given, presets, script_arguments)
     if not swept.is_recipe:
         entry.for_launch(words[len(before) :], script=swept.file, model_dir=str(path))
@@ -85,7 +84,7 @@ def _run(trials: Sequence[Trial], folder: SweepFolder, clean: bool) -> int:
         runner = Runner(folder)
         runner.run(pending)
         runs = folder.outcomes(trials, runner.failed)
-    ranking.report(runs, folder.program.is_recipe)
+    report.show(runs, folder.program.is_recipe)
     return 128 + runner.stopped_by if runner.stopped_by else int(bool(runner.failed))
 
 
@@ -107,6 +106,14 @@ def _split(words: Sequence[str]) -> tuple[list[str], str, list[str]]:
     if not rest:
         raise UserError("Name a recipe or a script: python -m common.sweep [flags] SCRIPT [ARGS]")
     return list(words[:index]), rest[0], list(rest[1:])
+
+
+def _drop_job_flags(given: dict[str, list[Value]], settings: type[flags.Flags]) -> None:
+    """The whole sweep is the job. A recipe may have replaced a flag, such as --env, by its own."""
+    ours = flags.specs(settings)
+    names = [name for name, spec in flags.specs(JobSettings).items() if ours[name] == spec]
+    values = {name: _take(given, name) for name in names}
+    JobSettings(**flags.from_keywords(JobSettings, values))  # This checks them.
 
 
 def _take(given: dict[str, list[Value]], name: str) -> Value | None:

@@ -101,13 +101,13 @@ class SweepFolder:
             limits += {f"--{name}={old}"}.difference(limits)
 
     def _check_script(self, trial: Trial) -> None:
-        """A script's finished run is never run again, because that would replace its results."""
+        """Running a changed script, or changed flags, would replace the run's results."""
         ended, record = self._ended.get(trial.name), self._stored(trial).record
-        if not record:
+        if not record or self._is_current(trial):
             return
-        if ended is not None and ended == _relevant_flags(trial):
+        if not record.get("checksum", "").startswith(self._code):
             raise self._conflict(trial, f"an earlier version of {self.program.file}")
-        words = record.get("arguments", [])
+        words = record["arguments"]
         if ended is not None or comparable(words) != comparable(self.arguments_for(trial)):
             raise self._conflict(trial, f"other flags ({shlex.join(words)})")
 
@@ -140,10 +140,8 @@ class SweepFolder:
         self._save()
 
     def is_finished(self, trial: Trial) -> bool:
-        run = self._stored(trial)
-        # A recipe also exits with status 0 when it stops at --max_minutes.
-        has_ended = run.results.get("finished") if self.program.is_recipe else run.path.exists()
-        return bool(has_ended) and self._is_current(trial)
+        """A run also succeeds, without finishing, when it stops at --max_minutes."""
+        return self._is_current(trial) and bool(self._stored(trial).results.get("finished"))
 
     def outcomes(self, trials: Sequence[Trial], failed: Sequence[Trial]) -> list[Outcome]:
         found = []
@@ -164,7 +162,7 @@ class SweepFolder:
     def _stored(self, trial: Trial) -> StoredRun:
         """The run is empty if it has yet to save weights or results, or is to start over."""
         run = self.path / trial.name
-        is_trained = (run / "results.json").exists() or any(run.glob("checkpoints/*"))
+        is_trained = (run / "results.json").exists() or any(run.glob("checkpoints/**/*.npz"))
         is_kept = is_trained and not self._must_clean(trial)
         return StoredRun.read(run) if is_kept else StoredRun(run, {}, {})
 

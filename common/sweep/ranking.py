@@ -1,18 +1,17 @@
-"""Ranks a sweep's runs, after checking that their scores compare. No test score is shown."""
+"""Chooses the score that ranks a sweep's runs, after checking that it compares across them."""
 
 import math
 import re
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from common.base import console, flags
 from common.base.settings.run import RunSettings
 from common.runs import table
-from common.runs.stored import StoredRun, comparable_flags, finite
+from common.runs.stored import StoredRun, comparable_flags
 from common.sweep.grid import Trial
 
 LIMITS = ("train_steps", "train_epochs")
@@ -40,56 +39,15 @@ class NotComparable(Exception):
 Ranking = tuple[str, list[float]]  # The name of a score, and each run's value. Lower is better.
 
 
-def report(runs: Sequence[Outcome], is_recipe: bool) -> None:
-    """Prints the table, and names the best run or the reason that there is none."""
-    by_training = not is_recipe and not any(run.results.get("validation") for run in runs)
-    scores = {
-        run.path: finite(run.results.get("train")) if by_training else run.scores for run in runs
-    }
-    prefix = "train_" if by_training else "val_"
-    cells = {path: table.score_cells(own, prefix) for path, own in scores.items()}
-    scored = [run for run in runs if "loss" in scores[run.path]]
-    ranked, problem = [], ""
-    if scored:
-        try:
-            name, values = _of_recipes(scored) if is_recipe else _of_scripts(scored, by_training)
-            ranked = [scored[index] for index in np.argsort(values, kind="stable")]
-            for run, value in zip(scored, values, strict=True):
-                cells[run.path] = table.score_cells({name: value}, "") | cells[run.path]
-        except NotComparable as reason:
-            problem = f"the runs are not ranked, because {reason}"
-    _print_table(runs, ranked, cells)
-
-    unscored = [run for run in runs if run.state == "finished" and "loss" not in scores[run.path]]
-    if problem:
-        console.warn(problem)
-    elif unscored:
-        advice = "If the data is too small to hold any out by default, pass --hold_out=always."
-        console.warn(
-            f"{console.count(len(unscored), 'run')} could not be ranked for lack of a finite loss "
-            f"on held-out validation data, including {unscored[0].trial.name}. "
-            + (advice if is_recipe else "A script is ranked by what its last Keras `fit` reports.")
-        )
-    if ranked:
-        so_far = " so far" if any(run.state == "unfinished" for run in runs) else ""
-        console.say(f"The best run{so_far}, by {name}, is {ranked[0].path}.")
-
-
-def _print_table(
-    runs: Sequence[Outcome], ranked: Sequence[Outcome], scores: Mapping[Path, Mapping[str, str]]
-) -> None:
-    ranks = {run.path: rank for rank, run in enumerate(ranked, 1)}
-    names = table.keys_of(scores.values()) or ["val_loss"]
-    lines: list[Sequence[object]] = [["rank", *runs[0].trial.point, *names, "state", "run"]]
-    for run in sorted(runs, key=lambda run: ranks.get(run.path, math.inf)):
-        own = [scores[run.path].get(name) for name in names]
-        point = run.trial.point.values()
-        lines.append([ranks.get(run.path), *point, *own, run.state, run.trial.name])
-    print(table.formatted(lines), flush=True)
-
-
-def _of_scripts(runs: Sequence[Outcome], by_training: bool) -> Ranking:
-    if by_training:
+def of_scripts(runs: Sequence[Outcome]) -> Ranking:
+    modules = [run.record.get("modules", {}) for run in runs]  # Those in the script's folder.
+    for name in table.keys_of(modules):
+        if _differ(own[name] for own in modules if name in own):
+            raise NotComparable(
+                f"{name} was edited between them. To train them all again, put --clean before the "
+                "script's name."
+            )
+    if not any(run.scores for run in runs):
         console.warn(
             "the script's last `fit` has no validation data, so the runs are ranked by their "
             "training loss, which favors overfitting. Give `fit` validation_data."
@@ -98,12 +56,12 @@ def _of_scripts(runs: Sequence[Outcome], by_training: bool) -> Ranking:
     if _differ(filter(None, (run.validation_rows for run in runs))):
         raise NotComparable(
             "they were validated on different examples. Make the script split its data with a "
-            "fixed seed, and then add --clean before its name."
+            "fixed seed that is not an axis. Then put --clean before the script's name."
         )
     return "val_loss", [run.scores["loss"] for run in runs]
 
 
-def _of_recipes(runs: Sequence[Outcome]) -> Ranking:
+def of_recipes(runs: Sequence[Outcome]) -> Ranking:
     fix = (
         "Run a separate sweep for each value of a flag that chooses or splits the data. If the "
         "data has changed since the earlier runs, add --clean."
@@ -111,13 +69,12 @@ def _of_recipes(runs: Sequence[Outcome]) -> Ranking:
     if _differ(run.record.get("fingerprint") for run in runs):
         raise NotComparable(f"they were given different data. {fix}")
     _require_same_flags(runs)
-    has_same_rows = _have_same_validation_rows(runs)
-    if not has_same_rows and (ranking := _on_shared_rows(runs)):
+    if _have_same_validation_rows(runs):
+        name = _comparable_score(runs)
+        return f"val_{name}", [run.scores[name] for run in runs]
+    if ranking := _on_shared_rows(runs):
         return ranking
-    if not has_same_rows:
-        raise NotComparable(f"they were validated on different examples. {fix}")
-    name = _comparable_score(runs)
-    return f"val_{name}", [run.scores[name] for run in runs]
+    raise NotComparable(f"they were validated on different examples. {fix}")
 
 
 def _have_same_validation_rows(runs: Sequence[Outcome]) -> bool:

@@ -96,7 +96,9 @@ class Runner:
             values.pop("gpu_wait", None)  # The sweep has done the waiting.
         if values.get("export_dir"):
             values["export_dir"] = os.path.join(str(values["export_dir"]), trial.name)
-        uuids, environ = [gpu.uuid for gpu in choice.gpus], {"PYTHONUNBUFFERED": "1"}
+        uuids = [gpu.uuid for gpu in choice.gpus]
+        # With one seed for all the runs, a script that sets none splits its data alike in each.
+        environ = {"PYTHONUNBUFFERED": "1", "RECIPES_DEFAULT_SEED": "0"}
         if uuids:
             environ[CVD] = environ[INHERITED] = ",".join(uuids)
             values.pop("gpu_ids", None)

@@ -9,7 +9,7 @@ import pytest
 
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
-from common.sweep import grid, ranking
+from common.sweep import grid, report
 from common.sweep.__main__ import sweep
 from common.sweep.folder import SweepFolder
 from common.sweep.program import Program
@@ -59,7 +59,7 @@ def fake_sweep(tmp_path, capsys):
                 if row_losses:
                     np.savez(run / "row_losses.npz", metric="loss", **row_losses)
                 folder.mark(trial, succeeded=True)
-            ranking.report(folder.outcomes(trials, []), is_recipe=True)
+            report.show(folder.outcomes(trials, []), is_recipe=True)
         return ranks(capsys)
 
     return fake_sweep

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from common.base.errors import UserError
-from common.sweep import grid, program
+from common.sweep import grid, program, report
 from common.sweep.__main__ import sweep
+from common.sweep.ranking import Outcome
 from tests.support import ROOT, python, results
 
 SCRIPT = """\
@@ -23,7 +24,7 @@ args = parser.parse_args()
 with open("starts", "a") as starts:
     print(args.learning_rate, args.clean, file=starts)
 
-x = np.linspace(-1, 1, 40, dtype="float32")[:, None]
+x = np.random.uniform(-1, 1, (40, 1)).astype("float32")  # It sets no seed.
 model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, kernel_initializer="zeros")])
 model.compile(keras.optimizers.SGD(args.learning_rate), "mse", metrics=["mae"])
 model.fit(x, -x, validation_data=(x, -x), verbose=0)
@@ -80,6 +81,28 @@ def test_a_mistake_is_refused_before_any_run(words, message):
     with pytest.raises(UserError, match=message):
         sweep(words)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "best", "said"),
+    [
+        ({}, "by val_loss, is 1", ""),
+        ({"validation": [{}, {}]}, "by train_loss, is 0", "no validation data"),
+        ({"validation": [{"loss": 5}, {"loss": float("nan")}]}, "is 0", "finite loss"),
+        ({"validation": [{}, {}], "train": [{}, {}]}, "", "last Keras `fit`"),
+        ({"validation_examples": "ab"}, "", "different examples"),
+        ({"modules": [{"net.py": "a"}, {"net.py": "b"}]}, "", "net.py was edited"),
+    ],
+)
+def test_a_scripts_runs_are_ranked_only_if_they_compare(capsys, changes, best, said):
+    runs = []
+    for index, trial in enumerate(grid.trials({}, {}, ["--n=0", "--n=1"])):
+        fields = {"train": {"loss": index}, "validation": {"loss": 5 - index}}
+        fields |= {name: values[index] for name, values in changes.items()}
+        runs.append(Outcome(Path(str(index)), fields, fields, trial, "finished", []))
+    report.show(runs, is_recipe=False)
+    err = capsys.readouterr().err
+    assert best in err and said in err and ("The best run" in err) == bool(best)
 
 
 @pytest.mark.slow

@@ -51,8 +51,8 @@ function save() {
   }
 }
 
-// The last turn's question, after the answered turns that fit in a request. Each message comes
-// with the index of its turn. `first` is the oldest turn that was not left out for its size.
+// Returns the messages to send: the answered turns that fit in a request, then the last question.
+// `indices` has the turn of each message, and `first` is what `firstSeen` becomes.
 function buildContext() {
   const last = turns.length - 1;
   const bytesOf = (value) => new Blob([JSON.stringify(value)]).size;
@@ -90,10 +90,12 @@ async function getReply(temperature) {
       request.text += chunk.choices[0].delta.content ?? "";
       reason = chunk.choices[0].finish_reason;
       if (!hadReply) turn.reply = request.text;
-      if (request.text || reason) firstSeen = chunk.omitted_messages ? indices[chunk.omitted_messages] : first;
+      const omitted = chunk.omitted_messages;
+      if (request.text || reason) firstSeen = omitted ? indices[omitted] : first;
       draw();
     }
-    const note = reason === "length" ? "Cut off at the length limit." : request.text ? "" : "The reply was empty.";
+    let note = request.text ? "" : "The reply was empty.";
+    if (reason === "length") note = "Cut off at the length limit.";
     Object.assign(turn, { reply: request.text, note, failed: false });
   } catch (error) {
     if (!signal.aborted) showFailure(turn, error, hadReply);
