@@ -8,10 +8,11 @@ import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from common.base import atomic, console
+from common.base import atomic, console, disk
 from common.base.errors import UserError
 
 MANIFEST = ".exported.json"  # The checksums of the files that we wrote.
+_FULL = "Free some space there, or choose another --export_dir. An earlier export is intact."
 
 
 @contextlib.contextmanager
@@ -21,9 +22,7 @@ def replacing(target: Path, customizable: Collection[str] = ()) -> Iterator[Path
     If the user has added or edited a `customizable` file, it is kept. Other clashes are refused.
     """
     recorded = _recorded(target)
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target, prefix=".exporting-") as name:
-        scratch = Path(name)
+    with disk.reporting_full(target, _FULL), _scratch_in(target) as scratch:
         yield scratch
         files = [path for path in scratch.rglob("*") if path.is_file()]
         new = {str(path.relative_to(scratch)): [_checksum(path)] for path in files}
@@ -53,12 +52,21 @@ def replacing(target: Path, customizable: Collection[str] = ()) -> Iterator[Path
         atomic.write(target / MANIFEST, json.dumps(new, indent=2, sort_keys=True))
 
 
+@contextlib.contextmanager
+def _scratch_in(target: Path) -> Iterator[Path]:
+    """It is inside the target, because a mount point cannot be renamed or replaced."""
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target, prefix=".exporting-") as name:
+        yield Path(name)
+
+
 def _recorded(target: Path) -> dict[str, list[str]]:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         entries = json.loads((target / MANIFEST).read_bytes()).items()
         inside = target.resolve()
         return {name: s for name, s in entries if (inside / name).resolve().is_relative_to(inside)}
-    if target.is_file() or any(not path.name.startswith(".export") for path in target.glob("*")):
+    names = {path.name for path in target.glob("*")} - {"lost+found"}  # A new volume has that.
+    if target.is_file() or any(not name.startswith(".export") for name in names):
         raise UserError(
             f"{target} holds something else, not an export from this project. It was not changed. "
             "Choose an empty or new --export_dir."

@@ -1,6 +1,7 @@
 """A conversation at the terminal, in a notebook, or through a pipe."""
 
 import contextlib
+import csv
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -27,8 +28,16 @@ def converse(
             reply = _shown(reply_to(prompt), typed)
             exchanges.append((prompt, reply))
             if record:
-                print(prompt, re.sub("[\t\n]", " ", reply), sep="\t", file=record, flush=True)
+                writer = csv.writer(record, "excel-tab", lineterminator="\n")
+                writer.writerow([_cell(prompt), _cell(reply)])
+                record.flush()
     return exchanges
+
+
+def _cell(text: str) -> str:
+    """Puts a text on one line. An apostrophe keeps a spreadsheet from running it as a formula."""
+    line = re.sub("[\t\n\u2028\u2029]", " ", console.printable(text))
+    return f"'{line}" if line.lstrip().startswith(("=", "+", "-", "@")) else line
 
 
 def _shown(reply: str | Iterable[str], typed: bool) -> str:

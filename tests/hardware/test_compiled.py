@@ -1,4 +1,6 @@
 import os
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -52,8 +54,29 @@ def test_a_second_run_loads_its_step_and_a_damaged_entry_costs_only_time(cache, 
     assert entries
     assert train() == (scores, entries)
     for path in entries:
-        path.write_bytes(path.read_bytes()[:1000])
+        content = path.read_bytes()  # Its end is machine code.
+        path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\xff"))
     assert train()[0] == scores
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda content: content, lambda content: content[:-1], bytes.upper, lambda _: b""]
+)
+def test_tensorflow_sees_an_entry_only_if_it_is_intact(cache, monkeypatch, damage):
+    at_exit = []
+    monkeypatch.setattr("atexit.register", lambda *call: at_exit.append(partial(*call)))
+
+    def start():
+        monkeypatch.setenv("TF_XLA_FLAGS", "")
+        compiled.keep_on_disk(2)
+        return Path(os.environ["TF_XLA_FLAGS"].split()[0].partition("=")[2])
+
+    (start() / "xla_compile_cache_1.pb").write_bytes(b"code")
+    at_exit.pop()()
+    (entry,) = cache.rglob("*.pb")
+    entry.write_bytes(damage(b"code"))
+    seen = {path.name: path.read_bytes() for path in start().iterdir()}
+    assert seen == ({"xla_compile_cache_1.pb": b"code"} if damage(b"code") == b"code" else {})
 
 
 def test_only_the_owner_can_read_the_cache_even_if_it_existed(cache):

@@ -1,3 +1,4 @@
+import csv
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -54,7 +55,8 @@ def test_odd_input_gets_one_line_each_and_a_transcript(chat, tmp_path):
     replies = chat(prompts, f"--transcript={tmp_path}/log", "--temperature=9", "--top_p=1")
     assert len(replies) == len(prompts)
     assert all(reply.strip() and reply.isprintable() for reply in replies)
-    assert [line.split("\t")[1] for line in (tmp_path / "log").read_text().splitlines()] == replies
+    rows = csv.reader((tmp_path / "log").read_text().splitlines(), "excel-tab")
+    assert [reply.lstrip("'") for _, reply in rows] == [reply.lstrip("'") for reply in replies]
 
 
 def saved_flags(folder):

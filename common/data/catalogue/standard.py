@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from pathlib import Path
 import filelock
 import numpy as np
 import tensorflow_datasets as tfds
+from google.protobuf.json_format import ParseError
 from tensorflow_datasets.core import DatasetBuilder
 
-from common.base import console, privacy
+from common.base import console, disk, privacy
 from common.base.backend import tf
 from common.base.errors import UserError
 from common.base.internals import local_cpu
@@ -88,7 +90,7 @@ def prepared(standard: Standard, data_dir: str = "", may_download: bool = True) 
     builder = _builder(standard.builder, data_dir)
     if builder.is_prepared():
         return builder
-    with _turn(builder):
+    with _writing(builder):
         raw = _raw_folder(standard)
         if raw is None:
             if not may_download:
@@ -115,7 +117,7 @@ def by_name(name: str, settings: DataSettings) -> DatasetBuilder:
         if not builder.is_prepared():
             if not settings.download_if_missing:
                 raise Unavailable("--nodownload_if_missing forbids a download")
-            with _turn(builder):
+            with _writing(builder):
                 _prepare(builder, None)
     except UserError:
         raise
@@ -130,7 +132,7 @@ def by_name(name: str, settings: DataSettings) -> DatasetBuilder:
 
 def batches(builder: DatasetBuilder, split: str) -> Iterator[dict[str, np.ndarray]]:
     """A split's examples, in a fixed order, as large batches of NumPy columns."""
-    with tf.device(local_cpu()):
+    with tf.device(local_cpu()), _reporting_damage(builder.data_dir):
         files = builder.info.splits[split].filepaths
         if len(files) == 1 and any(builder.name == standard.builder for standard in ALL):
             return iter(_parsed_in_bulk(str(files[0]), builder.info.features))
@@ -154,7 +156,20 @@ def _parsed_in_bulk(path: str, features: tfds.features.FeaturesDict) -> list[dic
 
 def _builder(name: str, data_dir: str) -> DatasetBuilder:
     data_dir = data_dir or os.environ.get("TFDS_DATA_DIR", "")
-    return tfds.builder(name, data_dir=os.path.expanduser(data_dir) or None)
+    root = os.path.expanduser(data_dir or "~/tensorflow_datasets")
+    with _reporting_damage(os.path.join(root, name)):
+        return tfds.builder(name, data_dir=os.path.expanduser(data_dir) or None)
+
+
+@contextlib.contextmanager
+def _reporting_damage(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.DataLossError, tf.errors.NotFoundError, json.JSONDecodeError, ParseError):
+        raise UserError(
+            f"{folder}, in the TFDS cache, is damaged.\n"
+            "Delete that folder. The next run will prepare the data again."
+        ) from None
 
 
 def _raw_folder(standard: Standard) -> Path | None:
@@ -168,10 +183,15 @@ def _raw_folder(standard: Standard) -> Path | None:
     return None
 
 
-def _turn(builder: DatasetBuilder) -> filelock.BaseFileLock:
-    """A lock, so that two jobs do not prepare the same data set at the same time."""
-    Path(builder.data_dir_root).mkdir(parents=True, exist_ok=True)
-    return filelock.FileLock(Path(builder.data_dir_root, f"{builder.name}.lock"))
+@contextlib.contextmanager
+def _writing(builder: DatasetBuilder) -> Iterator[None]:
+    """Holds a lock, so that two jobs do not prepare the same data set at the same time."""
+    root = Path(builder.data_dir_root)
+    fix = "That is the TFDS cache. Free some space there, or choose another with --data_dir."
+    with disk.reporting_full(root, fix):
+        root.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(root / f"{builder.name}.lock"):
+            yield
 
 
 def _prepare(builder: DatasetBuilder, raw: Path | None) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import re
 import runpy
 import sys
@@ -84,6 +85,13 @@ def installation_problem() -> Obstacle | None:
         return Obstacle("no_tensorflow", "TensorFlow is not installed", how_to_install())
     build = _build_info(package)
     if not build.get("is_cuda_build"):
+        if (machine := platform.machine()) != "x86_64":
+            cause = f"TensorFlow's packages for {machine} support only the CPU"
+            fix = (
+                "Reinstalling will not help. Use a GPU in an x86-64 machine, with --run_on=HOST, "
+                "or build TensorFlow with CUDA from its source. --gpus=0 uses the CPU."
+            )
+            return Obstacle("cpu_build", cause, fix)
         cause = "this TensorFlow is a CPU-only build"
         return Obstacle("cpu_build", cause, f"Uninstall it. {how_to_install()}")
     cuda, cudnn = (str(build[key]).split(".")[0] for key in ("cuda_version", "cudnn_version"))

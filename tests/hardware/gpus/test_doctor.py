@@ -62,6 +62,17 @@ def test_it_names_the_first_broken_link(gpus, tensorflow, loads, environ, cuda, 
     assert bool(findings["chosen"]) == (cause is None)
 
 
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_it_advises_a_reinstall_only_where_that_helps(tensorflow, tmp_path, monkeypatch, machine):
+    tensorflow(cuda=False, libraries=False)
+    monkeypatch.delitem(sys.modules, "tensorflow")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    problem = installation.installation_problem()
+    assert ("pip install" in problem.fix) == (machine == "x86_64")
+    assert (machine in problem.cause) == (machine == "aarch64")
+
+
 @pytest.mark.parametrize("missing", LIBRARIES)
 def test_it_names_the_missing_library(tensorflow, tmp_path, monkeypatch, missing):
     tensorflow(cuda=True, libraries=True)
