@@ -1,3 +1,14 @@
+from .classification.batches import shuffled_texts as shuffled_texts
+from .classification.encoder import SentenceEncoder as SentenceEncoder
+from .classification.loading import (
+    KnownTexts as KnownTexts,
+    find_columns as find_columns,
+    load_texts as load_texts,
+)
+from .classification.predictor import TextPredictor as TextPredictor
+from .classification.scores import describe_scores as describe_scores
+from .classification.settings import TextSettings as TextSettings
+from .classification.vectors import TextVectors as TextVectors
 from .dialogues.bot import Chatbot as Chatbot
 from .dialogues.buckets import bucketed as bucketed, each_once as each_once
 from .dialogues.chats import (

@@ -1,5 +1,6 @@
 from . import decoding as decoding, repeats as repeats
 from .attention import EmbeddingShortcut as EmbeddingShortcut, attend as attend
+from .bert import Bert as Bert
 from .columns import (
     Buckets as Buckets,
     CategoryEmbeddings as CategoryEmbeddings,

@@ -1,0 +1,1 @@
+"""Text classification: labelled texts and FAQs, the pretrained encoder, predictions and scores."""
