@@ -14,7 +14,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .DEFAULT_GOAL := help
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
-	benchmark-improvements install-estimator serve train-finetune test-transformers \
+	benchmark-improvements install-estimator serve train-finetune train-classify test-transformers \
 	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote benchmark-tables lock
 
 help: ## List the targets
@@ -32,6 +32,9 @@ train-chatbot: $(ENV) ## Train the seq2seq chatbot
 
 train-finetune: $(ENV) ## Fine-tune a pretrained chatbot
 	@$(PY) -m recipes.finetune $(ARGS)
+
+train-classify: $(ENV) ## Train the text classifier, or an FAQ bot
+	@$(PY) -m recipes.classify $(ARGS)
 
 train-census: $(ENV) ## Train wide & deep
 	@$(PY) -m recipes.census $(ARGS)
@@ -66,8 +69,12 @@ worker: $(ENV) ## Start a worker, so that --remote can use this machine's GPU
 fetch-data: $(ENV) ## Download and prepare the standard data, for nodes with no network
 	@$(PY) -m common.data.catalogue.fetch $(ARGS)
 
+# The names go through the environment, so that neither make nor the shell runs anything in them.
+unexport NAME FROM
+new-recipe: export NEW_NAME := $(value NAME)
+new-recipe: export NEW_FROM := $(value FROM)
 new-recipe: $(ENV) ## Start a recipe and its test: NAME=mine [FROM=chatbot]
-	@$(PY) -m tools.new_recipe --name="$(NAME)" --source="$(or $(FROM),template)"
+	@$(PY) -m tools.new_recipe --name="$$NEW_NAME" --source="$${NEW_FROM:-template}"
 
 test: $(ENV) ## Run the tests
 	$(PY) -m pytest --numprocesses=2 --dist=worksteal $(ARGS)

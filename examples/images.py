@@ -2,16 +2,18 @@
 
     python -m examples.images                      generated squares, discs and diamonds
     python -m examples.images --data=mnist.npz     arrays x_train, y_train, x_test and y_test
+    python -m examples.images --data=photos        a folder of images for each class
 
 Stop it at any time. The same command resumes, with the same batches as an uninterrupted run.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from common import Recipe, Run, RunSettings, Splits, devices, flag, keras, tf
+from common import Recipe, Run, RunSettings, Splits, UserError, console, devices, flag, keras, tf
 from common.nn import Dropout, Trapezoid
 
 
@@ -20,6 +22,7 @@ class Settings(RunSettings):
     """The image classifier."""
 
     filters: int = flag(16, "Channels of the first layer.", low=1, high=1024, fixed=True)
+    image_size: int = flag(32, "Side to resize a folder's images to.", low=4, high=1024, fixed=True)
     shift: int = flag(2, "Maximum random shift of an image, in pixels.", low=0, high=64)
 
     learning_rate: float = 0.01
@@ -40,15 +43,41 @@ def shapes(count: int, seed: int) -> Images:
     return (200 * inside + random.integers(55, size=inside.shape)).astype(np.uint8), labels
 
 
-def load_images(source: str) -> Splits[Images]:
-    if source in ("", "builtin"):
-        (pixels, labels), test = tidy(*shapes(2000, seed=0)), tidy(*shapes(400, seed=1))
+def load_images(settings: Settings) -> Splits[Images]:
+    source = Path(settings.data).expanduser()
+    if settings.data in ("", "builtin"):
+        images, test = tidy(*shapes(2000, seed=0)), tidy(*shapes(400, seed=1))
+    elif source.is_dir():
+        images, test = hold_out(shuffled(read_folder(source, settings.image_size)))
     else:
         with np.load(source) as file:
-            pixels, labels = tidy(file["x_train"], file["y_train"])
+            images = shuffled(tidy(file["x_train"], file["y_train"]))
             test = tidy(file["x_test"], file["y_test"])
-    cut = len(labels) // 10
-    return Splits((pixels[cut:], labels[cut:]), (pixels[:cut], labels[:cut]), test)
+    return Splits(*hold_out(images), test)
+
+
+def read_folder(folder: Path, size: int) -> Images:
+    if (folder / "train").is_dir():
+        raise UserError(f"{folder} holds splits, not classes. Give --data={folder / 'train'}.")
+    batches = keras.utils.image_dataset_from_directory(
+        folder, image_size=(size, size), shuffle=False, verbose=False
+    )
+    console.say(f"Classes: {', '.join(batches.class_names)}.")
+    as_bytes = batches.map(lambda pixels, labels: (tf.cast(pixels, tf.uint8), labels))
+    pixels, labels = zip(*as_bytes.as_numpy_iterator(), strict=True)
+    return np.concatenate(pixels), np.concatenate(labels)
+
+
+def shuffled(images: Images) -> Images:
+    """Files are often sorted by class. The seed is fixed, so that all runs share one split."""
+    order = np.random.default_rng(0).permutation(len(images[1]))
+    return images[0][order], images[1][order]
+
+
+def hold_out(images: Images) -> tuple[Images, Images]:
+    """Returns nine tenths of the images, and the other tenth."""
+    (pixels, labels), cut = images, max(len(images[1]) // 10, 1)
+    return (pixels[cut:], labels[cut:]), (pixels[:cut], labels[:cut])
 
 
 def tidy(pixels: np.ndarray, labels: np.ndarray) -> Images:
@@ -93,14 +122,15 @@ def scores(model: keras.Model, batch: Images, training: bool = False) -> dict[st
 
 
 def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
-    data = load_images(settings.data)
+    data = load_images(settings)
     run.start(data)
-    pixels, labels = data.train
+    image_shape = data.train[0].shape[1:]
+    classes = 1 + max(int(labels.max()) for _, labels in (data.train, data.validation, data.test))
     dataset = pipeline(data.train, settings)
     total_steps = settings.total_steps(len(dataset))
 
     with hardware.scope():
-        model = build_model(pixels.shape[1:], int(labels.max()) + 1, settings.filters)
+        model = build_model(image_shape, classes, settings.filters)
         optimizer = keras.optimizers.AdamW(Trapezoid(settings.learning_rate, total_steps))
 
     step = hardware.train_step(lambda batch: scores(model, batch, True)["loss"], model, optimizer)

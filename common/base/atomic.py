@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves either the old one or the new one, whole."""
+"""Safe writing: a crash leaves the old file or the new one, and a folder has one writer."""
 
 import contextlib
 import os
@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from common.base import command
+import filelock
+
+from common.base import command, console
 from common.base.errors import UserError
 
 PARTIAL = ".partial"
@@ -36,3 +38,23 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write(path: Path, content: str | bytes) -> None:
     with replacing(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Creates a run folder, and keeps other processes from training in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.UnixFileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(
+            f"Another process is training in {folder}. "
+            "Wait for it to end, or choose another --model_dir."
+        ) from None
+    except NotImplementedError:
+        console.warn(f"{folder} is on a disk without locks. Train one job at a time in it.")
+    try:
+        yield
+    finally:
+        lock.release()

@@ -11,6 +11,12 @@ from pathlib import Path
 from common.base import arguments
 
 _calls: list[Mapping[str, object]] = []  # The keywords of `recipe.run`, while it runs.
+_resume_commands: list[str] = []
+
+
+def resume_with(text: str) -> None:
+    """For the launcher, whose `sys.argv` and `__main__` become those of the user's script."""
+    _resume_commands[:] = [text]
 
 
 @contextlib.contextmanager
@@ -56,6 +62,8 @@ def run_by(other: Sequence[str]) -> str:
 
 def to_resume(**changes: object) -> str:
     """The running command with `changes` applied, and without --clean."""
+    if _resume_commands:
+        return _resume_commands[0]
     if _calls:
         return _call({key: value for key, value in _calls[-1].items() if key != "clean"} | changes)
     names = [arguments.flag_name(word) for word in sys.argv[1:]]

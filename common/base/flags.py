@@ -143,7 +143,9 @@ def parse(
         spec = known[field.name]
         for name in set(registry) & {field.name, spec.short or field.name}:  # A library's flag.
             delattr(registry, name)
-        _DEFINERS[kinds[field.name]](field.name, field.default, spec.help, short_name=spec.short)
+        kind = str if is_automatic(field.default) else kinds[field.name]
+        default = str(field.default) if kind is str else field.default
+        _DEFINERS[kind](field.name, default, spec.help, short_name=spec.short)
     try:
         _, *extra = registry(list(argv))
     except absl_flags.Error as error:
@@ -151,7 +153,20 @@ def parse(
     if extra:
         raise UserError(f"Unexpected argument {extra[0]!r}. Write flags as --name=value.")
     given: dict[str, Any] = {name: registry[name].value for name in known if registry[name].present}
+    for name, value in given.items():
+        if is_automatic(default := getattr(cls, name)):
+            try:
+                given[name] = default if value == "auto" else kinds[name](value)
+            except ValueError:
+                raise UserError(
+                    f"--{name}={value} must be auto, or of type {kinds[name].__name__}."
+                ) from None
     return {name: tuple(value) if kinds[name] is tuple else value for name, value in given.items()}
+
+
+def is_automatic(value: object) -> bool:
+    """Whether this is a numeric default that the recipe replaces, which users spell `auto`."""
+    return hasattr(value, "is_automatic")
 
 
 def from_keywords(cls: type[Flags], keywords: Mapping[str, object]) -> dict[str, Any]:
@@ -161,11 +176,14 @@ def from_keywords(cls: type[Flags], keywords: Mapping[str, object]) -> dict[str,
         close = difflib.get_close_matches(name, kinds, 3)
         hint = f"Did you mean: {', '.join(close)}?" if close else "--help lists the flags."
         raise UserError(f"There is no flag {name}. {hint}")
-    return {name: _typed(name, v, kinds[name]) for name, v in keywords.items() if v is not None}
+    given = {name: value for name, value in keywords.items() if value is not None}
+    return {name: _typed(name, v, kinds[name], getattr(cls, name)) for name, v in given.items()}
 
 
-def _typed(name: str, value: object, wanted: type) -> object:
+def _typed(name: str, value: object, wanted: type, default: object) -> object:
     """Allows what the command line would, as in gpus=2, gpu_ids=[0, 2] and data=Path(...)."""
+    if is_automatic(default) and isinstance(value, str) and value == "auto":
+        return default
     if isinstance(value, bool):
         if wanted is bool:
             return value

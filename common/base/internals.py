@@ -12,7 +12,9 @@ import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import ModuleType
+from unittest import mock
 
 from common.base.backend import Nest, keras, tf
 from common.base.errors import UserError
@@ -110,6 +112,14 @@ def with_autograph(fn: Callable[..., Nest]) -> Callable[..., Nest]:
     return autograph.tf_convert(fn, type(status)(type(status.status).ENABLED))
 
 
+def called_graph(op: tf.Operation, attribute: str) -> tf.Graph:
+    """The graph of the function that an attribute of `op` names, such as a loop's body."""
+    from tensorflow.python.ops import control_flow_util_v2
+
+    shapes = [tensor.shape for tensor in op.inputs]
+    return control_flow_util_v2.get_func_graph(op, shapes, op.get_attr(attribute).name)
+
+
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
 
@@ -151,6 +161,13 @@ def dataset_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return dataset._inputs()
 
 
+def dataset_tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """The tensors or file names that `dataset` starts from, if it has no input dataset."""
+    fields = {} if dataset._inputs() else vars(dataset)
+    found = tf.nest.flatten([fields.get("_tensors"), fields.get("_filenames")])
+    return [each for each in found if isinstance(each, tf.Tensor)]
+
+
 def dataset_device(dataset: tf.data.Dataset) -> str:
     return dataset._variant_tensor.device
 
@@ -178,13 +195,29 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
-def own_non_trainable_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """Those that were created as not trainable, without those of the layer's sublayers."""
-    return layer._non_trainable_variables
+def wrapping_random(wrapper: Callable[..., tf.Tensor], *names: str) -> AbstractContextManager[None]:
+    """In the block, each of these `keras.random` functions calls `wrapper(function, ...)`."""
+    from keras.src.backend.tensorflow import random
+
+    wrapped = {name: functools.partial(wrapper, getattr(random, name)) for name in names}
+    return mock.patch.multiple(random, **wrapped)
 
 
-def has_seed_generator(layer: keras.Layer) -> bool:
-    return bool(layer._seed_generators)
+def wrapping_moments(wrapper: Callable[..., Nest]) -> AbstractContextManager[object]:
+    """In the block, BatchNormalization calls `wrapper(its method, layer, inputs, mask)`."""
+    kind = keras.layers.BatchNormalization
+    usual = kind._moments
+    return mock.patch.object(kind, "_moments", lambda *arguments: wrapper(usual, *arguments))
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[tuple[keras.Variable, keras.Variable]]:
+    """Each weight and its exponential moving average, if the optimizer has `use_ema`."""
+    if not optimizer.use_ema:
+        return []
+    pairs = zip(
+        optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True
+    )
+    return [(weight, average) for weight, average in pairs if average is not None]
 
 
 def producer_of(tensor: keras.KerasTensor) -> keras.Operation:
@@ -217,6 +250,8 @@ _TENSORFLOW_NAMES = {
     f"{_DATA}.directed_interleave_op:_DirectedInterleaveDataset.__init__": (
         "_data_inputs _stop_on_empty_dataset"
     ),
+    f"{_DATA}.from_tensor_slices_op:_TensorSliceDataset.__init__": "_tensors",
+    f"{_DATA}.readers:_TFRecordDataset.__init__": "_filenames",
     f"{_DATA}.iterator_ops:OwnedIterator._create_iterator": "_iterator_resource",
     f"{_DATA}.random_op:_RandomDataset.__init__": "_rerandomize",
     f"{_DATA}.shuffle_op:_ShuffleDataset.__init__": "_reshuffle_each_iteration",
@@ -230,6 +265,7 @@ _TENSORFLOW_NAMES = {
     "tensorflow.python.distribute.mirrored_strategy:MirroredExtended.__init__": (
         "_collective_key_base"
     ),
+    "tensorflow.python.ops.control_flow_util_v2:get_func_graph": "",
     "tensorflow:Operation._update_input": "",
     "tensorflow:__internal__.autograph.control_status_ctx": "",
     "tensorflow:__internal__.autograph.tf_convert": "",
@@ -242,7 +278,12 @@ _KERAS_3_NAMES = {
     "keras.src.ops.node:KerasHistory.operation": "",
     "keras.src.ops.node:Node.__init__": "_keras_history",
     "keras:Layer._flatten_layers": "",
-    "keras:Layer._initialize_tracker": "_non_trainable_variables _seed_generators",
+    "keras.src.backend.tensorflow.random:dropout": "",
+    "keras:layers.BatchNormalization.call": "_moments",
+    "keras:Optimizer._overwrite_model_variables_with_average_value": (
+        "_model_variables_moving_average"
+    ),
+    "keras:Optimizer.build": "_trainable_variables",
     "keras:Optimizer._backend_update_step": "_all_reduce_sum_gradients",
 }
 

@@ -15,6 +15,7 @@ import numpy as np
 from common.base import console
 from common.base.errors import UserError
 from common.base.settings.data import DataSettings
+from common.data import sources
 
 T = TypeVar("T")
 S = TypeVar("S", bound=DataSettings)
@@ -62,7 +63,9 @@ class Splits(Generic[T]):
         found = {}
         for name in NAMES:
             with contextlib.suppress(TypeError):
-                parts = [self.keys[name]] if self.keys else _parts(getattr(self, name))
+                parts = (
+                    [self.keys[name]] if self.keys else _parts(getattr(self, name), contents=True)
+                )
                 found[name] = fingerprint(parts)
         return found
 
@@ -188,19 +191,19 @@ def keys_of(examples: Iterable[str]) -> np.ndarray:
     return np.fromiter(digests, "S8").view("<u8")
 
 
-def _parts(value: object) -> Iterator[str | np.ndarray]:
-    """A `tf.data.Dataset` is known by the shapes and types of its elements, and a path by name."""
+def _parts(value: object, contents: bool = False) -> Iterator[str | np.ndarray]:
+    """Without `contents`, a path is known by its name, and a Dataset by its elements' shapes."""
     if isinstance(value, Mapping):
-        yield from _parts(list(value.items()))
+        yield from _parts(list(value.items()), contents)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _parts(item)
+            yield from _parts(item, contents)
     elif isinstance(value, PurePath):
-        yield value.name
+        yield from sources.of_files([str(value)]) if contents else [value.name]
     elif value is None or isinstance(value, str | bytes | int | float | range):
         yield str(value)
     elif hasattr(value, "element_spec"):
-        yield repr(value.element_spec)
+        yield from sources.of_pipeline(value) if contents else [repr(value.element_spec)]
     elif hasattr(value, "__array__"):
         array = np.asarray(value)
         yield from _parts(array.tolist()) if array.dtype == object else [np.atleast_1d(array)]

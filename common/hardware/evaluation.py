@@ -1,13 +1,16 @@
 """Running a function over a whole split, a batch at a time, on all of this host's devices."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from common.base import row_keys
 from common.base.backend import Nest, tf
 from common.base.internals import local_cpu
+from common.hardware import graphs, split_check
 from common.hardware.gradients import Loss
 from common.hardware.shards import rows_in, take
 from common.hardware.strategy import Replicas
@@ -51,16 +54,72 @@ def with_keys(batches: Iterator[Nest]) -> Iterator[tuple[np.ndarray, Nest]]:
         yield positions * np.uint32(0x9E3779B1), batch  # Spread out, since each draw adds 1.
 
 
-def over_devices(graph: Callable[..., Nest], replicas: Replicas, *arguments: Nest) -> Nest:
-    """The outputs for one batch. Its rows are split over the devices, and then joined again."""
-    devices, size = replicas.devices, rows_in(arguments)
-    each = math.ceil(size / (len(devices) * replicas.accumulate))
-    parts = [np.arange(first, min(first + each, size)) for first in range(0, size, each)]
-    outputs: list[Nest] = []
-    for turn in range(0, len(parts), len(devices)):
-        shares = zip(devices, parts[turn:], strict=False)
-        outputs += fetch([start(graph, device, take(arguments, rows)) for device, rows in shares])
-    return joined(outputs)
+class Scorer:
+    """A function of a batch, whose rows are split over the devices if that changes nothing."""
+
+    def __init__(self, fn: Callable[..., Nest], replicas: Replicas):
+        def keyed(keys: tf.Tensor, *arguments: Nest) -> Nest:
+            with row_keys.keyed_by(keys):
+                return _without_scalars(fn(*arguments))
+
+        self._graph, self._replicas = graphs.graph_of(keyed), replicas
+        self._may_split = None if replicas.splits_batches else False
+
+    def __call__(self, *arguments: Nest) -> Nest:
+        """Takes the rows' random keys, and then the function's own arguments."""
+        size, replicas = rows_in(arguments), self._replicas
+        if self._may_split is None and size > 1:
+            few = take(arguments, np.arange(min(size, split_check.ROWS)))
+            self._may_split = self._splits_exactly(few)
+        parts = len(replicas.devices) * replicas.accumulate if self._may_split else 1
+        return self._in_parts(arguments, parts)
+
+    def _in_parts(self, arguments: Nest, count: int) -> Nest:
+        devices, size = self._replicas.devices, rows_in(arguments)
+        each = math.ceil(size / count)
+        parts = [np.arange(first, min(first + each, size)) for first in range(0, size, each)]
+        outputs: list[Nest] = []
+        for turn in range(0, len(parts), len(devices)):
+            shares = zip(devices, parts[turn:], strict=False)
+            outputs += fetch([start(self._graph, on, take(arguments, rows)) for on, rows in shares])
+        return joined(outputs)
+
+    def _splits_exactly(self, few: Nest) -> bool:
+        try:
+            graph = start(self._graph.get_concrete_function, self._replicas.devices[0], few)
+            if graphs.has_op(graph, graphs.RANDOM_OPS + graphs.ASSIGNING_OPS):
+                return False
+            with split_check.in_float32():
+                split, whole = (tf.nest.flatten(self._in_parts(few, count)) for count in (3, 1))
+        except split_check.SHAPE_ERRORS:
+            return False
+        pairs = [pair for pair in zip(split, whole, strict=True) if pair[1] is not None]
+        return all(split_check.agree(*pair, split_check.tolerance_of(graph)) for pair in pairs)
+
+
+class Scorers:
+    """Keeps recent scorers, so that a second evaluation does not trace its function again."""
+
+    def __init__(self, limit: int = 32):
+        self._scorers: dict[object, Scorer] = {}
+        self._limit = limit
+
+    def of(self, fn: Callable[..., Nest], replicas: Replicas) -> Scorer:
+        key: object = fn
+        if isinstance(fn, functools.partial):  # Callers usually make a new one for each call.
+            key = (fn.func, *map(id, fn.args), *((k, id(v)) for k, v in fn.keywords.items()))
+        if key not in self._scorers:
+            if len(self._scorers) == self._limit:
+                del self._scorers[next(iter(self._scorers))]
+            self._scorers[key] = Scorer(fn, replicas)  # It keeps the ids in the key alive.
+        return self._scorers[key]
+
+
+def _without_scalars(outputs: Nest) -> Nest:
+    """They are for training, and need not have a value for each row."""
+    if isinstance(outputs, Mapping):
+        return {name: _without_scalars(value) for name, value in outputs.items()}
+    return outputs._replace(scalars=None) if isinstance(outputs, Loss) else outputs
 
 
 def joined(outputs: Sequence[Nest]) -> Nest:
@@ -76,16 +135,14 @@ def joined(outputs: Sequence[Nest]) -> Nest:
     return tf.nest.map_structure(join, *outputs)
 
 
-def means(
-    graph: Callable[..., Nest], replicas: Replicas, batches: Iterator[Nest], state: Nest
-) -> dict[str, float]:
+def means(scorer: Scorer, batches: Iterator[Nest], state: Nest) -> dict[str, float]:
     totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
     for keys, batch in with_keys(batches):
         if state is not None and rows_in(state) == 1:
             state = take(state, np.zeros(rows_in(batch), int))
-        outputs = over_devices(graph, replicas, keys, batch, *([] if state is None else [state]))
+        outputs = scorer(keys, batch, *([] if state is None else [state]))
         for name, score in (outputs if isinstance(outputs, Mapping) else {"loss": outputs}).items():
-            values, mask, after = score if isinstance(score, Loss) else Loss(score)
+            values, mask, after, _ = score if isinstance(score, Loss) else Loss(score)
             weights = np.broadcast_to(1.0 if mask is None else mask, values.shape).astype(float)
             totals[name] += (values * weights).sum(where=weights > 0), weights.sum()
             state = state if state is None or after is None else after

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from common.base.backend import Nest, keras, tf
 from common.hardware import evaluation
 from common.hardware.gradients import Loss
-from common.hardware.graphs import Graphs, graph_of, with_control_flow
+from common.hardware.graphs import graph_of, with_control_flow
 from common.hardware.remote.client import Connection
 from common.hardware.remote.step import RemoteTrainStep
 from common.hardware.step import TrainStep
@@ -21,7 +21,9 @@ class Hardware(Replicas):
     listeners: list[Callable[[TrainStep], None]] = field(
         default_factory=list, init=False, compare=False
     )
-    _graphs: Graphs = field(default_factory=Graphs, init=False, compare=False)
+    _scorers: evaluation.Scorers = field(
+        default_factory=evaluation.Scorers, init=False, compare=False
+    )
 
     def train_step(
         self,
@@ -39,6 +41,9 @@ class Hardware(Replicas):
         regularizers. `clip_norm` limits the norm of that gradient. With a first `state`, arrays
         of [batch_size, ...], the call is `loss_fn(batch, state)`, and each row gets the state
         that it returned on the step before.
+
+        The first call checks that splitting a batch changes nothing. If it does, as when the loss
+        compares rows, every batch is computed whole.
         """
         kind = RemoteTrainStep if self.remote else TrainStep
         step = kind(self, loss_fn, model, optimizer, clip_norm, state, self.steps)
@@ -57,15 +62,14 @@ class Hardware(Replicas):
         `state`, the call is `fn(batch, state)`, as in `train_step`; a single row is used for all.
         """
         self.wait()
-        return evaluation.means(self._graphs.of(fn), self, evaluation.batches_of(data, rows), state)
+        batches = evaluation.batches_of(data, rows)
+        return evaluation.means(self._scorers.of(fn, self), batches, state)
 
     def predict(self, fn: Callable[..., Nest], data: Nest, *, rows: int = 256) -> Nest:
         """What `fn(batch)` gives for every row of `data`, in order, as NumPy arrays."""
         self.wait()
-        graph, batches = self._graphs.of(fn), evaluation.batches_of(data, rows)
-        return evaluation.joined(
-            [evaluation.over_devices(graph, self, *each) for each in evaluation.with_keys(batches)]
-        )
+        scorer, batches = self._scorers.of(fn, self), evaluation.batches_of(data, rows)
+        return evaluation.joined([scorer(*each) for each in evaluation.with_keys(batches)])
 
     def function(
         self, fn: Callable[..., Nest], *, keeps_state: bool = False, compiled: bool = False
@@ -94,9 +98,9 @@ class Hardware(Replicas):
         return call
 
     def wait(self) -> None:
-        """Returns once the weights are those of the last step that was called."""
-        for step in self.steps:
-            step.wait()
+        """Returns once the weights are those of the last step, or their moving averages."""
+        if self.steps:
+            self.steps[0].settle()
 
     def check_connections(self) -> None:
         """Call this after a TensorFlow error. It raises a UserError if a lost host is the cause."""

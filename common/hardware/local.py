@@ -51,11 +51,12 @@ def thread_counts(settings: DeviceSettings) -> tuple[int, int]:
 
 def configure(settings: DeviceSettings) -> None:
     internals.check()
-    if settings.run_on and not mirrored.is_active():
+    if settings.is_job and not mirrored.is_active():
+        host = settings.run_on or "HOST"
         raise UserError(
-            "run_on moves a whole command to another host, so give it on the command line, as "
-            f"--run_on={settings.run_on}.\nTo compute on that host from Python, pass "
-            f'remote="ssh://{settings.run_on}".'
+            "run_on and submit move a whole command, so give them on the command line, as "
+            f"--run_on={host} or --submit.\n"
+            f'To compute on another host from Python, pass remote="ssh://{host}".'
         )
     inter, intra = thread_counts(settings)
     threading = tf.config.threading

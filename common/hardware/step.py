@@ -14,11 +14,11 @@ import numpy as np
 
 from common.base import console, internals
 from common.base.backend import Nest, keras, tf
-from common.hardware import compiled, models, shards
+from common.hardware import compiled, models, shards, split_check, tally
 from common.hardware.gpus.diagnosis import diagnose
-from common.hardware.gradients import Gradients, Loss, Sums, accumulate, all_reduce
+from common.hardware.gradients import Gradients, Loss, Sums
 from common.hardware.recurrent_state import RecurrentState
-from common.hardware.shards import Placed, Shard
+from common.hardware.shards import Batch, Placed, Shard
 from common.hardware.strategy import Replicas
 from common.hardware.update import Update
 
@@ -52,35 +52,40 @@ class TrainStep:
         with hardware.scope():
             self._update = Update(hardware, model.trainable_variables, optimizer, clip_norm)
             self._recurrent_state = RecurrentState(state)
-        self._statistics = [] if hardware.alone else models.running_statistics(model)
-        scale = self._update.loss_scale.value if hardware.mixed_precision else None
+        scale = self._update.loss_scale.value if self._update.scales_loss else None
         self.gradients = Gradients(
-            loss_fn, model, self._recurrent_state, scale, len(self._others), hardware.bfloat16
+            hardware, loss_fn, model, self._recurrent_state, scale, len(self._others)
         )
+        self.average = self._update.average
         self.variables = {
             "model": model.variables,
             "optimizer": optimizer.variables,
             "step": [*self._update.loss_scale.variables, *self._recurrent_state.variables],
         }
         self.whole_batches = False  # Whether splitting a batch would change the result.
+        self._is_checked = not hardware.splits_batches
         self.calls = self.rows = 0
         self.seconds = 0.0  # The time spent in steps.
         self.compiling_seconds = 0.0  # The part of that time spent in calls that traced a graph.
         self.device = ""  # Where the last step really ran.
-        self.learning_rate = 0.0  # The one that the last step used.
+        self.means: dict[str, float] = {}  # Of the steps that `collect` last covered.
         self.failed = False  # A call was cut short, so the weights may be half updated.
         # The last step's outcome and the sum of the outcomes stay on the device until `wait`.
         self._outcome: tf.Tensor | None = None
         with tf.device(hardware.devices[0]):
-            self._tally = tf.Variable(np.zeros(3), trainable=False, name="tally")
-        self._totals = np.zeros(2)
+            self._tally = tf.Variable(np.zeros(tally.SHAPE), trainable=False, name="tally")
+        self._totals = np.zeros(tally.SHAPE)
         # With unknown shapes, a GPU would stop in the middle of a step to send sizes to the host.
         self._static_shapes = hardware.on_gpu
         self._compile(hardware.xla)
 
+    @property
+    def _is_split(self) -> bool:
+        return self.hardware.splits_batches and not self.whole_batches
+
     def place(self, batch: Nest, seed: int, step: int) -> Placed:
         """Splits a batch of NumPy arrays by rows, and copies each part to its device."""
-        return shards.place(batch, self.hardware, seed, step)
+        return shards.place(Batch(batch, seed, step), self.hardware, self._is_split)
 
     def __call__(self, batch: Placed) -> None:
         if not isinstance(batch, Placed):
@@ -89,33 +94,63 @@ class TrainStep:
                 "To transform the batch, do that inside `loss_fn`."
             )
         started, self.failed = time.perf_counter(), True
+        for step in reversed(self._others or [self]):
+            step.average.put_in_model(False)
         graphs = self._graph.experimental_get_tracing_count()
-        self._submit(batch.shards)
+        if not self._is_checked and batch.rows > 1:
+            self._check(batch.source)
+        placed = batch if batch.is_split == self._is_split else self.place(*batch.source)
+        self._submit(placed.shards)
         if self._graph.experimental_get_tracing_count() != graphs:
             self.compiling_seconds += time.perf_counter() - started
+        self.average.is_valid = True
         if batch.wait:
-            self.wait()
+            self.settle()
         self.calls, self.rows, self.failed = self.calls + 1, self.rows + batch.rows, False
         self.seconds += time.perf_counter() - started
+
+    def _check(self, batch: Batch) -> None:
+        """Where splitting a batch would change the result, every batch is computed whole."""
+        for step in self._others:
+            step.wait()
+        reason = split_check.obstacle(self.gradients, self.hardware, batch)
+        reason = next(filter(None, self.hardware.hosts.from_all(reason.encode())), b"").decode()
+        self._is_checked, self.whole_batches = True, bool(reason)
+        if reason:
+            lost = [] if self.hardware.alone else ["several devices are no faster than one"]
+            lost += ["--accumulate saves no memory"] if self.hardware.accumulate > 1 else []
+            console.warn(
+                f"splitting a batch would change how {self.model.name} trains, because {reason}. "
+                f"Each batch is computed whole to keep the result, so {' and '.join(lost)}."
+            )
+            self._compile(self._xla)
+
+    def settle(self) -> None:
+        """Waits for all the run's steps, and gives their models the weights to score and save."""
+        for step in self._others or [self]:
+            step.wait()
+            step.average.put_in_model(True)
 
     def collect(self) -> np.ndarray:
         """Waits for the device. Returns the sum and the number of losses since the last call."""
         started = time.perf_counter()
         self.wait()
         self.seconds += time.perf_counter() - started
-        totals, self._totals = self._totals, np.zeros(2)
-        return totals
+        totals, self._totals = self._totals, np.zeros(tally.SHAPE)
+        self.means = tally.means(totals, self.gradients.scalar_names)
+        return tally.loss_totals(totals)
 
     def wait(self) -> None:
         """Returns once the device has finished all the calls so far."""
         if self._outcome is not None:
             self._note(self._tally.numpy(), self._outcome)
-            self._tally.assign(np.zeros(3))
+            self._tally.assign(np.zeros(tally.SHAPE))
             self._outcome = None
 
-    def _note(self, tally: np.ndarray, last: tf.Tensor) -> None:
-        self._totals += tally[:2]
-        self.learning_rate, self.device = float(last.numpy()[2]), last.backing_device
+    def _note(self, totals: np.ndarray, last: tf.Tensor) -> None:
+        self._totals += totals
+        self._totals[0] = last.numpy()[0]  # The last learning rate, not the mean.
+        self.device = last.backing_device
 
     def _submit(self, batch: Nest) -> None:
         self._outcome = self._run(batch)
@@ -157,9 +192,9 @@ class TrainStep:
         )
         self._xla, alone = xla, self.hardware.alone
         whole = None if self.hardware.on_gpu else xla
-        self._sums = graph(self.gradients.of, jit_compile=whole)
-        if models.is_synchronized(self.model) and not alone:  # It has all-reduces of its own.
-            self._sums = self.gradients.of
+        self._sums = functools.partial(self.gradients.of, is_split=self._is_split)
+        if not self.gradients.has_all_reduces:
+            self._sums = graph(self._sums, jit_compile=whole)
         self._factor_and_norm = graph(self._update.factor_and_norm, jit_compile=whole)
         self._apply = graph(self._update.apply, jit_compile=xla) if alone else self._update.apply
         self._graph = graph(self._tallied_step)
@@ -171,18 +206,15 @@ class TrainStep:
         return outcome
 
     def _step(self, batch: Nest) -> tf.Tensor:
-        """Returns the step's outcome: the sum of the losses, their number and the learning rate."""
-        strategy, in_parts = self.hardware.strategy, self.hardware.accumulate > 1
+        """Returns what the step adds to the tally."""
+        strategy = self.hardware.strategy
 
         def on_replica(shard: Shard) -> tuple[tuple[tf.Tensor, tf.Tensor], Sums]:
-            sums = accumulate(self._sums, shard) if in_parts else self._sums(shard)
-            statistics = [tf.identity(variable.value) for variable in self._statistics]
-            sums, statistics = all_reduce((sums, statistics))
-            for variable, total in zip(self._statistics, statistics, strict=True):
-                variable.assign(total / len(self.hardware.names))
-            return self._factor_and_norm(sums.gradients, sums.totals[1]), sums
+            sums = self.gradients.summed(self._sums, shard)
+            return self._factor_and_norm(sums.gradients, sums.totals[0, 1]), sums
 
-        (factor, norm), sums = strategy.run(on_replica, (batch,))
+        with self.gradients.tracing():
+            (factor, norm), sums = strategy.run(on_replica, (batch,))
         gradients = sums.gradients
         norm, sums = strategy.experimental_local_results((norm, sums))[0]
         outcome = self._apply(gradients, factor, norm, sums.totals)

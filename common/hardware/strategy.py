@@ -33,6 +33,10 @@ class Replicas:
         return len(self.names) == 1
 
     @property
+    def splits_batches(self) -> bool:
+        return not self.alone or self.accumulate > 1
+
+    @property
     def on_gpu(self) -> bool:
         return "GPU" in self.devices[0]
 

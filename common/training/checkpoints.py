@@ -33,11 +33,13 @@ class State:
     validation: Metrics | None = None  # The latest validation scores.
     best_loss: float | None = None
     best_step: int = 0
+    stale: int = 0  # The number of evaluations since the best one, for --patience.
     loop: int = 0  # Which of the recipe's calls of `Run.batches` this is from.
     first_loss: float | None = None  # The first loss of that loop.
     sound_step: int = 0  # The last step whose loss was no worse than `first_loss`.
     models: dict[str, str] = dataclasses.field(default_factory=dict)  # Each group's model's name.
     first_batch: list[list[float]] | None = None  # A digest of that loop's first batch.
+    sources: str = ""  # Or the fingerprint of its tf.data pipeline's files and arrays.
 
 
 class Checkpoint(NamedTuple):

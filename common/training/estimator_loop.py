@@ -105,11 +105,14 @@ class EstimatorLoop:
         """Trains on `input_from(step)`, and yields the step whenever an evaluation is due."""
         if self.step:
             console.say(f"Resuming {self._settings.model_dir} from step {self.step}.")
+        was_due = self.step and self.step % every == 0
+        if self._settings.patience and was_due and self.step not in self._validation_losses():
+            yield self.step  # The run was stopped between its checkpoint and its evaluation.
         with (
             signals.deferred(self._settings.max_minutes) as requests,
             contextlib.closing(Progress(self.step, total, "rows")) as bar,
         ):
-            while self.step < total:
+            while self.step < total and not self._is_out_of_patience():
                 goal = min(total, (self.step // every + 1) * every)
                 self._train(input_from, goal, requests, bar)
                 if self.step == goal:
@@ -117,6 +120,25 @@ class EstimatorLoop:
                 if signals.must_stop({requests.take()}, self.step, self.step == total):
                     self.out_of_time = self.step < total
                     return
+
+    def _validation_losses(self) -> dict[int, float]:
+        """By step. They come from the Estimator's own event files, so they survive a resume."""
+        losses: dict[int, float] = {}
+        for path in sorted(Path(self._estimator.eval_dir()).glob("events.out.*")):
+            with contextlib.suppress(tf.errors.DataLossError):  # A kill has cut the file short.
+                for event in tf.compat.v1.train.summary_iterator(str(path)):
+                    for value in event.summary.value:
+                        if value.tag == "average_loss":
+                            losses[event.step] = value.simple_value
+        return {step: losses[step] for step in sorted(losses) if step <= self.step}
+
+    def _is_out_of_patience(self) -> bool:
+        patience = self._settings.patience
+        losses = list(self._validation_losses().values()) if patience else []
+        if not losses or len(losses) - 1 - np.argmin(losses) < patience:
+            return False
+        console.say(f"Stopping at step {self.step}: the validation loss no longer improves.")
+        return True
 
     def finish(
         self, run: Run, scores: Mapping[str, results.Scores], devices: tuple[str, ...], then: str

@@ -30,11 +30,12 @@ def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict
         for name, value in folder.read_record().automatic.items()
         if name in (specs := flags.specs(cls))
         and specs[name].fixed
-        and not hasattr(getattr(cls, name), "is_automatic")
+        and not flags.is_automatic(getattr(cls, name))
     }
     saved = _recorded(cls, folder.saved_settings())
     # Asking again for a fixed flag's automatic value gives the one that the run resolved.
     given = {name: v for name, v in given.items() if name not in automatic or automatic[name] != v}
+    given = {name: value for name, value in given.items() if not flags.is_automatic(value)}
     training = given.get("mode", "train") == "train"
     # Outside training, the seed and the batch size may change, because no weights depend on them.
     exempt = () if training else flags.specs(RunSettings)

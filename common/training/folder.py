@@ -11,9 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import filelock
-
-from common.base import atomic, command, console, mirrored, privacy
+from common.base import atomic, command, mirrored, privacy
 from common.base.errors import UserError
 from common.base.flags import Value
 from common.hardware.hosts import Hosts
@@ -28,6 +26,9 @@ _OUTPUTS = (
     "flags.txt",
     "examples.npz",
     "row_losses.npz",
+    "validation.npz",
+    "drift.json",
+    "vectors.npz",
     "checkpoints/step-*.npz*",
     "events/**/events.out.tfevents.*",
     "events/plugins/profile/*/*",
@@ -206,21 +207,8 @@ class RunFolder:
                     f"{self.path} is not a run folder (it has no run.json), so its files are "
                     "left alone. Choose another --model_dir."
                 )
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.UnixFileLock(self.path / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise UserError(
-                f"Another process is training in {self.path}. "
-                "Wait for it to end, or choose another --model_dir."
-            ) from None
-        except NotImplementedError:
-            console.warn(f"{self.path} is on a disk without locks. Train one job at a time in it.")
-        try:
+        with atomic.locked(self.path):
             yield
-        finally:
-            lock.release()
 
 
 def _flagfile_line(flag: str) -> str:

@@ -18,16 +18,16 @@ class SavedIterator:
     def __init__(self, dataset: tf.data.Dataset):
         options = tf.data.Options()
         options.experimental_warm_start = False  # Nothing may be read before a restore is whole.
-        parts = list(_parts(dataset))
+        parts = list(parts_of(dataset))
         self._idle = [
             iter(part.with_options(options)) for part in parts if internals.reshuffles(part)
         ]
         self._can_restore = not any(map(_hangs_when_restored, parts))
-        self._iterator = iter(dataset.with_options(options))
+        self.iterator = iter(dataset.with_options(options))
         self.has_outside_state = False  # As of the last `save`.
 
     def __next__(self) -> Nest:
-        return next(self._iterator)
+        return next(self.iterator)
 
     def save(self) -> list[bytes]:
         """Nothing where TensorFlow cannot save it, or could not restore it."""
@@ -37,19 +37,19 @@ class SavedIterator:
             return []
 
     def _states(self) -> list[bytes]:
-        state = self._state(self._iterator)
+        state = self._state(self.iterator)
         if state.count(_COUNT) >= len(self._idle):
             return [state]
         counts = [self._state(idle) for idle in self._idle]
         for _ in range(5):  # The pipeline's own threads may begin a pass meanwhile.
-            state, before = self._state(self._iterator), counts
+            state, before = self._state(self.iterator), counts
             counts = [self._state(idle) for idle in self._idle]
             if counts == before:
                 break
         return [state, *counts]
 
     def restore(self, states: Sequence[bytes]) -> None:
-        for iterator, state in zip([self._iterator, *self._idle], states, strict=False):
+        for iterator, state in zip([self.iterator, *self._idle], states, strict=False):
             tf.raw_ops.DeserializeIterator(
                 resource_handle=internals.iterator_resource(iterator),
                 serialized=tf.io.parse_tensor(state, tf.variant),
@@ -69,10 +69,10 @@ class SavedIterator:
         return tf.io.serialize_tensor(state).numpy()
 
 
-def _parts(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+def parts_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     yield dataset
     for part in internals.dataset_inputs(dataset):
-        yield from _parts(part)
+        yield from parts_of(part)
 
 
 def _hangs_when_restored(part: tf.data.Dataset) -> bool:

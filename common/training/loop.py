@@ -62,30 +62,29 @@ class Loop:
         self.state = State(**checkpoint.progress)
         unsaved = self._variables.load(values)
         if self.state.loop < self._number:
-            self.state.loop, self.state.first_loss, self.state.first_batch = (
-                self._number,
-                None,
-                None,
-            )
+            fresh = {"first_loss": None, "first_batch": None, "sources": "", "stale": 0}
+            self.state = dataclasses.replace(self.state, loop=self._number, **fresh)
             return
         self._position = position
         for step in unsaved:
             console.warn(f"the checkpoint lacks {step.model.name}, so it starts untrained.")
 
-    def require_same_batches(self, batch_at: Callable[[int], Nest]) -> None:
-        """A function of the step must give the first batch that the run was trained on."""
-        recorded = self.state.first_batch
-        if (
-            not recorded
-            or self.state.loop != self._number
-            or isinstance(batch_at, pipeline.Pipeline)
-        ):
+    def require_same_data(self, batch_at: Callable[[int], Nest], may_change: bool) -> None:
+        """Compares a pipeline's files and arrays, or a function's first batch, with the run's."""
+        state = self.state
+        if state.loop != self._number:
             return
-        first = probes.digest(batch_at(0))
-        if probes.agree(first, np.array(recorded), 1e-5):
-            return
-        if np.array_equal(first, probes.digest(batch_at(0))):  # Random batches prove nothing.
-            raise Mismatch("The data is no longer read or encoded as it was in training.")
+        if isinstance(batch_at, pipeline.Pipeline):
+            before, state.sources = state.sources, batch_at.sources
+            if before and before != state.sources and not may_change:
+                raise Mismatch("The files or arrays of the tf.data pipeline have changed.")
+        elif state.first_batch:
+            first, before = probes.digest(batch_at(0)), np.array(state.first_batch)
+            differs = not may_change and not probes.agree(first, before, 1e-5)
+            if differs and np.array_equal(first, probes.digest(batch_at(0))):  # It is not random.
+                raise Mismatch("The data is no longer read or encoded as it was in training.")
+            if may_change:
+                state.first_batch = first.tolist()
 
     def _placed(self, batch_at: Callable[[int], Nest], step: int) -> Placed:
         batch = batch_at(step)
@@ -107,15 +106,19 @@ class Loop:
         state, settings = self.state, self._settings
 
         def is_done() -> bool:
-            reached = until and state.validation and until(state.validation)
-            return state.step >= total_steps or bool(until and self._hosts.gather(bool(reached))[0])
+            reached = self._is_out_of_patience or (
+                until and state.validation and until(state.validation)
+            )
+            may_stop = until or settings.patience
+            return state.step >= total_steps or bool(
+                may_stop and self._hosts.gather(bool(reached))[0]
+            )
 
         self.finished = state.loop > self._number or is_done()
         if self.finished:
             if state.loop == self._number:
-                console.say(
-                    f"This run ended at step {state.step}. Raise --train_steps to continue it."
-                )
+                limit = "patience" if self._is_out_of_patience else "train_steps"
+                console.say(f"This run ended at step {state.step}. Raise --{limit} to continue it.")
             return
         self._take_up(batch_at)
 
@@ -160,6 +163,15 @@ class Loop:
                 if signals.must_stop(requests, state.step, self.finished):
                     break
         self.evaluation_due = False
+        if self._is_out_of_patience and state.step < total_steps:
+            console.say(
+                f"Stopping at step {state.step}: the validation loss has not improved for "
+                f"{console.count(state.stale, 'evaluation')}."
+            )
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return 0 < self._settings.patience <= self.state.stale
 
     def _take_up(self, batch_at: Callable[[int], Nest]) -> None:
         self._pipeline = batch_at if isinstance(batch_at, pipeline.Pipeline) else None
@@ -209,7 +221,7 @@ class Loop:
 
     def _save(self) -> Path:
         state, values = self.state, self._variables.snapshot()
-        if not all(np.isfinite(value).all() for value in values.values()):
+        if self._variables.have_diverged(values):
             raise self._diverged()
         values |= self._variables.probed(self._some_batch)
         if self._pipeline:
@@ -222,13 +234,20 @@ class Loop:
 
     def record_validation(self, metrics: Metrics) -> None:
         state, loss = self.state, metrics.get("loss")
+        is_new = self._reported_step < state.step
+        if loss is None and is_new and self._settings.patience:
+            raise UserError(
+                "--patience needs a validation loss, which this recipe does not report."
+            )
         state.validation, self._reported_step = metrics, state.step
         if loss is None:
             return
         if not math.isfinite(loss):
             raise self._diverged()
         if state.best_loss is None or loss < state.best_loss:
-            state.best_loss, state.best_step = loss, state.step
+            state.best_loss, state.best_step, state.stale = loss, state.step, 0
+        else:
+            state.stale += is_new
 
     def _diverged(self) -> UserError:
         self._has_diverged = True

@@ -138,7 +138,11 @@ def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings)
         changed = [f"--{name}" for name, v in saved.items() if given.get(name, v) != v]
         raise UserError(
             f"This command would read or split the data differently from the run in {folder.path}"
-            + (f": it changes {', '.join(changed)}.\n" if changed else ".\n")
+            + (
+                f": it changes {', '.join(changed)}.\n"
+                if changed
+                else ", or its files have changed.\n"
+            )
             + f"To score another file, use --mode=eval --eval_data=FILE. To resume, give the flags "
             f"that the run began with, {new_run}"
         )

@@ -51,14 +51,17 @@ class Meter:
     def read(self, step: int) -> np.ndarray:
         """Shows the steps since the last reading. Returns their losses' sum and number."""
         totals = self._step.collect()
-        others = {each: each.collect() for each in self._all if each is not self._step}
+        others = [each for each in self._all if each is not self._step]
+        for each in others:
+            each.collect()
         rows, self._rows = self._step.rows - self._rows, self._step.rows
         items = rows if self._unit == "rows" else totals[1]
         stepping = sum(each.seconds for each in self._all) - self._earlier_seconds
         before, self._busy = self._busy, stepping + self._seconds["input"]
         loss, throughput = totals[0] / max(totals[1], 1), items / max(self._busy - before, 1e-9)
-        scalars = {"loss": loss} if totals[1] else {}
-        scalars |= {f"loss/{each.model.name}": t[0] / t[1] for each, t in others.items() if t[1]}
+        scalars = dict(self._step.means)
+        for each in others:
+            scalars |= {f"{name}/{each.model.name}": mean for name, mean in each.means.items()}
         if step == self._steps.start + 1:  # The first step includes compilation.
             self._first_step = self._busy = stepping
             self._seconds["input"] = 0.0
@@ -66,7 +69,6 @@ class Meter:
             scalars[f"{self._unit}_per_second"] = throughput
             self._items += items
         with self.timing("saving"):
-            scalars["learning_rate"] = self._step.learning_rate
             self._summaries.scalars("train", step, scalars)
         self._progress.update(step, loss, throughput)
         if not self._has_shown_placement and step >= min(

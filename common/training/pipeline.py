@@ -11,6 +11,8 @@ from common.base import console, internals
 from common.base.backend import Nest, tf
 from common.base.errors import UserError
 from common.base.internals import local_cpu
+from common.data import sources
+from common.data.splits import fingerprint
 from common.hardware.prefetch import DEPTH
 from common.training.iterators import SavedIterator
 
@@ -21,8 +23,10 @@ SKIP_SECONDS = 20  # For a pipeline that can find its place only by reading up t
 class Pipeline:
     """Repeats the dataset without end, on this machine's CPU. Ask for its batches in order."""
 
-    def __init__(self, dataset: tf.data.Dataset):
+    def __init__(self, dataset: tf.data.Dataset, data_flag: str = ""):
         _check(dataset)
+        # A generator hides what it reads, so the files that --data names count too.
+        self.sources = fingerprint(sources.of_pipeline(dataset) + sources.of_pattern(data_flag))
         self._about = repr(dataset.element_spec)
         with tf.device(local_cpu()):
             self._endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY

@@ -17,8 +17,9 @@ from unittest import mock
 
 import numpy as np
 
-from common.base import internals, row_keys
+from common.base import console, internals, row_keys
 from common.base.backend import Nest, keras, tf
+from common.hardware import graphs
 from common.hardware.shards import rows_in, take
 from common.hardware.step import TrainStep
 
@@ -26,7 +27,6 @@ GROUP = "probe/"  # In a checkpoint.
 ROWS, MOST_CALLS, PROJECTIONS = 2, 16, 16
 # The relative difference that rounding explains. A GPU multiplies in TF32, with 10 bits.
 EXACT, ROUNDED = 1e-3, 3e-2
-_NOT_REPEATABLE = ("Random", "TruncatedNormal", "Multinomial", "Assign")
 
 Arrays = dict[str, np.ndarray]
 
@@ -54,11 +54,17 @@ class Probe:
     @classmethod
     def capture(cls, step: TrainStep, batch: Nest) -> Probe:
         """Takes the calls that the step's loss function makes, if they can be repeated."""
-        with contextlib.suppress(Exception):  # The step works, so this must not end the run.
+        try:
             probe = cls(step.model, _calls_in_loss(step, batch))
             if probe._is_repeatable():
                 probe.record("")
                 return probe
+        except Exception as error:  # The step works, so this must not end the run.
+            console.warn(
+                f"{step.model.name} cannot be called again on a few rows "
+                f"({type(error).__name__}), so a later edit to it is noticed "
+                "only if its shapes change."
+            )
         return cls(step.model, [])
 
     @classmethod
@@ -114,9 +120,7 @@ class Probe:
         return [each for each in outputs if tf.is_tensor(each) and each.dtype.is_floating]
 
     def _is_repeatable(self) -> bool:
-        graph = self._traced().graph.as_graph_def()
-        nodes = [*graph.node, *(n for each in graph.library.function for n in each.node_def)]
-        return not any(node.op.startswith(_NOT_REPEATABLE) for node in nodes)
+        return not graphs.has_op(self._traced(), graphs.RANDOM_OPS + graphs.ASSIGNING_OPS)
 
 
 def digest(arrays: Nest) -> np.ndarray:

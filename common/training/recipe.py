@@ -55,7 +55,7 @@ class Recipe(Generic[S]):
         console.tolerate_any_text()
         with errors.reported():
             given = flags.parse(self.settings, sys.argv, self._help(), self._unused_flags())
-            if given.get("run_on"):
+            if given.get("run_on") or given.get("submit"):
                 entry.for_recipe(self.name)
             if given.get("mode", "train") == "train":
                 signals.survive_suspension_warnings()

@@ -19,7 +19,7 @@ from common.hardware import precision
 from common.hardware.hardware import Hardware
 from common.hardware.shards import Placed
 from common.hardware.step import TrainStep
-from common.training import held_out, probes, results, source
+from common.training import held_out, results, source
 from common.training.checkpoints import Metrics
 from common.training.folder import RunFolder
 from common.training.loop import Loop
@@ -164,7 +164,9 @@ class Run:
                 f"above {self._total_steps}. For epochs, give one call the steps of them all."
             )
         self._total_steps = total
-        feed = Pipeline(batch_at) if isinstance(batch_at, tf.data.Dataset) else batch_at
+        feed = batch_at
+        if isinstance(batch_at, tf.data.Dataset):
+            feed = Pipeline(batch_at, self.settings.data)
         if not callable(feed):
             raise TypeError("`run.batches` takes a tf.data.Dataset, or a function of the step.")
         every = evaluate_every or max(math.ceil(total / 10), 20)
@@ -219,10 +221,7 @@ class Run:
         if self.manifest.is_new:
             self.manifest.write()
         loop = Loop(settings, self.folder, step, self._summaries, variables, len(self._loops))
-        if not self._changes_own_flags():
-            loop.require_same_batches(feed)
-        elif loop.state.first_batch and not isinstance(feed, Pipeline):
-            loop.state.first_batch = probes.digest(feed(0)).tolist()
+        loop.require_same_data(feed, may_change=self._changes_own_flags())
         self._loops.append(loop)
         if loop.state.step >= self._total_steps:  # `finish` still checks the scores.
             return loop

@@ -1,7 +1,8 @@
 """The variables of all a run's steps, as groups in a checkpoint.
 
 The step that `Run.batches` was given has `model/`, `optimizer/` and `step/`. The others have
-`model.2/` and so on, in the order they were made.
+`model.2/` and so on, in the order they were made. `averaged/` marks a step with `use_ema` whose
+`model/` holds the averages, and whose `optimizer/` holds the weights that are being trained.
 """
 
 import re
@@ -32,6 +33,7 @@ class Variables:
         self._savers: dict[str, Saver] = {}  # By the suffix of each step's groups.
         self._probes: dict[str, Probe] = {}  # By group.
         self._unclaimed: dict[str, np.ndarray] = {}  # Saved by steps that are not made yet.
+        self._not_finite: dict[str, int] = {}  # Before training, such as the -inf of a mask.
 
     def add(self, step: TrainStep) -> None:
         """Registers the step, and restores it if the checkpoint that was loaded has its values."""
@@ -45,7 +47,8 @@ class Variables:
         else:
             self.models[f"model{suffix}"] = step.model
         self._savers[suffix] = Saver(groups)
-        self._claim(suffix)
+        self._not_finite |= _count_not_finite(self._savers[suffix].snapshot())
+        self._claim(step, suffix)
 
     def load(self, values: Values) -> list[TrainStep]:
         """Restores the steps. Returns those that `values` have nothing for."""
@@ -53,24 +56,34 @@ class Variables:
         parts = [(each.shape[-1], each.dtype.as_numpy_dtype) for each in state]
         self._unclaimed = dict(migrations.with_state_unpacked(values, parts))
         pairs = zip(self.steps, self._savers, strict=True)
-        return [step for step, suffix in pairs if not self._claim(suffix)]
+        return [step for step, suffix in pairs if not self._claim(step, suffix)]
 
-    def _claim(self, suffix: str) -> bool:
+    def _claim(self, step: TrainStep, suffix: str) -> bool:
         group = f"model{suffix}"
         prefixes = (f"{group}/", f"optimizer{suffix}/", f"step{suffix}/", f"{probes.GROUP}{group}/")
         names = [name for name in self._unclaimed if name.startswith(prefixes)]
         values = {name: self._unclaimed.pop(name) for name in names}
         if values:
             _restore(self._savers[suffix], values)
+            step.average.is_in_model = bool(self._unclaimed.pop(f"averaged/step{suffix}", False))
+            step.average.is_valid = step.average.is_in_model
         if group in self.models and (probe := _verified(self.models[group], group, values)):
             self._probes[group] = probe
         return bool(values)
 
     def snapshot(self) -> dict[str, np.ndarray]:
         values = {n: v for n, v in self._unclaimed.items() if not n.startswith(probes.GROUP)}
-        for saver in self._savers.values():
+        self.steps[0].settle()
+        for step, (suffix, saver) in zip(self.steps, self._savers.items(), strict=True):
             values |= saver.snapshot()
+            if step.average.is_in_model:
+                values[f"averaged/step{suffix}"] = np.array(True)
         return values
+
+    def have_diverged(self, values: Values) -> bool:
+        """Whether training has made any value infinite or NaN."""
+        now = _count_not_finite({n: v for n, v in values.items() if n not in self._unclaimed})
+        return any(count > self._not_finite.get(name, 0) for name, count in now.items())
 
     def probed(self, batch: Nest) -> dict[str, np.ndarray]:
         """Records what each model computes with its current weights."""
@@ -107,6 +120,11 @@ def restore_model(model: keras.Model, checkpoint: Checkpoint) -> None:
     _restore(savers[group], values)
     models.answer_in_float32(model)
     _verified(model, group, values)
+
+
+def _count_not_finite(values: Values) -> dict[str, int]:
+    numbers = {name: value for name, value in values.items() if value.dtype.kind not in "OSU"}
+    return {name: v.size - np.count_nonzero(np.isfinite(v)) for name, v in numbers.items()}
 
 
 def _restore(saver: Saver, values: Values) -> None:

@@ -1,6 +1,5 @@
 import re
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,19 +7,11 @@ import pytest
 from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.hardware.gradients import Loss
-from common.hardware.hardware import Hardware
 from common.hardware.saver import Saver
+from tests.support.toys import cpus
 
 X = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)
 OTHER_HARDWARE = [{"count": 1, "xla": True}, {"count": 2}]
-
-
-def cpus(count, **changes):
-    devices = tuple(f"/job:localhost/replica:0/task:0/device:CPU:{i}" for i in range(count))
-    strategy = (
-        tf.distribute.MirroredStrategy(devices) if count > 1 else tf.distribute.get_strategy()
-    )
-    return replace(Hardware(strategy, devices, devices, xla=False), **changes)
 
 
 def linear(hardware, loss_fn, **options):

@@ -21,6 +21,7 @@ FOREIGN_FLAGS = {
     "epochs",
 }
 FOREIGN_FLAGS |= {"local-dir", "host", "database_credentials", "key_file", "jinja"}
+FOREIGN_FLAGS |= {"time", "mem", "partition", "account", "array"}
 
 
 def anchors(page):
@@ -67,7 +68,7 @@ def recipe_commands(page):
             command = (*TARGETS.get(words[1], [words[1].removeprefix("train-")]), *flags)
         else:
             continue
-        is_local = not re.search("--remote|--run_on|--mode=serve", line)
+        is_local = not re.search("--remote|--run_on|--submit|--mode=serve", line)
         if command[0] in (*TINY, "finetune") and is_local:
             yield command
 

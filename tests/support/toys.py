@@ -2,13 +2,23 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import numpy as np
 
-from common import Recipe, RunSettings, keras
+from common import Recipe, RunSettings, keras, tf
+from common.hardware.hardware import Hardware
 
 X = np.random.default_rng(0).normal(size=(23, 3)).astype(np.float32)
 Y = X @ np.array([[1], [-2], [3]], np.float32)
+
+
+def cpus(count, **changes):
+    devices = tuple(f"/job:localhost/replica:0/task:0/device:CPU:{i}" for i in range(count))
+    strategy = (
+        tf.distribute.MirroredStrategy(devices) if count > 1 else tf.distribute.get_strategy()
+    )
+    return replace(Hardware(strategy, devices, devices, xla=False), **changes)
 
 
 def toy(train, folder, **modes):

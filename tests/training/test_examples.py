@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from nbclient import NotebookClient
 
-from examples import gan, images
+from common import keras
+from examples import gan, images, transformer
 from tests.support import ROOT, assert_same_values, newest_values
 from tests.support.toys import interrupt
 
@@ -25,6 +26,29 @@ def test_the_image_classifier_learns_and_resumes(tmp_path, during_step, capsys):
     results = stopped_and_resumed(images.recipe, tmp_path, during_step, 70, **flags)
     assert results["test"]["accuracy"] > 0.7
     assert "cannot resume exactly" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["sorted.npz", "photos"])
+def test_images_that_are_sorted_by_class_are_shuffled_before_the_split(tmp_path, source):
+    pixels, labels = images.shapes(200, seed=0)
+    pixels, labels = pixels[np.argsort(labels)], np.sort(labels)
+    np.savez(tmp_path / "sorted.npz", x_train=pixels, y_train=labels, x_test=pixels, y_test=labels)
+    for i, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        (folder := tmp_path / f"photos/class {label}").mkdir(parents=True, exist_ok=True)
+        keras.utils.save_img(folder / f"{i}.png", image[..., None])
+    data = images.load_images(images.Settings(data=str(tmp_path / source)))
+    assert [set(split[1]) for split in (data.train, data.validation, data.test)] == [{0, 1, 2}] * 3
+
+
+@pytest.mark.slow
+def test_the_transformer_resumes_and_is_the_same_on_two_devices(tmp_path, during_step, capsys):
+    pattern = transformer.write_sums(tmp_path / "shards")
+    flags = {"data": pattern, "width": 16, "blocks": 1, "train_steps": 30, "xla": False}
+    results = stopped_and_resumed(transformer.recipe, tmp_path, during_step, 24, **flags)
+    shared = transformer.recipe.run(model_dir=tmp_path / "two", cpu_replicas=2, **flags)
+    assert shared["test"] == pytest.approx(results["test"], rel=1e-3)
+    assert results["test"]["loss"] < np.log(transformer.VOCABULARY) - 0.3
+    assert "splitting" not in capsys.readouterr().err
 
 
 def test_the_gan_resumes_both_models_and_samples_from_its_generator(tmp_path, during_step):

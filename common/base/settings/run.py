@@ -52,6 +52,11 @@ class RunSettings(DataSettings, DeviceSettings):
         32, "Global batch size, shared by all devices.", short="bs", low=1, high=2**18, fixed=True
     )
     learning_rate: float = flag(0.001, "Peak learning rate.", low=1e-12)
+    patience: int = flag(
+        0,
+        "Stop after this many evaluations in a row with no lower validation loss. 0 disables this.",
+        low=0,
+    )
     seed: int = flag(0, "Random seed.", low=0, high=2**31 - 1, fixed=True)
     max_minutes: float = flag(
         0.0, "Save and stop after this many minutes. The same command resumes. 0 sets no limit.",

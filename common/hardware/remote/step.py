@@ -8,8 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from common.base.backend import Nest, tf
 from common.base.internals import local_cpu
+from common.hardware import tally
 from common.hardware.remote.client import WORKER
-from common.hardware.shards import Placed, rows_in, split
+from common.hardware.shards import Batch, Placed, divided
 from common.hardware.step import TrainStep
 
 CALL_SECONDS = 1.0
@@ -26,7 +27,8 @@ class RemoteTrainStep(TrainStep):
         self._sent: Future[None] | None = None
 
     def place(self, batch: Nest, seed: int, step: int) -> Placed:
-        return Placed(split(batch, self.hardware, seed, step)[0], rows=rows_in(batch))
+        source = Batch(batch, seed, step)
+        return Placed(divided(source, self.hardware, self._is_split)[0], source, self._is_split)
 
     def _compile(self, xla: bool) -> None:
         super()._compile(xla)
@@ -35,17 +37,19 @@ class RemoteTrainStep(TrainStep):
     def _many_steps(self, serialized: tf.Tensor, shapes: str) -> tf.Tensor:
         """`serialized` is [steps, arrays]. A change of `shapes` makes TensorFlow trace again."""
 
-        def one_step(i: tf.Tensor, tally: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def one_step(i: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             with tf.device(WORKER + "CPU:0"):
                 arrays = [
                     tf.ensure_shape(tf.io.parse_tensor(serialized[i, j], spec.dtype), spec.shape)
                     for j, spec in enumerate(tf.nest.flatten(self._spec))
                 ]
             outcome = self._step(tf.nest.pack_sequence_as(self._spec, arrays))
-            return i + 1, tally * [1, 1, 0] + outcome  # Sums, except for the learning rate.
+            return i + 1, tf.concat(
+                [outcome[:1], sums[1:] + outcome[1:]], 0
+            )  # Keeps the last rate.
 
         steps = tf.shape(serialized)[0]
-        start = (0, tf.zeros(3, tf.float64))
+        start = (0, tf.zeros(tally.SHAPE, tf.float64))
         return tf.while_loop(lambda i, _: i < steps, one_step, start, parallel_iterations=1)[1]
 
     def _submit(self, shards: Nest) -> None:
@@ -78,8 +82,8 @@ class RemoteTrainStep(TrainStep):
             serialized = tf.constant(batches)
         with tf.device(WORKER + "CPU:0"):
             serialized = tf.identity(serialized)
-        tally = self._run(serialized, str(self._spec))
-        self._note(tally.numpy(), tally)
+        sums = self._run(serialized, str(self._spec))
+        self._note(sums.numpy(), sums)
         self._steps_per_call = max(
             1, int(len(batches) * CALL_SECONDS / (time.monotonic() - started))
         )
