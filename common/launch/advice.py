@@ -1,4 +1,4 @@
-"""Adds the fix to a traceback that is caused by something TensorFlow or Keras has removed."""
+"""Adds the fix to a traceback about a lack of memory, or a name that TensorFlow has removed."""
 
 import linecache
 import pkgutil
@@ -99,10 +99,19 @@ def follow_tracebacks(launcher: Sequence[str], script: Sequence[str]) -> None:
     ) -> None:
         report(kind, error, frames)
         with imports.our_package(), ignoring_children():
-            if text := advise(error, rerun) or diagnose(error):
+            if text := _for_memory(error) or advise(error, rerun) or diagnose(error):
                 console.say(f"\n{text}")
 
     sys.excepthook = report_and_advise
+
+
+def _for_memory(error: BaseException) -> str:
+    errors = getattr(sys.modules.get("tensorflow"), "errors", None)
+    if not (errors and isinstance(error, errors.ResourceExhaustedError)):
+        return ""
+    from common.hardware import memory
+
+    return memory.explain(error)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from absl import flags as absl_flags
 
-from common.base import arguments, flags
+from common.base import arguments, command, flags
 from common.base.errors import UserError
 from common.base.flags import flag
 from common.base.settings.devices import DeviceSettings
@@ -23,20 +23,54 @@ _ESTIMATOR_ENVIRONMENT = _PROJECT / ".venv-estimator"
 class LaunchSettings(DeviceSettings):
     """The launcher."""
 
+    resume: bool = flag(
+        False,
+        "Save checkpoints during each Keras fit, and continue an interrupted run. With --submit, "
+        "this is the default.",
+    )
+    model_dir: str = flag(
+        "",
+        "Folder for the checkpoints, the trace, and the last fit's metrics in results.json. With "
+        "--resume or --profile, the default is runs/NAME for a script NAME.py.",
+        short="md",
+    )
+    clean: bool = flag(False, "Delete the run's checkpoints and start over, instead of resuming.")
+    checkpoint_secs: float = flag(
+        60.0, "With --resume, the longest time between checkpoints, in seconds.", low=0
+    )
+    max_minutes: float = flag(
+        0.0, "With --resume, save and stop after this many minutes. 0 sets no limit.", low=0
+    )
+    profile: bool = flag(False, "Trace ten steps of the first fit for TensorBoard's profiler.")
     tf_version: str = flag("", "Pass 2.15 to run the script in the environment with tf.estimator.")
 
 
 def parse(argv: Sequence[str], about: str) -> tuple[LaunchSettings, list[str]]:
-    """Returns the launcher's flags, and the script's `sys.argv`."""
+    """Returns the launcher's flags, and the words from SCRIPT or `-m MODULE` on."""
     start = _index_of_script(argv)
-    settings = LaunchSettings(**flags.parse(LaunchSettings, argv[:start], about))
-    if start == len(argv):
-        raise UserError("Name a script: python -m common.launch [flags] SCRIPT [ARGS]")
+    given = flags.parse(LaunchSettings, argv[:start], about)
+    settings = LaunchSettings(**{"resume": given.get("submit", False), **given})
+    if list(argv[start:]) in ([], ["-m"]):
+        raise UserError(
+            "Name a script or a module: python -m common.launch [flags] (SCRIPT | -m MODULE) [ARGS]"
+        )
+    if not settings.resume and given.keys() & {"checkpoint_secs", "max_minutes"}:
+        raise UserError("--checkpoint_secs and --max_minutes need --resume.")
+    if settings.clean and not (settings.resume or settings.model_dir):
+        raise UserError("--clean needs --resume or --model_dir.")
     # The script may use absl too, and define flags with the same names.
     for name in set(absl_flags.FLAGS) & _names().keys():
         delattr(absl_flags.FLAGS, name)
     absl_flags.FLAGS.unparse_flags()
     return settings, list(argv[start:])
+
+
+def to_resume(launcher: Sequence[str], script: Sequence[str]) -> str:
+    """The command without the launcher's --clean. The script may have a --clean of its own."""
+    kept = [word for word in launcher if arguments.flag_name(word) != "clean"]
+    if "flagfile" in map(arguments.flag_name, kept):
+        kept.append("--noclean")
+    return command.with_flags(*kept, *script)
 
 
 def _names() -> dict[str, bool]:
@@ -51,7 +85,7 @@ def _names() -> dict[str, bool]:
 def _index_of_script(argv: Sequence[str]) -> int:
     takes_value = _names()
     index = 1
-    while index < len(argv) and argv[index].startswith("-"):
+    while index < len(argv) and argv[index].startswith("-") and argv[index] != "-m":
         is_next = takes_value.get(arguments.flag_name(argv[index])) and "=" not in argv[index]
         index += 2 if is_next else 1
     return min(index, len(argv))

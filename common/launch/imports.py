@@ -22,6 +22,7 @@ from common.launch.claim import ignoring_children
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "tensorflow_estimator")
 _OUR_PACKAGE = sys.modules["common"]
 _hidden: dict[str, ModuleType] = {}  # Our modules, while the script's own `common` has the name.
+_after_import: dict[str, Callable[[ModuleType], None]] = {}
 
 
 def installed_version(distribution: str) -> str:
@@ -39,6 +40,14 @@ def install_keras_2_command() -> str:
 
 def wants_keras_2() -> bool:
     return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")  # As TensorFlow reads it.
+
+
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Calls `action` with a module once it is imported. It needs an installed `Watcher`."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _after_import[name] = action
 
 
 class Watcher:
@@ -69,7 +78,7 @@ class Watcher:
         if package == "keras" and _keras_means_tf_keras():
             return _alias(name)
         is_ours = package == "common" and sys.modules.get("common") is _OUR_PACKAGE
-        if name not in _LIBRARIES and not is_ours:
+        if name not in (*_LIBRARIES, *_after_import) and not is_ours:
             return None
         finders = [finder for finder in sys.meta_path if finder is not self]
         spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
@@ -91,6 +100,8 @@ class Watcher:
                 importing.enter_context(ignoring_children())
                 importing.enter_context(startup.importing_tensorflow())
             execute(module)
+        if action := _after_import.pop(module.__name__, None):
+            action(module)
         if not self._depth:
             self.notify()
 

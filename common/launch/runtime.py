@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from common.base import internals as core
 from common.base.backend import keras, tf
 from common.base.errors import UserError
-from common.launch import estimators, internals
+from common.launch import estimators, internals, script_run
 from common.launch.claim import Claim
+from common.launch.fits.watch import Fits
 from common.launch.patching import preceded_by, wrap
 from common.launch.placement import Placement
 from common.launch.script_devices import ScriptDevices
@@ -27,6 +28,7 @@ class Runtime:
     def __init__(self, claim: Claim):
         self.devices = ScriptDevices(claim)
         self._sessions = Sessions(self.devices)
+        self._fits = script_run.current and Fits(script_run.current, self.devices)
         self._placement: Placement | None = None
         self._sharing: Sharing | None = None
         self._own_strategy: tf.distribute.Strategy | None = None
@@ -39,6 +41,8 @@ class Runtime:
         self.devices.on_connect = self._place_on_worker
         self.devices.install()
         self._sessions.install()
+        if self._fits:
+            self._fits.install()
         internals.NEW_STRATEGY.wrap(self._create_strategy)
         before_weights = preceded_by(self._before_weights)
         internals.NEW_VARIABLE.wrap(before_weights)
@@ -66,6 +70,8 @@ class Runtime:
 
     def _adapt_keras(self, module: ModuleType) -> None:
         wrap(module.layers.Layer, "__init__", preceded_by(self._before_weights))
+        if self._fits:
+            self._fits.adapt_keras(module, _is_keras_3(module))
         wrap(module.Model, "fit", preceded_by(self._before_fit))
         if self._placement:
             self._placement.adapt_keras(module, _is_keras_3(module))

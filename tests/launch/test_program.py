@@ -43,6 +43,20 @@ def test_arguments_folder_tracebacks_and_status_are_the_scripts_own(tmp_path, en
     assert (launched.stdout, launched.stderr) == (plain.stdout, plain.stderr)
 
 
+@pytest.mark.parametrize("module", ["tool", "tool.steps.train"])
+def test_a_module_runs_as_with_python_m(tmp_path, module):
+    (tmp_path / "tool/steps").mkdir(parents=True)
+    (tmp_path / "tool/__init__.py").write_text("NAME = 'tool'; print('imported')")
+    source = "import sys; print(sys.argv, sys.path[0], __name__, __file__, __spec__.name, NAME)"
+    (tmp_path / "tool/__main__.py").write_text("from . import NAME; " + source)
+    (tmp_path / "tool/steps/train.py").write_text("from .. import NAME; " + source)
+    words = ("-m", module, "-m", "--gpus=9")
+    plain = python(*words, cwd=tmp_path)
+    launched = python("-m", "common.launch", "--gpus", "0", *words, cwd=tmp_path)
+    assert plain.returncode == launched.returncode == 0, launched.stderr
+    assert launched.stdout == plain.stdout
+
+
 def test_our_flags_end_where_the_script_begins():
     words = ["launch", "--gpus", "2", "--noxla", "-intra", "3", "a.py", "--gpus=7", "--help"]
     settings, argv = command_line.parse(words, "")
@@ -53,8 +67,14 @@ def test_our_flags_end_where_the_script_begins():
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("absent.py", "Cannot read the script"), ("a.ipynb", "devices.setup()")]
+    ("name", "message"),
+    [
+        ("absent.py", "Cannot read the script"),
+        ("a.ipynb", "devices.setup()"),
+        ("-m json.absent", "no such module"),
+        ("-m", "Name a script or a module"),
+    ],
 )
 def test_what_is_no_script_is_refused(name, message):
-    done = python("-m", "common.launch", name)
+    done = python("-m", "common.launch", *name.split())
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr

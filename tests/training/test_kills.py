@@ -9,7 +9,14 @@ import time
 import pytest
 
 from common.data.tables.synthetic import synthetic_census
-from tests.support import assert_same_values, checkpoints, read_until, tiny_llama, wait_until
+from tests.support import (
+    ROOT,
+    assert_same_values,
+    checkpoints,
+    read_until,
+    tiny_llama,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +65,30 @@ def test_no_kill_loses_a_run(module, tmp_path, monkeypatch):
         log = process.communicate()[1]
         assert process.returncode == 0, log
     assert_same_values(tmp_path / "killed", tmp_path / "unbroken")
+
+
+def test_no_kill_loses_the_run_of_a_launched_script(tmp_path):
+    kills, chance = int(os.environ.get("KILLS", "5")), random.Random(0)
+
+    def start(folder, *flags):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        script = ROOT / "tests/launch/scripts/two_phases.py"
+        words = [sys.executable, "-m", "common.launch", "--resume", *flags, script, "pipeline"]
+        pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+        environ = os.environ | {"EPOCHS": str(2 * kills)}
+        return subprocess.Popen(words, cwd=tmp_path / folder, env=environ, text=True, **pipes)
+
+    def newest():
+        return sorted(tmp_path.glob("killed/runs/*/checkpoints/fit-*/step-*.npz"))[-1:]
+
+    for _ in range(kills):
+        before = newest()
+        with start("killed", "--checkpoint_secs=0") as process:
+            wait_until(lambda: newest() > before or process.poll() is not None)  # noqa: B023
+            time.sleep(chance.uniform(0, 0.4))
+            process.kill()
+            log = process.stderr.read()
+        assert "damaged" not in log and "Error" not in log
+        assert ("Resuming" in log) == bool(before)
+    (resumed, log), (unbroken, _) = (start(name).communicate() for name in ("killed", "unbroken"))
+    assert "val_loss" in resumed and resumed == unbroken, log

@@ -1,0 +1,197 @@
+"""`python -m common.launch --resume`: an interrupted script ends as an unbroken one does."""
+
+import json
+import shutil
+from pathlib import Path
+
+import filelock
+import pytest
+
+from common.launch import command_line
+from tests.support import contents, python, results
+
+slow = pytest.mark.slow
+TWO_PHASES = Path(__file__).parent / "scripts/two_phases.py"
+SMALL = """
+import os, signal, keras, numpy as np
+import helper
+env = os.environ.get
+x = np.arange(24.0).reshape(12, 2) / 24 + float(env("SHIFT", 0))
+model = keras.Sequential([keras.layers.Dense(2, env("ACTIVATION")), keras.layers.Dense(1)])
+model.compile("sgd", "mse", metrics=["mae"])
+print(model.fit(x, x[:, 0], batch_size=3, epochs=2, validation_split=0.25, verbose=0).history)
+"""
+
+
+@pytest.fixture
+def small(tmp_path):
+    (tmp_path / "helper.py").write_text("")
+    (tmp_path / "train.py").write_text(SMALL)
+    return "train.py"
+
+
+def warnings_in(done):
+    return [line for line in done.stderr.splitlines() if line.startswith("Warning:")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "stops", "doubt"),
+    [
+        ("arrays", ["2,13"], ""),
+        pytest.param("pipeline", ["1,7", "2,15"], "", marks=slow),
+        pytest.param("filtered-grouped", ["2,8"], "", marks=slow),
+        pytest.param("endless-long", ["2,12"], "", marks=slow),
+        pytest.param("sequence", ["2,13"], "", marks=slow),
+        pytest.param("workers", ["2,7"], "", marks=slow),
+        pytest.param("augmented", ["2,12"], "random ops", marks=slow),
+    ],
+)
+def test_a_resumed_script_equals_an_unbroken_one(launched, tmp_path, kind, stops, doubt):
+    command = ("--resume", TWO_PHASES, kind)
+    unbroken = launched(*command, cwd=tmp_path / "unbroken")
+    for stop in stops:
+        stopped = launched(*command, STOP=f"{stop},SIGTERM", status=143)
+        assert (
+            "To resume:" in stopped.stderr
+            and "-m common.launch --gpus=0 --resume" in stopped.stderr
+        )
+    resumed = launched(*command)
+    assert "Resuming fit 1 from step 10: it had finished" in resumed.stderr
+    assert resumed.stdout == unbroken.stdout
+    assert results(tmp_path / "runs/two_phases") == results(tmp_path / "unbroken/runs/two_phases")
+    *about_data, about_callback = warnings_in(resumed)
+    assert "custom callback (Stop)" in about_callback
+    assert [doubt in line for line in about_data] == [True] * bool(doubt)
+
+
+@slow
+def test_a_run_on_two_devices_resumes_exactly_and_also_on_one(launched, tmp_path):
+    command = ("--resume", "--checkpoint_secs=0", TWO_PHASES, "arrays")
+    unbroken = launched("--cpu_replicas=2", *command, cwd=tmp_path / "unbroken")
+    assert "Computed on CPU:0 + CPU:1" in unbroken.stderr
+    launched("--cpu_replicas=2", *command, STOP="2,3,SIGKILL", status=-9)
+    shutil.copytree(tmp_path / "runs", tmp_path / "one/runs")
+    assert launched("--cpu_replicas=2", *command).stdout == unbroken.stdout
+    launched(*command, cwd=tmp_path / "one")
+    one, two = (results(tmp_path / name / "runs/two_phases") for name in ("one", "unbroken"))
+    assert one["validation"] == pytest.approx(two["validation"], rel=1e-2)
+
+
+@slow
+def test_a_script_without_seeds_gets_the_same_data_and_a_generator_gets_a_warning(launched):
+    command = ("--resume", TWO_PHASES, "generator-unseeded")
+    stopped = launched(*command, STOP="1,7,SIGUSR2", status=140)
+    assert "generator cannot be saved" in warnings_in(stopped)[0]
+    finished = launched(*command, STOP="2,2,SIGUSR1")
+    assert "from step 7" in finished.stderr and "and continuing" in finished.stderr
+    assert launched(*command).stdout == finished.stdout
+
+
+@slow
+def test_the_variables_and_optimizers_of_a_custom_step_are_saved(launched, tmp_path):
+    (tmp_path / "gan.py").write_text("""
+import keras, numpy as np, tensorflow as tf
+keras.utils.set_random_seed(0)
+optimizer, count = keras.optimizers.Adam(0.1), tf.Variable(0.0)
+class Noisy(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(1)
+    def train_step(self, x):
+        with tf.GradientTape() as tape:
+            noise = keras.random.normal([2]) * count.assign_add(1.0)
+            loss = tf.reduce_mean(self.dense(x + noise) ** 2)
+        optimizer.apply(tape.gradient(loss, self.dense.weights), self.dense.weights)
+        return {"loss": loss}
+model = Noisy()
+model.compile()
+print(model.fit(np.eye(2, dtype="f4"), batch_size=1, epochs=2, verbose=0).history, count.numpy())
+""")
+    unbroken = launched("--resume", "--model_dir=unbroken", "gan.py")
+    for _ in range(2):
+        assert not launched("--resume", "--max_minutes=1e-9", "gan.py").stdout
+        assert not (tmp_path / "runs/gan/results.json").exists()
+    resumed = launched("--resume", "gan.py")
+    assert "from step 2" in resumed.stderr and not warnings_in(resumed)
+    assert resumed.stdout == unbroken.stdout
+
+
+def test_whatever_has_changed_is_refused_and_clean_starts_over(launched, small, tmp_path):
+    first, run = launched("--resume", small), tmp_path / "runs/train"
+    assert not warnings_in(first)
+    history, scores = json.loads(first.stdout.replace("'", '"')), results(run)
+    assert scores["train"] == {name: history[name][-1] for name in ("loss", "mae")}
+    assert scores["validation"] == {name: history[f"val_{name}"][-1] for name in ("loss", "mae")}
+    assert (scores["step"], scores["finished"]) == (6, True)
+    saved = contents(run)
+
+    def refusal(*words, **variables):
+        error = launched(*words, status=1, **variables).stderr
+        assert "--clean" in error and "Traceback" not in error
+        assert contents(run) == saved
+        return error
+
+    assert "arguments have changed" in refusal("--resume", small, "--rate=2")
+    assert "lacks --resume" in refusal(f"--model_dir={run}", small)
+    assert "activation in layer 1" in refusal("--resume", small, ACTIVATION="relu")
+    assert "the data of fit 1" in refusal("--resume", small, SHIFT="0.1")
+    (tmp_path / "helper.py").write_text("RATE = 2")
+    assert "helper.py" in refusal("--resume", small)
+    (tmp_path / small).write_text("import sys; sys.exit(0)")
+    assert "script has changed" in refusal("--resume", small)
+    again = launched("--resume", "--clean", small, "--clean")
+    assert "no checkpoints" in warnings_in(again)[0] and not any(run.glob("checkpoints/*"))
+    record = json.loads((run / "run.json").read_text())
+    assert (record["script"], record["arguments"]) == (small, ["--clean"])
+    assert record["id"] != json.loads(saved[run / "run.json"])["id"]
+
+
+def test_a_folder_in_use_or_of_another_program_is_left_alone(launched, small, tmp_path):
+    (tmp_path / "busy").mkdir()
+    with filelock.FileLock(tmp_path / "busy/.lock"):
+        assert "Another process" in launched("--model_dir=busy", small, status=1).stderr
+    for name in ("run.json", "results.json"):
+        (tmp_path / name).write_text('{"recipe": "census"}')
+        assert "left alone" in launched("--model_dir=.", "--clean", small, status=1).stderr
+        assert "census" in (tmp_path / name).read_text()
+        (tmp_path / name).unlink()
+
+
+def test_a_loop_that_cannot_be_saved_is_named_at_its_first_step(launched, tmp_path):
+    (tmp_path / "loop.py").write_text("""
+import sys, tensorflow as tf
+weight = tf.Variable(1.0)
+for step in range(2):
+    with tf.GradientTape() as tape:
+        loss = weight**2
+    weight.assign_sub(tape.gradient(loss, weight))
+    print("step", step, file=sys.stderr)
+""")
+    before, after = launched("--resume", "loop.py").stderr.split("step 0")
+    assert "cannot save such a loop" in before and "such a loop" not in after
+
+
+@slow
+def test_keras_2_repeats_the_interrupted_epoch(tmp_path):
+    pytest.importorskip("tf_keras")
+    (tmp_path / "old.py").write_text("""
+import os; os.environ["TF_USE_LEGACY_KERAS"] = "1"
+import keras, numpy as np
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("adam", "mse")
+def stop(epoch, logs):
+    if epoch == 1: os.kill(os.getpid(), 15)
+callback = keras.callbacks.LambdaCallback(on_epoch_end=stop)
+history = model.fit(np.eye(4), np.ones(4), 2, 3, 0, callback)
+print(history.epoch, model.optimizer.iterations.numpy())
+""")
+    first, second = (
+        python("-m", "common.launch", "--resume", "old.py", cwd=tmp_path) for _ in "12"
+    )
+    assert first.returncode == 143 and "with Keras 2" in first.stderr, first.stderr
+    assert second.stdout == "[0, 1, 2] 6\n", second.stderr
+
+
+def test_submit_turns_resume_on_unless_told_otherwise():
+    for words, resumes in ([], False), (["--submit"], True), (["--submit", "--noresume"], False):
+        assert command_line.parse(["launch", *words, "a.py"], "")[0].resume == resumes
