@@ -83,13 +83,13 @@ def replying() -> Round:
     hardware, base = devices.connect(settings), _pretrained()
     with hardware.scope():
         model = finetune.Llama(base, settings)
-        model.merge_lora()
     base.chat_format.ends.clear()  # So that every reply has the full length.
     bot = PretrainedBot(model, finetune.reply_loss, base.chat_format, settings, hardware)
 
     def work() -> float:
         bot.generator.clear_cache()
-        return len(list(bot.stream([Message("user", w.QUESTION)], settings).pieces))
+        pieces = bot.stream([Message("user", w.QUESTION)], settings).pieces
+        return sum(piece is not None for piece in pieces)
 
     return work
 

@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained Llama on the replies in your dialogues, with LoRA.
+"""Fine-tunes a pretrained language model on the replies in your dialogues, with LoRA.
 
     python -m recipes.finetune --data=FILE
     python -m recipes.finetune --mode=chat
@@ -14,9 +14,10 @@ from functools import partial
 from pathlib import Path
 
 from common import Loss, Recipe, Run, converse, devices, export, flag, keras, serving, tf, to_json
-from common.data import GenerationSettings, LlamaConfig, Pair, Pretrained, PretrainedBot, Rewording
-from common.data import UNSCORED, Rows, load_chats, training_rows, usual_system, with_system
-from common.nn import AttentionInputs, Cache, KeysValues, packed_causal_mask
+from common.data import GenerationSettings, LlamaConfig, Pair, Pretrained, PretrainedBot
+from common.data import UNSCORED, Replay, Rewording, Rows
+from common.data import load_chats, training_rows, usual_system, with_system
+from common.nn import AttentionInputs, BlockStack, KeysValues, in_chunks, keep
 from common.nn import GroupedQueryAttention, PretrainedLayer, RMSNorm, TokenEmbedding, Trapezoid
 
 
@@ -25,8 +26,8 @@ class Settings(GenerationSettings, serving.ServeSettings):
     """Flags of the fine-tuned chatbot."""
 
     pretrained: str = flag(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "Hugging Face name or folder of a Llama model.",
-        path=True,
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "Hugging Face name or folder of a Llama, Mistral, Qwen2 or Qwen3 model.", path=True,
     )  # fmt: skip
     tuning: str = flag(
         "lora", "Train only LoRA's matrices, or all weights. The value adapters means lora.",
@@ -40,6 +41,10 @@ class Settings(GenerationSettings, serving.ServeSettings):
     reword: float = flag(
         0.85, "Fraction of a small FAQ's questions to reword.", low=0, high=1, fixed=True
     )
+    replay: float = flag(
+        0.2, "Fraction of training spent on general chats, so that the model does not forget.",
+        low=0, high=0.9, fixed=True, inherited=False,
+    )  # fmt: skip
     scored_pairs: int = flag(
         400, "Number of pairs per split in the final evaluation. 0 uses all of them.",
         low=0, high=10**9, inherited=False,
@@ -47,7 +52,7 @@ class Settings(GenerationSettings, serving.ServeSettings):
 
     batch_size: int = 2
     learning_rate: float = 0.0002
-    train_steps: int = 120
+    train_steps: int = 150
     train_epochs: float = 60  # Only a small data set reaches this limit first.
 
 
@@ -55,6 +60,8 @@ PRESETS: dict[str, dict[str, float | str]] = {
     "gpu": {
         "pretrained": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "batch_size": 8,
+        "accumulate": 4,  # Two rows at a time fit a 16 GB GPU, even at 4,096 tokens each.
+        "replay": 0.05,
         "learning_rate": 0.0001,
         "train_steps": 2000,
         "train_epochs": 60,
@@ -62,94 +69,102 @@ PRESETS: dict[str, dict[str, float | str]] = {
     },
 }
 
-Weights = dict[str, keras.Variable]  # One block's pretrained weights, by name.
-Factors = dict[str, tuple[tf.Tensor, tf.Tensor]]  # LoRA's A and B, by the name of their matrix.
+Weights = dict[str, keras.Variable]  # By role. A weight of the blocks is [blocks, ...].
 
 
-class LoRA(keras.Layer):
+class LoRA(PretrainedLayer):
     """Low-rank adaptation (Hu et al., 2021): a frozen matrix W acts as W + SCALE * B @ A.
 
-    B starts at zero, so training starts from the pretrained model. The A matrices of all blocks are
-    stacked, and so are the B matrices, because the optimizer updates a few large weights faster.
+    B starts at zero, so training starts from the pretrained model.
     """
 
     TARGETS = ("attention_in", "attention_out", "mlp_in", "mlp_out")
     SCALE = 8.0  # The paper's alpha / rank. At 8, one learning rate suits LoRA and full tuning.
 
-    def __init__(self, base: Pretrained, rank: int):
+    def __init__(self, role: str, matrix: keras.Variable, rank: int):
         super().__init__(name="lora")
-        self.blocks, self.a, self.b = base.config.layers, {}, {}
-        for name in self.TARGETS:
-            outputs, inputs = base.weights[f"{name}.0"].shape
-            normal = keras.initializers.RandomNormal(stddev=inputs**-0.5)
-            self.a[name] = self.add_weight((self.blocks, rank, inputs), normal, name=f"{name}_a")
-            self.b[name] = self.add_weight((self.blocks, outputs, rank), "zeros", name=f"{name}_b")
-        self.built = True
+        blocks, outputs, inputs = matrix.shape
+        normal = keras.initializers.RandomNormal(stddev=inputs**-0.5)
+        self.a = self.add_weight((blocks, rank, inputs), normal, name=f"{role}_a")
+        self.b = self.add_weight((blocks, outputs, rank), "zeros", name=f"{role}_b")
 
-    def factors(self) -> list[Factors]:
-        """Returns each block's A and scaled B."""
-        a = {name: tf.unstack(self.a[name]) for name in self.TARGETS}
-        b = {name: tf.unstack(self.b[name] * self.SCALE) for name in self.TARGETS}
-        return [{name: (a[name][i], b[name][i]) for name in a} for i in range(self.blocks)]
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return self.multiply(self.SCALE * self.multiply(x, self.a), self.b)
+
+    def update(self, block: int) -> tf.Tensor:
+        return self.SCALE * self.b[block] @ self.a[block]
 
 
 class Linear(PretrainedLayer):
-    """Multiplies by a pretrained matrix, and adds LoRA's update if it is given A and B."""
+    """Multiplies by a pretrained matrix, then adds its bias and its LoRA, if it has them."""
 
-    def __init__(self, matrix: keras.Variable):
+    def __init__(self, role: str, weights: Weights, lora: dict[str, LoRA]):
         super().__init__()
-        self.matrix = matrix
+        self.matrix, self.bias = weights[role], weights.get(f"{role}_bias")  # Qwen2 has a bias.
+        self.lora = lora.get(role)
 
-    def call(self, x: tf.Tensor, lora: tuple[tf.Tensor, tf.Tensor] | None = None) -> tf.Tensor:
-        if lora is None:
-            return self.multiply(x, self.matrix)
-        a, b = lora
-        return self.multiply(x, self.matrix) + self.multiply(self.multiply(x, a), b)
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        y = self.multiply(x, self.matrix)
+        if self.bias is not None:
+            y += self.read(self.bias)
+        return y + self.lora(x) if self.lora else y
 
 
 class Attention(PretrainedLayer):
     """Self-attention with rotary position embeddings. One matrix gives queries, keys and values."""
 
-    def __init__(self, config: LlamaConfig, weights: Weights):
+    def __init__(self, config: LlamaConfig, weights: Weights, lora: dict[str, LoRA]):
         super().__init__()
-        self.qkv = Linear(weights["attention_in"])
-        self.attend = GroupedQueryAttention(config.heads, config.key_heads, config.head_width)
-        self.out = Linear(weights["attention_out"])
+        self.heads, self.width = (
+            (config.heads, config.key_heads, config.key_heads),
+            config.head_width,
+        )
+        self.qkv = Linear("attention_in", weights, lora)
+        self.query_norm = self.key_norm = None
+        if "query_norm" in weights:  # Qwen3 normalizes each head.
+            self.query_norm = RMSNorm(weights["query_norm"], config.epsilon)
+            self.key_norm = RMSNorm(weights["key_norm"], config.epsilon)
+        self.attend = GroupedQueryAttention(config.window)  # Mistral may have a sliding window.
+        self.out = Linear("attention_out", weights, lora)
 
     def call(
-        self, x: tf.Tensor, inputs: AttentionInputs, cached: KeysValues | None, lora: Factors
-    ) -> tuple[tf.Tensor, KeysValues]:
-        x, cached = self.attend(self.qkv(x, lora.get("attention_in")), inputs, cached)
-        return self.out(x, lora.get("attention_out")), cached
+        self, x: tf.Tensor, inputs: AttentionInputs, cached: KeysValues | None
+    ) -> tuple[tf.Tensor, KeysValues | None]:
+        heads = tf.reshape(keep(self.qkv(x)), [-1, sum(self.heads), self.width])
+        queries, keys, values = tf.split(heads, self.heads, axis=1)
+        if self.query_norm and self.key_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        x, cached = self.attend(queries, keys, values, inputs, cached)
+        return keep(self.out(x)), cached
 
 
 class MLP(PretrainedLayer):
     """The feed-forward network, with SwiGLU (Shazeer, 2020). One matrix gives gate and up."""
 
-    def __init__(self, weights: Weights):
+    def __init__(self, weights: Weights, lora: dict[str, LoRA]):
         super().__init__()
-        self.gate_up, self.down = Linear(weights["mlp_in"]), Linear(weights["mlp_out"])
+        self.gate_up, self.down = Linear("mlp_in", weights, lora), Linear("mlp_out", weights, lora)
 
-    def call(self, x: tf.Tensor, lora: Factors) -> tf.Tensor:
-        gate, up = tf.split(self.gate_up(x, lora.get("mlp_in")), 2, axis=1)
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        gate, up = tf.split(keep(self.gate_up(x)), 2, axis=1)
         silu = gate * tf.sigmoid(gate)
-        return self.down(silu * up, lora.get("mlp_out"))
+        return self.down(silu * up)
 
 
 class Block(PretrainedLayer):
-    def __init__(self, config: LlamaConfig, weights: Weights):
+    def __init__(self, config: LlamaConfig, weights: Weights, lora: dict[str, LoRA]):
         super().__init__()
         self.attention_norm = RMSNorm(weights["attention_norm"], config.epsilon)
-        self.attention = Attention(config, weights)
+        self.attention = Attention(config, weights, lora)
         self.mlp_norm = RMSNorm(weights["mlp_norm"], config.epsilon)
-        self.mlp = MLP(weights)
+        self.mlp = MLP(weights, lora)
 
     def call(
-        self, x: tf.Tensor, inputs: AttentionInputs, cached: KeysValues | None, lora: Factors
-    ) -> tuple[tf.Tensor, KeysValues]:
-        attended, cached = self.attention(self.attention_norm(x), inputs, cached, lora)
+        self, x: tf.Tensor, inputs: AttentionInputs, cached: KeysValues | None
+    ) -> tuple[tf.Tensor, KeysValues | None]:
+        attended, cached = self.attention(self.attention_norm(x), inputs, cached)
         x += attended
-        return x + self.mlp(self.mlp_norm(x), lora), cached
+        return x + self.mlp(self.mlp_norm(x)), cached
 
 
 class Llama(keras.Model):
@@ -158,66 +173,65 @@ class Llama(keras.Model):
         self.config = config = base.config
         # Frozen weights are not among the model's variables, so checkpoints hold only LoRA's.
         self.pretrained = base.variables(trainable=settings.tuning == "full")
-        self.embedding = TokenEmbedding(self.pretrained.embedding)
-        self.blocks = [Block(config, weights) for weights in self.pretrained.blocks]
-        self.norm = RMSNorm(self.pretrained.norm, config.epsilon)
-        self.logits = Linear(self.pretrained.head)
-        self.lora = None if settings.tuning == "full" else LoRA(base, settings.rank)
+        weights = self.pretrained.by_role
+        targets = () if settings.tuning == "full" else LoRA.TARGETS
+        self.lora = {role: LoRA(role, weights[role], settings.rank) for role in targets}
+        self.embedding = TokenEmbedding(weights["embedding"])
+        self.blocks = BlockStack(Block(config, weights, self.lora), config.layers)
+        self.norm = RMSNorm(weights["norm"], config.epsilon)
+        self.logits = Linear("head", weights, self.lora)
         self.built = True
 
     def call(
-        self, ids: tf.Tensor, positions: tf.Tensor, visible: tf.Tensor, cache: Cache | None = None
-    ) -> tuple[tf.Tensor, Cache]:
+        self,
+        ids: tf.Tensor,
+        positions: tf.Tensor,
+        owners: tf.Tensor,
+        cache: KeysValues | None = None,
+    ) -> tuple[tf.Tensor, KeysValues | None]:
         """Returns the hidden states, [batch * time, width], and the updated key-value cache.
 
-        `visible` is the attention mask: [batch, time, time], or [1, time, size of the cache].
+        A row holds several chats. `owners` gives each token's chat, so that chats stay apart.
         """
-        inputs = AttentionInputs.of(positions, visible, self.config.frequencies)
-        lora = self.lora.factors() if self.lora else [{}] * len(self.blocks)
-        x, updated = self.embedding(ids), []
-        for i, block in enumerate(self.blocks):
-            x, cached = block(x, inputs, cache[i] if cache else None, lora[i])
-            updated.append(cached)
-        return self.norm(x), updated
+        inputs = AttentionInputs.of(positions, owners, cache, self.config.frequencies)
+        x, cache = self.blocks(self.embedding(ids), inputs, cache)
+        return self.norm(x), cache
 
-    def merge_lora(self) -> None:
-        """Adds B @ A to each matrix, so that inference costs nothing extra."""
-        for i, factors in enumerate(self.lora.factors() if self.lora else []):
-            for name, (a, b) in factors.items():
-                self.pretrained.blocks[i][name].assign_add(b @ a)
-        self.lora = None
-
-
-def cross_entropy(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-    target_logits = tf.gather(logits, tf.maximum(targets, 0), batch_dims=1)  # UNSCORED is -1.
-    return tf.reduce_logsumexp(logits, axis=1) - target_logits
+    def undo_tuning(self) -> None:
+        self.pretrained.reload()
+        for lora in self.lora.values():
+            lora.b.assign(tf.zeros(lora.b.shape))
 
 
 def reply_loss(model: Llama, rows: Rows, training: bool = False) -> Loss:
     """The cross-entropy of the next token. Only the tokens of replies count."""
-    # A row holds several chats. `owners` gives each token's chat, so that chats stay apart.
-    hidden, _ = model(rows.ids, rows.positions, packed_causal_mask(rows.owners))
+
+    def cross_entropy(hidden: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        logits = model.logits(hidden)
+        target_logits = tf.gather(logits, tf.maximum(targets, 0), batch_dims=1)  # UNSCORED is -1.
+        return tf.reduce_logsumexp(logits, axis=1) - target_logits
+
+    hidden, _ = model(rows.ids, rows.positions, rows.owners)
     scored = rows.targets != UNSCORED
-    # Training keeps one shape, for XLA. Evaluation saves time by leaving out the other tokens.
-    if training:
-        losses = cross_entropy(model.logits(hidden), tf.reshape(rows.targets, [-1]))
+    # Logits are large, so they are computed for 512 tokens at a time.
+    if training:  # Training keeps one shape, for XLA. Evaluation leaves out the unscored tokens.
+        losses = in_chunks(cross_entropy, 512, hidden, tf.reshape(rows.targets, [-1]))
         return Loss(tf.reshape(losses, tf.shape(scored)), scored)
-    losses = cross_entropy(model.logits(hidden[tf.reshape(scored, [-1])]), rows.targets[scored])
+    losses = in_chunks(cross_entropy, 512, hidden[tf.reshape(scored, [-1])], rows.targets[scored])
     return Loss(tf.scatter_nd(tf.where(scored), losses, tf.shape(scored, tf.int64)), scored)
 
 
 def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     data = load_chats(settings)
     run.start(data)
-    identify = partial(Pretrained.identify, settings.pretrained)
-    base = run.asset("base.json", identify, parse=partial(Pretrained, settings.pretrained))
+    base = Pretrained.of_run(settings, hardware, run)
     usual = usual_system(data.train).encode()
-    run.asset("system.txt", lambda: usual, extend=lambda _: usual)
-    chats = with_system(data.train, settings.system)
-    reword = Rewording(chats, base, settings.reword) if settings.reword else None
+    usual = run.asset("system.txt", lambda: usual, extend=lambda _: usual)
+    chats, system = with_system(data.train, settings.system), settings.system or usual.decode()
     batch_at, per_epoch = training_rows(
         chats, base.chat_format, settings.max_length, settings.batch_size, settings.seed,
-        reword, settings,
+        reword=Rewording(chats, base, settings.reword) if settings.reword else None,
+        mix=Replay(chats, settings.replay), settings=settings,
     )  # fmt: skip
     total_steps = settings.total_steps(per_epoch)
 
@@ -227,7 +241,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         optimizer = keras.optimizers.Adam(learning_rate, beta_2=0.99)
     loss_fn = partial(reply_loss, model, training=True)
     step = hardware.train_step(loss_fn, model, optimizer, clip_norm=1.0)
-    bot = PretrainedBot(model, reply_loss, base.chat_format, settings, hardware)
+    bot = PretrainedBot(model, reply_loss, base.chat_format, settings, hardware, system)
 
     every = max(math.ceil(total_steps / 5), 20)
     for batch in run.batches(batch_at, step, total_steps, unit="tokens", evaluate_every=every):
@@ -235,23 +249,25 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         if run.evaluation_due:
             run.report(bot.score(data.validation, max_pairs=100))
 
-    validation = bot.assess(data.validation, settings.scored_pairs)
-    test = bot.assess(data.test, 0 if settings.eval_data else settings.scored_pairs)
-    run.finish(validation, test, bot.sample(data.validation), then="--mode=chat")
+    tuned, sample = bot.examine(data, settings.scored_pairs), bot.sample(data.validation)
+    model.undo_tuning()
+    results, summary = tuned.compare_with_base(bot.examine(data, settings.scored_pairs))
+    run.finish(tuned.validation, tuned.test, f"{sample}\n\n{summary}", "--mode=chat", more=results)
 
 
-def load(settings: Settings, run: Run) -> tuple[Llama, Pretrained, str]:
-    """Returns the trained model, its base, and the system prompt to chat with."""
-    base = run.asset("base.json", parse=partial(Pretrained, settings.pretrained))
+def load(settings: Settings, hardware: devices.Hardware, run: Run) -> tuple[Llama, Pretrained, str]:
+    """Returns the model, its base, and the system prompt to chat with."""
+    base = Pretrained.of_run(settings, hardware, run)
     model = Llama(base, settings)
-    run.restore(model)
-    model.merge_lora()
-    return model, base, settings.system or run.asset("system.txt").decode()
+    if settings.checkpoint != "base":
+        run.restore(model)
+    usual = run.asset("system.txt").decode() if run.folder.is_trained() else ""
+    return model, base, settings.system or usual
 
 
 def load_bot(settings: Settings, hardware: devices.Hardware, run: Run) -> PretrainedBot:
     with hardware.scope():
-        model, base, system = load(settings, run)
+        model, base, system = load(settings, hardware, run)
     return PretrainedBot(model, reply_loss, base.chat_format, settings, hardware, system)
 
 
@@ -272,14 +288,15 @@ def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     def answer(question: serving.Question) -> serving.Reply:
         return serving.Reply(*bot.stream(question.messages, question.applied_to(settings)))
 
-    serving.serve(answer, settings)
+    serving.serve(answer, settings, recent=bot.recent)
 
 
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
-    """Writes a folder that transformers loads."""
+    """Writes the model with LoRA merged into its matrices."""
     with export.scope():
-        model, base, system = load(settings, run)
-    return base.save(model.pretrained.values(), export.folder(settings), system, settings)
+        model, base, system = load(settings, hardware, run)
+        merged = model.pretrained.merged({role: lora.update for role, lora in model.lora.items()})
+        return base.save(merged, export.folder(settings), system, settings)
 
 
 recipe = Recipe(

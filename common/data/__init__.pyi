@@ -41,6 +41,7 @@ from .pretrained.base_model import Pretrained as Pretrained
 from .pretrained.bot import PretrainedBot as PretrainedBot
 from .pretrained.chat_format import ChatFormat as ChatFormat, shared_length as shared_length
 from .pretrained.config import LlamaConfig as LlamaConfig
+from .pretrained.forgetting import Replay as Replay
 from .pretrained.packing import (
     UNSCORED as UNSCORED,
     Rows as Rows,

@@ -17,13 +17,12 @@ from .dropout import Dropout as Dropout
 from .embedding import Embedding as Embedding, OutputLayer as OutputLayer
 from .llama import (
     AttentionInputs as AttentionInputs,
-    Cache as Cache,
+    BlockStack as BlockStack,
     GroupedQueryAttention as GroupedQueryAttention,
     KeysValues as KeysValues,
     PretrainedLayer as PretrainedLayer,
     RMSNorm as RMSNorm,
     TokenEmbedding as TokenEmbedding,
-    packed_causal_mask as packed_causal_mask,
 )
 from .members import (
     Ensemble as Ensemble,
@@ -41,6 +40,7 @@ from .metrics.replies import reply_metrics as reply_metrics
 from .multiplication import Dense as Dense, matmul as matmul
 from .ngrams import NGramEmbedding as NGramEmbedding, NGrams as NGrams
 from .noise import normal_noise as normal_noise
+from .recomputation import in_chunks as in_chunks, keep as keep
 from .recurrent import GRU as GRU, LSTM as LSTM, OutputScale as OutputScale, Stack as Stack
 from .repeats import (
     CopyGate as CopyGate,

@@ -1,17 +1,27 @@
 """The parts of a Llama (Touvron et al., 2023) that `recipes/finetune.py` puts together.
 
-Activations are [batch * time, width], except within attention.
+Activations are [batch * time, width], except within attention. Each weight of the blocks is one
+variable of [blocks, ...], and `BlockStack` applies one block to each slice in turn.
 """
 
-from collections.abc import Sequence
+import contextvars
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from common.base.backend import keras, tf
+from common.base import matmul_precision
+from common.base.backend import Nest, keras, tf
+from common.nn import recomputation
 from common.nn.decoding import NEVER
 from common.nn.multiplication import matmul
+from common.nn.recomputation import in_chunks, sizes
 
-KeysValues = tuple[tf.Tensor, tf.Tensor]  # Of one block, each [batch, key heads, time, head width].
-Cache = list[KeysValues]
+# Keys and values, each [batch, key heads, time, head width]. A cache has them for all blocks.
+KeysValues = tuple[tf.Tensor, tf.Tensor]
+
+_QUERIES_AT_ONCE = 256  # This bounds the memory for attention scores.
+
+_reader: contextvars.ContextVar[Callable[[keras.Variable], tf.Tensor]]
+_reader = contextvars.ContextVar("reader")
 
 
 class PretrainedLayer(keras.Layer):
@@ -20,13 +30,19 @@ class PretrainedLayer(keras.Layer):
     Under mixed precision, only `multiply` computes in the lower precision.
     """
 
-    def __init__(self) -> None:
-        super().__init__(autocast=False)
+    def __init__(self, name: str | None = None):
+        super().__init__(name=name, autocast=False)
         self.built = True
 
-    def multiply(self, x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    def read(self, weight: keras.Variable) -> tf.Tensor:
+        """Returns the weight's value. Within a `BlockStack`, that is the current block's slice."""
+        return _reader.get(tf.convert_to_tensor)(weight)
+
+    def multiply(self, x: tf.Tensor, weight: keras.Variable) -> tf.Tensor:
         """Multiplies [..., inputs] by a matrix of [outputs, inputs], following --precision."""
-        x, matrix = tf.cast(x, self.compute_dtype), tf.cast(matrix, self.compute_dtype)
+        x, matrix = tf.cast(x, self.compute_dtype), self.read(weight)
+        if not (matrix.dtype == tf.bfloat16 and matmul_precision.is_bfloat16()):
+            matrix = tf.cast(matrix, self.compute_dtype)
         return tf.cast(matmul(x, matrix, transpose_b=True), tf.float32)
 
 
@@ -37,7 +53,7 @@ class TokenEmbedding(PretrainedLayer):
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         # Gathering from the variable itself would make TensorFlow copy it on every later read.
-        return tf.gather(tf.convert_to_tensor(self.table), tf.reshape(ids, [-1]))
+        return tf.cast(tf.gather(self.read(self.table), tf.reshape(ids, [-1])), tf.float32)
 
 
 class RMSNorm(PretrainedLayer):
@@ -49,55 +65,95 @@ class RMSNorm(PretrainedLayer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         mean_square = tf.reduce_mean(tf.square(x), axis=-1, keepdims=True)
-        return x * tf.math.rsqrt(mean_square + self.epsilon) * self.scale
+        return x * tf.math.rsqrt(mean_square + self.epsilon) * self.read(self.scale)
 
 
 class AttentionInputs(NamedTuple):
     """What the attention of every block needs. It is computed once per forward pass."""
 
     rotation: tf.Tensor  # The cosines and sines of the rotary position embedding, stacked.
-    bias: tf.Tensor  # [batch, time, keys]: 0 where a token may attend, and NEVER elsewhere.
-    start: tf.Tensor  # The position of the first token, which is its place in the cache.
+    # Each token's index in its row, its position in its chat and its owner: [time, 3, batch].
+    queries: tf.Tensor
+    keys: tf.Tensor
 
     @classmethod
     def of(
-        cls, positions: tf.Tensor, visible: tf.Tensor, frequencies: Sequence[float]
+        cls,
+        positions: tf.Tensor,
+        owners: tf.Tensor,
+        cache: KeysValues | None,
+        frequencies: Sequence[float],
     ) -> "AttentionInputs":
-        angles = tf.cast(positions, tf.float32)[:, None, :, None] * frequencies
+        """With a cache, there is one chat, and a token's position is its index in the cache."""
+        angles = tf.cast(positions, tf.float32)[:, :, None, None] * frequencies
         rotation = tf.stack([tf.cos(angles), tf.sin(angles)])
-        return cls(rotation, tf.where(visible, 0.0, NEVER), positions[0, 0])
+        indices = positions if cache else tf.zeros_like(positions) + tf.range(sizes(positions)[1])
+        queries = keys = tf.transpose(tf.stack([indices, positions, owners]), [2, 0, 1])
+        if cache:
+            keys = tf.range(sizes(cache[0])[-2])[:, None, None] * [[1], [1], [0]]
+        # A GPU would leave int32 arithmetic to the host.
+        return cls(rotation, tf.cast(queries, tf.float32), tf.cast(keys, tf.float32))
 
 
 class GroupedQueryAttention(PretrainedLayer):
     """Attention in which several query heads share each key and value head (Ainslie et al., 2023).
 
-    It has no weights: it takes each token's projected queries, keys and values, concatenated.
+    A token sees the earlier tokens of its own chat and of owner 0, which is the prefix that all
+    chats in a row share. With a sliding `window`, it sees only that many tokens.
     """
 
-    def __init__(self, heads: int, key_heads: int, head_width: int):
+    def __init__(self, window: int = 0):
         super().__init__()
-        self.heads, self.key_heads, self.head_width = heads, key_heads, head_width
+        self.window = window
 
     def call(
-        self, qkv: tf.Tensor, inputs: AttentionInputs, cached: KeysValues | None
-    ) -> tuple[tf.Tensor, KeysValues]:
-        """Returns the outputs of all heads, and the keys and values to cache."""
-        heads, groups, width = self.heads, self.key_heads, self.head_width
-        batch, time = tf.shape(inputs.bias)[0], tf.shape(inputs.bias)[1]
-        qkv = tf.reshape(qkv, [batch, time, heads + 2 * groups, width])
-        qkv = tf.transpose(qkv, [0, 2, 1, 3])  # [batch, all heads, time, width]
-        queries_keys, values = tf.split(qkv, [heads + groups, groups], axis=1)
-        queries, keys = tf.split(_rotate(queries_keys, inputs.rotation), [heads, groups], axis=1)
+        self,
+        queries: tf.Tensor,
+        keys: tf.Tensor,
+        values: tf.Tensor,
+        inputs: AttentionInputs,
+        cached: KeysValues | None,
+    ) -> tuple[tf.Tensor, KeysValues | None]:
+        """Takes [batch * time, heads, head width]. Returns all heads' outputs, and the cache."""
+        (time, _, batch), (_, heads, width) = sizes(inputs.queries), queries.shape
+        queries, keys, values = (
+            tf.reshape(x, [batch, time, x.shape[1], width]) for x in (queries, keys, values)
+        )
+        queries, keys = _rotate(queries, inputs.rotation), _rotate(keys, inputs.rotation)
+        keys, values = tf.transpose(keys, [0, 2, 1, 3]), tf.transpose(values, [0, 2, 1, 3])
         if cached:
-            keys = _update_cache(cached[0], keys, inputs.start)
-            values = _update_cache(cached[1], values, inputs.start)
+            start = tf.cast(inputs.queries[0, 0, 0], tf.int32)
+            keys, values = _written(cached[0], keys, start), _written(cached[1], values, start)
 
-        # The queries of a group are laid end to end, so that their keys need not be repeated.
-        queries = tf.reshape(queries * width**-0.5, [batch, groups, -1, width])
-        scores = tf.matmul(queries, keys, transpose_b=True)
-        weights = tf.nn.softmax(scores + tf.tile(inputs.bias, [1, heads // groups, 1])[:, None])
-        outputs = tf.reshape(weights @ values, [batch, heads, time, width])
-        return tf.reshape(tf.transpose(outputs, [0, 2, 1, 3]), [-1, heads * width]), (keys, values)
+        def attend(queries: tf.Tensor, places: tf.Tensor, *keys_values: tf.Tensor) -> tf.Tensor:
+            return _attend(queries, *keys_values, self._visible(places, inputs.keys))
+
+        queries = tf.transpose(queries * width**-0.5, [1, 0, 2, 3])
+        outputs = in_chunks(attend, _QUERIES_AT_ONCE, queries, inputs.queries, keys, values)
+        outputs = tf.reshape(tf.transpose(outputs, [1, 0, 2, 3]), [batch * time, heads * width])
+        return outputs, (keys, values) if cached else None
+
+    def _visible(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        """Returns the attention mask, [batch, queries, keys]."""
+        index, position, owner = tf.unstack(tf.transpose(queries, [1, 2, 0])[..., None], 3)
+        key_index, key_position, key_owner = tf.unstack(
+            tf.transpose(keys, [1, 2, 0])[:, :, None], 3
+        )
+        visible = (key_index <= index) & (tf.equal(key_owner, owner) | tf.equal(key_owner, 0))
+        return visible & (position - key_position < self.window) if self.window else visible
+
+
+def _attend(
+    queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, visible: tf.Tensor
+) -> tf.Tensor:
+    """The queries and the result are [time, batch, heads, head width]."""
+    (time, batch, heads, width), groups = sizes(queries), keys.shape[1]
+    # The queries of a group are laid end to end, so that their keys need not be repeated.
+    queries = tf.transpose(queries, [1, 2, 0, 3])
+    queries = tf.reshape(queries, [batch, groups, heads // groups * time, width])
+    bias = tf.tile(tf.where(visible, 0.0, NEVER), [1, heads // groups, 1])[:, None]
+    weights = tf.nn.softmax(tf.matmul(queries, keys, transpose_b=True) + bias)
+    return tf.transpose(tf.reshape(weights @ values, [batch, heads, time, width]), [2, 0, 1, 3])
 
 
 def _rotate(x: tf.Tensor, rotation: tf.Tensor) -> tf.Tensor:
@@ -107,20 +163,54 @@ def _rotate(x: tf.Tensor, rotation: tf.Tensor) -> tf.Tensor:
     return tf.concat([real * cos - imaginary * sin, imaginary * cos + real * sin], axis=3)
 
 
-def _update_cache(cache: tf.Tensor, new: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+def _written(cache: tf.Tensor, new: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
     """Writes `new` from position `start` on. The shape stays the same, so XLA compiles it once."""
     offsets = tf.range(tf.shape(cache)[2]) - start
     spread = tf.gather(new, tf.clip_by_value(offsets, 0, tf.shape(new)[2] - 1), axis=2)
     return tf.where(offsets[:, None] >= 0, spread, cache)
 
 
-def packed_causal_mask(owners: tf.Tensor) -> tf.Tensor:
-    """Returns which tokens each token may attend to, [batch, time, time], in packed rows.
+class BlockStack(PretrainedLayer):
+    """Applies `block` several times, each time with the next slice of every weight that it reads.
 
-    `owners` numbers the chats in each row. A token sees the earlier tokens of its own chat, and
-    those of owner 0, which is the prefix that all chats in the row share.
+    Only each block's input is stored for the backward pass, which computes the block again.
     """
-    order = tf.range(tf.shape(owners)[1])
-    causal = order <= order[:, None]
-    same_chat = owners[:, None] == owners[:, :, None]
-    return causal & (same_chat | (owners[:, None] == 0))
+
+    def __init__(self, block: PretrainedLayer, count: int):
+        super().__init__()
+        self.block, self.count = block, count
+
+    def call(
+        self, x: tf.Tensor, inputs: AttentionInputs, cache: KeysValues | None
+    ) -> tuple[tf.Tensor, KeysValues | None]:
+        weights = self._weights_of_block(x, inputs)
+        stacks = {key: tf.convert_to_tensor(weight) for key, weight in weights.items()}
+
+        def apply(x: tf.Tensor, slices: dict[int, tf.Tensor], cached: KeysValues | None) -> Nest:
+            with recomputation.setting(_reader, lambda weight: slices[id(weight)]):
+                return self.block(x, inputs, cached)
+
+        def decode(i: tf.Tensor, x: tf.Tensor) -> Nest:
+            return apply(x, *tf.nest.map_structure(lambda stack: stack[i], (stacks, cache)))
+
+        if cache:
+            return recomputation.loop(decode, self.count, x)
+        trained = [key for key, weight in weights.items() if weight.trainable]
+
+        def step(i: tf.Tensor, x: tf.Tensor, slices: list[tf.Tensor], _: Nest) -> Nest:
+            frozen = {key: tf.gather(stacks[key], i) for key in stacks if key not in trained}
+            return apply(x, frozen | dict(zip(trained, slices, strict=True)), None)[0], []
+
+        return recomputation.scan(step, self.count, x, [stacks[key] for key in trained])[0], None
+
+    def _weights_of_block(self, x: tf.Tensor, inputs: AttentionInputs) -> dict[int, keras.Variable]:
+        """Finds them by calling the block. The result is not used, so a graph does not run it."""
+        weights = {}
+
+        def note(weight: keras.Variable) -> tf.Tensor:
+            weights[id(weight)] = weight
+            return tf.zeros(weight.shape[1:], weight.dtype)
+
+        with recomputation.setting(_reader, note):
+            self.block(x, inputs._replace(keys=inputs.queries), None)
+        return weights

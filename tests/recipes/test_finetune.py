@@ -183,12 +183,12 @@ def test_the_cache_gives_the_tokens_that_reading_it_all_again_does(bot):
     for said in ("tea " * 70, "tea " * 30 + "jam"):  # In two parts, then after a shared beginning.
         messages = [Message("user", said)]
         reply = bot.stream(messages, bot.settings)
-        pieces = list(reply.pieces)
+        pieces = [piece for piece in reply.pieces if piece is not None]
         ids, decode, texts = bot.format.prompt(messages), bot.format.decoder(), []
         assert (reply.prompt_tokens, reply.max_tokens, len(pieces)) == (len(ids), 6, 6)
         for _ in pieces:
             order = np.arange(len(ids), dtype=np.int32)[None]
-            vectors, _ = model(np.int32([ids]), order, np.tri(len(ids), dtype=bool)[None])
+            vectors, _ = model(np.int32([ids]), order, np.zeros_like(order))
             ids.append(int(np.argmax(model.logits(vectors)[-1, : bot.format.size])))
             texts.append(decode(ids[-1]) or "")
         assert pieces == texts
@@ -199,7 +199,7 @@ def test_sampling_follows_the_seed(bot):
 
     def reply(seed):
         settings = replace(bot.settings, temperature=2, seed=seed)
-        return list(bot.stream([Message("user", "Tea?")], settings).pieces)
+        return list(filter(None, bot.stream([Message("user", "Tea?")], settings).pieces))
 
     assert reply(1) == reply(1) != reply(2)
 

@@ -1,6 +1,7 @@
 """A Llama with random weights, as transformers would save it. Each byte is a token."""
 
 import json
+import string
 
 import ml_dtypes
 import numpy as np
@@ -15,16 +16,29 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>a\n{% endif %}"
 )
 CONFIG = {
-    **{"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16"},
+    **{"model_type": "llama", "torch_dtype": "bfloat16"},
     **{"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512},
     **{"tie_word_embeddings": True, "eos_token_id": END},
+}
+LLAMA_3_ROPE = {
+    **{"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64},
+    **{"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+}
+# The changes to CONFIG for each kind of model that the recipe loads.
+FAMILIES = {
+    "llama": {},
+    "llama3": {"tie_word_embeddings": False, "head_dim": 16, "rope_scaling": LLAMA_3_ROPE},
+    "mistral": {"model_type": "mistral", "tie_word_embeddings": False, "sliding_window": 24},
+    "qwen2": {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "rope_theta": 1e6},
 }
 
 
 def write(folder, seed=0, template=TEMPLATE, **changes):
     folder.mkdir(exist_ok=True)
     config = CONFIG | changes
+    config["architectures"] = [f"{config['model_type'].title()}ForCausalLM"]
     files = {
         "config.json": config,
         "tokenizer.json": tokenizer(),
@@ -54,14 +68,63 @@ def weights(config, seed):
         **{"mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32), "mlp.down_proj": (32, 48)},
         **{"input_layernorm": (32,), "post_attention_layernorm": (32,)},
     }
+    if config["model_type"] == "qwen3":
+        block |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
+    table = config["vocab_size"], 32
     shapes = {f"model.layers.{i}.{name}": shape for i in (0, 1) for name, shape in block.items()}
-    shapes |= {"model.embed_tokens": (260, 32), "model.norm": (32,)}
-    shapes |= {} if config["tie_word_embeddings"] else {"lm_head": (260, 32)}
+    shapes |= {"model.embed_tokens": table, "model.norm": (32,)}
+    shapes |= {} if config["tie_word_embeddings"] else {"lm_head": table}
     random = np.random.default_rng(seed)
-    return {
-        f"{name}.weight": random.normal(len(shape) == 1, 0.2, shape).astype(ml_dtypes.bfloat16)
-        for name, shape in shapes.items()
-    }
+    values = {f"{name}.weight": random.normal(len(s) == 1, 0.2, s) for name, s in shapes.items()}
+    if config["model_type"] == "qwen2":
+        biased = [name for name in shapes if name.endswith(("q_proj", "k_proj", "v_proj"))]
+        values |= {f"{name}.bias": random.normal(0, 0.5, shapes[name][0]) for name in biased}
+    return {name: value.astype(ml_dtypes.bfloat16) for name, value in values.items()}
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_like_llama_2(folder, settings, **changes):
+    """Its tokenizer is SentencePiece's, converted. `settings` go into tokenizer_config.json."""
+    merges = [["▁", "t"], ["e", "a"], ["▁t", "ea"], ["▁", "["], ["I", "N"], ["▁", "▁"]]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += [*map("".join, merges), "▁", *string.ascii_letters, *"[]/.?"]
+    template = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ ' ' + m.content + eos_token }}"
+        "{% else %}{{ bos_token + '[INST] ' + m.content + ' [/INST]' }}{% endif %}{% endfor %}"
+    )
+    write(folder, template=template, vocab_size=len(tokens), eos_token_id=2, **changes)
+    space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        *({"type": "ByteFallback"}, {"type": "Fuse"}),
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    model = {"type": "BPE", "byte_fallback": True, "unk_token": "<unk>", "fuse_unk": True}
+    edit(
+        folder / "tokenizer.json",
+        added_tokens=_special(tokens[:3], 0),
+        normalizer={
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": "▁"}, space],
+        },
+        pre_tokenizer=None,
+        decoder={"type": "Sequence", "decoders": decoders},
+        model=model | {"vocab": {token: i for i, token in enumerate(tokens)}, "merges": merges},
+    )
+    names = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    edit(folder / "tokenizer_config.json", **names | settings)
+    return folder
+
+
+def _special(tokens, first_id):
+    switches = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return [
+        {"id": id_, "content": content, "special": True, **switches}
+        for id_, content in enumerate(tokens, first_id)
+    ]
 
 
 def tokenizer():
@@ -69,14 +132,10 @@ def tokenizer():
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     vocabulary = {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
-    switches = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     return {
         "version": "1.0",
-        "added_tokens": [
-            {"id": id_, "content": content, "special": True, **switches}
-            for id_, content in enumerate(SPECIALS, START)
-        ],
+        "added_tokens": _special(SPECIALS, START),
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},

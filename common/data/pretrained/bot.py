@@ -1,5 +1,6 @@
 """A language model as a chatbot: it replies to messages, and is scored on pairs."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,13 +12,17 @@ from common.base.backend import Nest
 from common.base.errors import UserError
 from common.data.dialogues.chats import Chat, pair_by_pair, with_system
 from common.data.dialogues.lengths import listed
-from common.data.messages import Message
+from common.data.messages import ContextLengthExceeded, Message
+from common.data.pretrained import forgetting
 from common.data.pretrained.chat_format import ChatFormat
+from common.data.pretrained.comparison import Examination
 from common.data.pretrained.generation import LanguageModel, TokenGenerator
 from common.data.pretrained.packing import UNSCORED, scoring_rows
 from common.data.pretrained.settings import GenerationSettings
+from common.data.splits import Splits
 
-MAX_SCORED_TOKENS = 8192  # In one pair. The memory for attention grows with the square of this.
+MAX_SCORED_TOKENS = 8192  # In one pair. The time for attention grows with the square of this.
+_SAMPLE_TOKENS = 40  # The longest reply in the report at the end of training.
 
 
 class _Hardware(Protocol):
@@ -34,7 +39,7 @@ class StreamedReply(NamedTuple):
     """Has the fields of `serving.Reply`."""
 
     prompt_tokens: int
-    pieces: Iterator[str]
+    pieces: Iterator[str | None]  # The text of each token. None means that it is still reading.
     max_tokens: int
 
 
@@ -59,32 +64,47 @@ class PretrainedBot:
         prompt, limit = self._prompt(messages), self._context_length
         max_tokens = min(settings.max_tokens, limit - len(prompt))
         if max_tokens < 1:
-            raise UserError(f"That is {len(prompt):,} tokens. The model reads {limit:,} at most.")
-        tokens = itertools.islice(self.generator.tokens(prompt, settings), max_tokens)
-        tokens_to_end = itertools.takewhile(lambda token: token not in self.format.ends, tokens)
-        decode = self.format.decoder()
-        return StreamedReply(len(prompt), (decode(t) or "" for t in tokens_to_end), max_tokens)
+            raise ContextLengthExceeded(
+                f"The prompt has {len(prompt):,} tokens. The model reads {limit:,} at most."
+            )
+
+        def pieces() -> Iterator[str | None]:
+            decode, written = self.format.decoder(), 0
+            for token in self.generator.tokens(prompt, settings):
+                if token is None:
+                    yield None
+                    continue
+                if token in self.format.ends:
+                    return
+                yield decode(token) or ""
+                if (written := written + 1) == max_tokens:
+                    return
+
+        return StreamedReply(len(prompt), pieces(), max_tokens)
+
+    def recent(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Returns the last message, and as many turns before it as --history allows."""
+        settings, limit = self.settings, self._context_length
+        room = len(self._prompt(messages[-1:])) + settings.history
+        room = min(room, limit - min(settings.max_tokens, limit // 2))
+        while len(messages) > 1 and len(self._prompt(messages)) > room:
+            # After each cut, the remaining turns must be read again. So cut half of them at once.
+            earlier = len(messages) - 1
+            messages = messages[min(2 * math.ceil(earlier / 4), earlier) :]
+        return messages
 
     def answer(self, turns: list[Message], line: str) -> Iterator[str]:
         """Yields the reply to a line, then adds both to `turns` and trims that to --history."""
-        settings, limit = self.settings, self._context_length
-        question = Message("user", line)
-        room = len(self._prompt([question])) + settings.history
-        room = min(room, limit - min(settings.max_tokens, limit // 2))
-        recent = turns[:]
-        while recent and len(self._prompt([*recent, question])) > room:
-            # After each cut, the remaining turns must be read again. So cut half of them at once.
-            del recent[: 2 * math.ceil(len(recent) / 4)]
-        reply = ""
-        for piece in self.stream([*recent, question], settings).pieces:
+        messages, reply = self.recent([*turns, Message("user", line)]), ""
+        for piece in filter(None, self.stream(messages, self.settings).pieces):
             reply += piece
             yield piece
-        turns[:] = [*recent, question, Message("assistant", reply)]
+        turns[:] = [*messages, Message("assistant", reply)]
 
     def _prompt(self, messages: Sequence[Message]) -> list[int]:
         if self.system and all(message.role != "system" for message in messages):
             messages = [Message("system", self.system), *messages]
-        return self.format.prompt(messages)
+        return self.format.encode(self.format.prompt_text(messages) + self.format.reply_opening)
 
     def score(self, chats: Sequence[Chat], max_pairs: int = 0) -> dict[str, float]:
         """Scores each reply, given only its own prompt. `max_pairs` takes an even sample."""
@@ -123,11 +143,33 @@ class PretrainedBot:
         return kept
 
     def sample(self, chats: Sequence[Chat]) -> str:
-        """Returns the first 40 tokens of the replies to five of the prompts."""
+        """Returns the start of the replies to five of the prompts."""
         lines = []
         for system, [(prompt, _)] in pair_by_pair(chats, 5):
-            messages = [Message("system", system)] if system else []
-            reply = self.stream([*messages, Message("user", prompt[-200:])], self.settings)
-            start = "".join(itertools.islice(reply.pieces, 40))
-            lines += [f"you> {prompt[-200:]}", f"bot> {start}"]
+            *_, reply = self._growing_reply(system, prompt[-200:], self.settings)
+            lines += [f"you> {prompt[-200:]}", f"bot> {reply}"]
         return "\n".join(lines)
+
+    def examine(self, data: Splits[list[Chat]], max_pairs: int) -> Examination:
+        """Scores the current weights on both splits, and asks them the general questions."""
+        validation = self.assess(data.validation, max_pairs)
+        if data.test == data.validation and not self.settings.eval_data:
+            test = validation
+        else:
+            test = self.assess(data.test, 0 if self.settings.eval_data else max_pairs)
+        self.generator.clear_cache()  # The weights may have changed.
+        greedy, replies = dataclasses.replace(self.settings, temperature=0), {}
+        for question in forgetting.QUESTIONS:
+            for reply in self._growing_reply("", question, greedy):
+                replies[question] = reply
+                if forgetting.is_correct(question, reply + "x"):  # The last word may go on.
+                    break
+        return Examination(validation, test, data.held_out, replies)
+
+    def _growing_reply(
+        self, system: str, prompt: str, settings: GenerationSettings
+    ) -> Iterator[str]:
+        """Yields the reply so far after each token, for at most `_SAMPLE_TOKENS` tokens."""
+        messages = [*([Message("system", system)] if system else []), Message("user", prompt)]
+        short = dataclasses.replace(settings, max_tokens=min(settings.max_tokens, _SAMPLE_TOKENS))
+        return itertools.accumulate(filter(None, self.stream(messages, short).pieces), initial="")

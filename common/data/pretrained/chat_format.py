@@ -1,89 +1,87 @@
 """Turns messages into a model's tokens, with the model's own chat template and tokenizer."""
 
+import functools
+import json
 import re
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import NoReturn
 
-import jinja2
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from common.base.errors import UserError
 from common.data.messages import Message
-from common.data.pretrained import hub
+from common.data.pretrained import hub, template
+from common.data.pretrained.hub import Json
 
 # This noncharacter is put inside text that spells a special token, so that the text stays text.
+# The tokenizer removes it after it has found the real special tokens.
 _BREAK = "\ufdd0"
 
 
 class ChatFormat:
-    def __init__(self, folder: Path):
-        self._folder, path = folder, folder / "tokenizer.json"
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(path).compile()
-        except (OSError, ValueError) as error:
-            raise UserError(f"{path} cannot be read ({error}). Get another copy.") from None
-        self.size = self._tokenizer.get_vocab_size()
-        added = self._tokenizer.added_tokens.items()
-        self._specials = {token.content: id_ for id_, token in added if token.special}
-        longest_first = sorted(self._specials, key=len, reverse=True)
-        self._special = "|".join(map(re.escape, longest_first)) or "(?!)"
-
+    def __init__(self, folder: Path, training_date: datetime | None = None):
+        """Some templates write the date. Training uses a fixed one, so that a run can resume."""
+        self._folder, self._training_date = folder, training_date or datetime.now()
         settings = {
             **hub.read_json(folder / "special_tokens_map.json", optional=True),
             **hub.read_json(folder / "tokenizer_config.json"),
         }
-        self._names = {  # Such as bos_token, which templates use.
+        self._tokenizer = _tokenizer(folder, settings)
+        self.size = self._tokenizer.get_vocab_size()
+        specials = [each.content for each in self._tokenizer.added_tokens.values() if each.special]
+        self._special = "|".join(map(re.escape, specials)) or "(?!)"
+        self.named_tokens = {  # Such as bos_token, which templates use.
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, dict | str)
         }
-        self._template = self._compiled(settings.get("chat_template"))
+        self.template = _template(folder, settings)
         # The IDs that end a reply.
-        self.ends = {self._tokenizer.token_to_id(self._names.get("eos_token", ""))}
+        self.ends = {self.id_of(self.named_tokens.get("eos_token", ""))}
         for name in ("config.json", "generation_config.json"):
             ids = hub.read_json(folder / name, optional=True).get("eos_token_id")
             self.ends.update(ids if isinstance(ids, list) else [ids])
 
-    def _compiled(self, source: str | list[dict[str, str]] | None) -> jinja2.Template:
-        if (path := self._folder / "chat_template.jinja").exists():
-            source = path.read_text(encoding="utf-8")
-        if isinstance(source, list):
-            source = {each["name"]: each["template"] for each in source}.get("default")
-        if not source:
-            raise UserError(
-                f"{self._folder} has no chat template. Give --pretrained the Instruct model."
-            )
-        # transformers' `generation` tags only mark the replies, and do not change the text.
-        source = re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", source)
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        try:
-            return sandbox.from_string(source, {"raise_exception": self._refuse})
-        except jinja2.TemplateError as error:
-            self._refuse(error)
-
-    def _refuse(self, why: object) -> NoReturn:
-        raise UserError(f"The chat template of {self._folder} fails: {why}") from None
-
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """Returns the IDs that the model reads before it replies to these messages."""
-        return self._encode(self._render(messages, add_generation_prompt=True))
+        return self.encode(self.prompt_text(messages))
+
+    def prompt_text(self, messages: Sequence[Message]) -> str:
+        return self._render(datetime.now(), (messages, True))[0]
 
     def answered(self, messages: Sequence[Message]) -> tuple[list[int], int]:
         """Returns the IDs up to the end token of the final reply, and where that reply starts."""
-        prompt, whole = self.prompt(messages[:-1]), self._encode(self._render(messages))
+        texts = self._render(self._training_date, (messages[:-1], True), (messages, False))
+        prompt, whole = map(self.encode, texts)
         start = shared_length(prompt, whole)
         ends = [i for i in range(start, len(whole)) if whole[i] in self.ends]
         if not ends or not start:
             self._refuse("it puts no prompt before a reply, or no eos_token after it.")
         return whole[: ends[0] + 1], start
 
+    @functools.cached_property
+    def reply_opening(self) -> str:
+        """What the template puts between the prompt and every reply: Qwen3's empty <think>."""
+        messages = [Message("user", "Hello"), Message("assistant", "Goodbye")]
+        prompt, whole = self._render(self._training_date, (messages[:1], True), (messages, False))
+        opening = whole[len(prompt) :].partition("Goodbye")[0] if whole.startswith(prompt) else ""
+        return opening if opening.strip() else ""
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text, including its special tokens."""
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
     def decoder(self) -> Callable[[int], str | None]:
         """Returns a function that takes a reply's IDs one by one, and returns any new text."""
         return self._tokenizer.decode_stream(skip_special_tokens=True).step
+
+    def id_of(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
 
     def words(self) -> dict[str, int]:
         """Returns the tokens that start a word and hold only letters, in the order of their IDs."""
@@ -94,31 +92,63 @@ class ChatFormat:
             if len(parts) == 2 and parts[0].isalpha()
         }
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
+    def _render(self, now: datetime, *chats: tuple[Sequence[Message], bool]) -> list[str]:
+        """Each chat is some messages, and whether to add the generation prompt."""
+
         def as_text(content: str) -> str:
             whole = content.encode(errors="replace").decode()  # Replaces lone surrogates.
             return re.sub(f"(?={self._special})(.)", rf"\1{_BREAK}", whole, flags=re.DOTALL)
 
-        listed = [{"role": role, "content": as_text(content)} for role, content in messages]
+        contexts = [
+            {
+                **self.named_tokens,
+                "messages": [{"role": role, "content": as_text(text)} for role, text in messages],
+                "add_generation_prompt": add_generation_prompt,
+            }
+            for messages, add_generation_prompt in chats
+        ]
         try:
-            return self._template.render(
-                self._names, messages=listed, add_generation_prompt=add_generation_prompt
-            )
-        except (jinja2.TemplateError, TypeError, OverflowError) as error:
+            return template.render(self.template, contexts, now)
+        except template.TemplateError as error:
             self._refuse(error)
 
-    def _encode(self, text: str) -> list[int]:
-        encode = self._tokenizer.encode
-        if _BREAK not in text:
-            return list(encode(text, add_special_tokens=False).ids)
-        ids: list[int] = []
-        for part in re.split(f"({self._special})", text):
-            if part in self._specials:  # It has no _BREAK, so the template wrote it.
-                ids.append(self._specials[part])
-            else:
-                plain = part.replace(_BREAK, "")
-                ids += encode(plain, add_special_tokens=False, encode_special_tokens=True).ids
-        return ids
+    def _refuse(self, why: object) -> NoReturn:
+        raise UserError(f"The chat template of {self._folder} fails: {why}") from None
+
+
+def _template(folder: Path, settings: Json) -> str:
+    source = settings.get("chat_template")
+    if (path := folder / "chat_template.jinja").exists():
+        source = path.read_text(encoding="utf-8")
+    if isinstance(source, list):
+        source = {each["name"]: each["template"] for each in source}.get("default")
+    if not source:
+        raise UserError(f"{folder} has no chat template. Give --pretrained the Instruct model.")
+    return source
+
+
+def _tokenizer(folder: Path, settings: Json) -> tokenizers.CompiledTokenizer:
+    """Loads tokenizer.json, with the changes that transformers makes when it builds a prompt."""
+    path = folder / "tokenizer.json"
+    stored = {**hub.read_json(path), "truncation": None, "padding": None}
+    try:
+        # Llama 2's file adds a space after each special token. That is right only with `legacy`.
+        is_mistral = hub.read_json(folder / "config.json", True).get("model_type") == "mistral"
+        is_llama_class = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
+        if is_llama_class and stored["model"].get("byte_fallback") and not is_mistral:
+            scheme = "always" if settings.get("legacy") else "first"
+            scheme = "never" if settings.get("add_prefix_space") is False else scheme
+            metaspace = {"replacement": "▁", "prepend_scheme": scheme, "split": False}
+            stored |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **metaspace}}
+        remove_break = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        own = stored.get("normalizer") or {}
+        steps = [remove_break, *own.get("normalizers", [own] if own else [])]
+        stored["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in stored.get("added_tokens", ()):
+            token["normalized"] &= not token["special"]
+        return tokenizers.Tokenizer.from_str(json.dumps(stored)).compile()
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} cannot be read ({error}). Get another copy.") from None
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

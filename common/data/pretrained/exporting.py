@@ -1,21 +1,23 @@
-"""Writes the files of an export, so that transformers answers as --mode=chat does."""
+"""Writes the files of an export, so that another program answers as --mode=chat does."""
 
-import contextlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from common.base import console, exports
 from common.base.errors import UserError
 from common.data.messages import Message
-from common.data.pretrained import hub
+from common.data.pretrained import gguf_file, hub, modelfile, weights
 from common.data.pretrained.chat_format import ChatFormat
-from common.data.pretrained.config import text_paths
+from common.data.pretrained.config import TEXT_FILES, UNREAD_FILES, LlamaConfig
 from common.data.pretrained.settings import TOP_K, GenerationSettings
 
 # If the user has added or edited one of these files, a later export keeps the user's version.
-_CUSTOMIZABLE = ("chat_template.jinja", "generation_config.json")
+_CUSTOMIZABLE = ("chat_template.jinja", "generation_config.json", "Modelfile")
 # This goes in front of a chat template. Jinja drops the line break at its end.
 _DEFAULT_SYSTEM = (
     "{%% if not messages | selectattr('role', 'equalto', 'system') | list %%}"
@@ -24,22 +26,46 @@ _DEFAULT_SYSTEM = (
 )
 
 
-@contextlib.contextmanager
-def model_folder(target: Path, base: Path, origin: Mapping[str, str]) -> Iterator[Path]:
-    """Yields a scratch folder with the base model's text files. Its files then go to `target`."""
+def write(
+    base: Path,
+    config: LlamaConfig,
+    origin: Mapping[str, str],
+    values: Mapping[str, np.ndarray],
+    target: Path,
+    system: str,
+    settings: GenerationSettings,
+) -> None:
+    """Exports the model in the folder `base` with other weights, in the --export_format."""
     if target.resolve() == base.resolve():
         raise UserError(f"{target} holds this run's base model. Choose another --export_dir.")
     with exports.replacing(target, _CUSTOMIZABLE) as scratch:
-        for path in text_paths(base):
-            shutil.copyfile(path, scratch / path.name)
-        config = hub.read_json(base / "config.json")
-        dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
-        _write_json(scratch / "config.json", {**config, **dtypes, "fine_tuned_from": origin})
-        yield scratch
-    console.say(f"Exported a model for transformers to {target}.")
+        if settings.export_format == "gguf":
+            with tempfile.TemporaryDirectory(dir=scratch) as name:
+                _write_text_files(base, Path(name), origin, system, settings)
+                gguf_file.write(Path(name), config, values, scratch / "model.gguf", settings)
+                text = modelfile.text(ChatFormat(Path(name)), config, system, settings)
+            (scratch / "Modelfile").write_text(text, "utf-8")
+        else:
+            _write_text_files(base, scratch, origin, system, settings)
+            weights.write(values, config, scratch / "model.safetensors")
+    users = "llama.cpp and Ollama" if settings.export_format == "gguf" else "transformers"
+    console.say(f"Exported a model for {users} to {target}.")
 
 
-def set_default_system(folder: Path, system: str) -> None:
+def _write_text_files(
+    base: Path, folder: Path, origin: Mapping[str, str], system: str, settings: GenerationSettings
+) -> None:
+    for name in (*TEXT_FILES, *UNREAD_FILES):
+        if (base / name).exists():
+            shutil.copyfile(base / name, folder / name)
+    config = hub.read_json(base / "config.json")
+    dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    _write_json(folder / "config.json", {**config, **dtypes, "fine_tuned_from": origin})
+    _set_default_system(folder, system)
+    _set_generation_defaults(folder, settings)
+
+
+def _set_default_system(folder: Path, system: str) -> None:
     """Makes the chat template add this system prompt to messages that have none."""
     if not system:
         return
@@ -64,7 +90,7 @@ def set_default_system(folder: Path, system: str) -> None:
         )
 
 
-def set_generation_defaults(folder: Path, settings: GenerationSettings) -> None:
+def _set_generation_defaults(folder: Path, settings: GenerationSettings) -> None:
     """Replaces the base model's sampling options, which chat does not use, with the flags."""
     path = folder / "generation_config.json"
     base = hub.read_json(path, optional=True)

@@ -29,10 +29,13 @@ def fetch(
     """Returns the folder `name`, or else that model's folder in the hub's cache.
 
     A folder in the cache is named after its revision. `files` are the names or patterns to
-    download. `check` is given config.json, so that it can refuse a model before a large download.
+    download. `check` is given config.json, so that it can refuse a model before its weights are read.
     """
     if name and os.path.isdir(os.path.expanduser(name)):
-        return Path(os.path.abspath(os.path.expanduser(name)))
+        folder = Path(os.path.abspath(os.path.expanduser(name)))
+        if check:
+            check(read_json(folder / "config.json"))
+        return folder
     with _explaining_errors(name):
         config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision or None)
         folder = Path(config).parent

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from common.base.errors import UserError
 from common.base.flags import flag
 from common.base.settings.run import RunSettings
 
@@ -12,6 +13,13 @@ TOP_K = 50  # Sampling is limited to this many of the most likely tokens, as in 
 class GenerationSettings(RunSettings):
     """Flags for generating replies."""
 
+    checkpoint: str = flag(
+        "best",
+        "Use the weights with the lowest validation loss, the latest ones, or those of the "
+        "pretrained model (base), which needs no run folder.",
+        choices=("best", "last", "base"),
+        saved=False,
+    )
     system: str = flag(
         "",
         "System prompt for dialogues that have none. By default, training uses the base model's, "
@@ -32,3 +40,14 @@ class GenerationSettings(RunSettings):
         low=0, high=131_072, saved=False,
     )  # fmt: skip
     transcript: str = flag("", "File to which --mode=chat appends the conversation.", saved=False)
+    export_format: str = flag(
+        "transformers",
+        "Export a folder for transformers, or a GGUF file and a Modelfile for llama.cpp and Ollama.",
+        choices=("transformers", "gguf"),
+        saved=False,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.checkpoint == "base" and self.mode == "train":
+            raise UserError("--checkpoint=base is not for training. Add a --mode, such as chat.")

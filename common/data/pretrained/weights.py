@@ -1,82 +1,91 @@
-"""Reads and writes a Llama's safetensors files. Matrices with the same input are fused into one."""
+"""A Llama's weights, on disk and as variables. Matrices with the same input are fused into one.
 
-import contextlib
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+A weight's name is its role, such as `embedding`, and for a block also its number: `mlp_in.3`.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401 (Teaches NumPy bfloat16.)
+import ml_dtypes
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from common.base.backend import keras, tf
-from common.base.errors import UserError
-from common.data.pretrained import hub
 from common.data.pretrained.config import LlamaConfig
+from common.data.pretrained.tensors import Shape, Tensors
 
-Shape = tuple[int, ...]
+Layout = dict[str, dict[str, Shape]]
+
+_HALF_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16}
 
 
-def _layout(config: LlamaConfig) -> dict[str, dict[str, Shape]]:
+def layout(config: LlamaConfig) -> Layout:
     """Maps each weight to the stored tensors that it fuses. A matrix is [outputs, inputs]."""
     width, hidden = config.width, config.hidden
     queries, keys = config.heads * config.head_width, config.key_heads * config.head_width
-    block: dict[str, dict[str, Shape]] = {
-        "attention_norm": {"input_layernorm": (width,)},
-        "attention_in": {
-            "self_attn.q_proj": (queries, width),
-            "self_attn.k_proj": (keys, width),
-            "self_attn.v_proj": (keys, width),
-        },
-        "attention_out": {"self_attn.o_proj": (width, queries)},
-        "mlp_norm": {"post_attention_layernorm": (width,)},
-        "mlp_in": {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width)},
-        "mlp_out": {"mlp.down_proj": (width, hidden)},
+    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+    block: Layout = {
+        "attention_norm": {"input_layernorm.weight": (width,)},
+        "attention_in": {f"{name}.weight": (size, width) for name, size in qkv.items()},
+        "attention_out": {"self_attn.o_proj.weight": (width, queries)},
+        "mlp_norm": {"post_attention_layernorm.weight": (width,)},
+        "mlp_in": {f"mlp.{name}_proj.weight": (hidden, width) for name in ("gate", "up")},
+        "mlp_out": {"mlp.down_proj.weight": (width, hidden)},
     }
-    layout: dict[str, dict[str, Shape]] = {
+    if config.family == "qwen2":
+        block["attention_in_bias"] = {f"{name}.bias": (size,) for name, size in qkv.items()}
+    if config.family == "qwen3":
+        block["query_norm"] = {"self_attn.q_norm.weight": (config.head_width,)}
+        block["key_norm"] = {"self_attn.k_norm.weight": (config.head_width,)}
+    found: Layout = {
         "embedding": {"model.embed_tokens.weight": (config.vocabulary, width)},
         "norm": {"model.norm.weight": (width,)},
     }
     if not config.is_tied:
-        layout["head"] = {"lm_head.weight": (config.vocabulary, width)}
+        found["head"] = {"lm_head.weight": (config.vocabulary, width)}
     for i in range(config.layers):
         for name, parts in block.items():
-            layout[f"{name}.{i}"] = {f"model.layers.{i}.{k}.weight": v for k, v in parts.items()}
-    return layout
+            found[f"{name}.{i}"] = {f"model.layers.{i}.{k}": v for k, v in parts.items()}
+    return found
 
 
-class Weights(Mapping[str, np.ndarray]):
-    """The weights by name. Each one is read from disk on access, as float32."""
+def stored_shapes(config: LlamaConfig) -> dict[str, Shape]:
+    return {key: shape for parts in layout(config).values() for key, shape in parts.items()}
 
-    def __init__(self, folder: Path, config: LlamaConfig):
-        self._layout, self._paths = _layout(config), {}
-        stored = {}
-        for path in hub.weight_paths(folder):
-            with _opened(path) as file:
-                for key in file.keys():  # noqa: SIM118 (It is not a dict.)
-                    self._paths[key], stored[key] = path, tuple(file.get_slice(key).get_shape())
-        if not stored:
-            raise UserError(
-                f"{folder} has no model.safetensors. Other formats can run code, and are not read. "
-                "Convert the model with `save_pretrained` in transformers."
-            )
-        wanted = {key: shape for parts in self._layout.values() for key, shape in parts.items()}
-        derived = {key for key in stored if key.endswith(("inv_freq", "lm_head.weight"))}
-        for key in sorted(wanted.keys() | (stored.keys() - derived)):
-            if stored.get(key) != wanted.get(key):
-                raise UserError(
-                    f"In {folder}, {key} is {stored.get(key, 'absent')}, but config.json implies "
-                    f"that it is {wanted.get(key, 'absent')}. Get another copy or another model."
-                )
+
+def unfused(
+    values: Mapping[str, np.ndarray], config: LlamaConfig
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the weights as transformers names them, in the order of `stored_shapes`."""
+    for name, parts in layout(config).items():
+        ends = np.cumsum([shape[0] for shape in parts.values()])
+        yield from zip(parts, np.split(values[name], ends[:-1]), strict=True)
+
+
+def write(values: Mapping[str, np.ndarray], config: LlamaConfig, path: Path) -> None:
+    """Writes a float32 safetensors file. The library would need all weights in memory at once."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in stored_shapes(config).items():
+        start, end = end, end + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, value in unfused(values, config):
+            file.write(np.ascontiguousarray(value, "<f4").data)
+
+
+class _Computed(Mapping[str, np.ndarray]):
+    """Weights by name, as float32. Each is computed on access, so that memory holds only one."""
+
+    def __init__(self, config: LlamaConfig, compute: Callable[[str], np.ndarray]):
+        self._layout, self._compute = layout(config), compute
 
     def __getitem__(self, name: str) -> np.ndarray:
-        parts = []
-        for key in self._layout[name]:
-            with _opened(self._paths[key]) as file:
-                parts.append(file.get_tensor(key))
-        return np.concatenate(parts).astype(np.float32)
+        return np.asarray(self._compute(name), np.float32)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._layout)
@@ -84,48 +93,63 @@ class Weights(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._layout)
 
-    def write(self, values: Mapping[str, np.ndarray], path: Path) -> None:
-        """Saves other values for these weights, under the names that transformers reads."""
-        tensors: dict[str, np.ndarray] = {}
-        for name, parts in self._layout.items():
-            ends = np.cumsum([shape[0] for shape in parts.values()])
-            tensors |= zip(parts, np.split(values[name], ends[:-1]), strict=True)
-        # safetensors makes its file readable only by the owner. A copy follows the umask.
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            safetensors.numpy.save_file(tensors, Path(scratch, path.name), {"format": "pt"})
-            shutil.copyfile(Path(scratch, path.name), path)
+
+class Weights(_Computed):
+    """The weights in a model's folder."""
+
+    def __init__(self, folder: Path, config: LlamaConfig):
+        super().__init__(config, self.as_stored)
+        self._tensors = tensors = Tensors(folder)
+        unused = [name for name in tensors if not name.endswith(("inv_freq", "lm_head.weight"))]
+        tensors.require({**dict.fromkeys(unused), **stored_shapes(config)})
+        types = {tensors.types[name] for name, shape in tensors.shapes.items() if len(shape) == 2}
+        self.matrix_type = _HALF_TYPES.get("".join(types), np.float32)
+
+    def as_stored(self, name: str) -> np.ndarray:
+        return np.concatenate([self._tensors[key] for key in self._layout[name]])
 
 
 class LlamaVariables:
-    """A Llama's weights as variables.
+    """A Llama's weights as variables, by role. A role's weights in all blocks form one variable.
 
-    Frozen weights are plain `tf.Variable`s. Keras does not count those among a model's variables,
-    so they stay out of its checkpoints.
+    Frozen matrices keep the type that they are stored in, which is usually bfloat16. Frozen weights
+    are plain `tf.Variable`s, which Keras does not count, so they stay out of its checkpoints.
     """
 
     def __init__(self, weights: Weights, config: LlamaConfig, trainable: bool):
-        self._by_name = {
-            name: keras.Variable(value, autocast=False, name=name)
-            if trainable
-            else tf.Variable(value, trainable=False, name=name)
-            for name, value in weights.items()
-        }
-        self.embedding, self.norm = self._by_name["embedding"], self._by_name["norm"]
-        self.head = self._by_name["embedding" if config.is_tied else "head"]
-        self.blocks: list[dict[str, keras.Variable]] = [{} for _ in range(config.layers)]
-        for name, variable in self._by_name.items():
-            role, _, block = name.partition(".")  # Such as "mlp_in.3".
-            if block:
-                self.blocks[int(block)][role] = variable
+        self._weights, self._config, self._trainable = weights, config, trainable
+        self.by_role: dict[str, keras.Variable] = {}
+        for role in dict.fromkeys(name.partition(".")[0] for name in weights):
+            if trainable:
+                variable = keras.Variable(self._stored(role), autocast=False, name=role)
+            else:
+                variable = tf.Variable(self._stored(role), trainable=False, name=role)
+            self.by_role[role] = variable
+        self.by_role.setdefault("head", self.by_role["embedding"])
 
-    def values(self) -> dict[str, np.ndarray]:
-        return {name: variable.numpy() for name, variable in self._by_name.items()}
+    def _stored(self, role: str) -> np.ndarray:
+        names = [name for name in self._weights if name.partition(".")[0] == role]
+        first = self._weights.as_stored(names[0])
+        dtype = np.float32 if self._trainable or first.ndim == 1 else self._weights.matrix_type
+        if names == [role]:
+            return first.astype(dtype, copy=False)
+        stack = np.empty((len(names), *first.shape), dtype)
+        for i, name in enumerate(names):
+            stack[i] = self._weights.as_stored(name)
+        return stack
 
+    def reload(self) -> None:
+        """Gives the variables their pretrained values again."""
+        for variable in self.by_role.values() if self._trainable else ():
+            variable.assign(self._stored(variable.name))
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[safetensors.safe_open]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            yield file
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged ({error}). Get another copy.") from None
+    def merged(self, updates: Mapping[str, Callable[[int], tf.Tensor]]) -> Mapping[str, np.ndarray]:
+        """Returns the values by name. `updates[role](block)` is added to that block's matrix."""
+
+        def value(name: str) -> np.ndarray:
+            role, _, block = name.partition(".")
+            variable = self.by_role[role]
+            plain = np.asarray(variable[int(block)] if block else variable.numpy(), np.float32)
+            return plain + np.asarray(updates[role](int(block))) if role in updates else plain
+
+        return _Computed(self._config, value)
