@@ -137,7 +137,8 @@ def _script_axes(words: Sequence[str]) -> dict[str, list[Value]]:
 
 def _with_values(words: Sequence[str], point: Mapping[str, Value]) -> list[str]:
     """Keeps each axis's flag once, where it first appears, with the point's value."""
-    kept, left = [], dict(point)
+    kept: list[str] = []
+    left = dict(point)
     for index, word in enumerate(words):
         if word == "--":
             return [*kept, *words[index:]]
