@@ -90,6 +90,15 @@ def read_json(path: Path) -> dict:
     return found if isinstance(found, dict) else {}
 
 
+def read_arrays(path: Path, *names: str) -> dict[str, np.ndarray]:
+    """Reads only the named arrays of an .npz file. A missing or damaged file counts as empty."""
+    try:
+        with path.open("rb") as file, np.load(file) as archive:
+            return {name: archive[name] for name in names}
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+        return {}
+
+
 def finite(scores: object) -> dict[str, float]:
     items = scores.items() if isinstance(scores, Mapping) else ()
     return {name: v for name, v in items if type(v) in (int, float) and math.isfinite(v)}
@@ -109,11 +118,7 @@ def _as_flags(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def _progress(checkpoint: Path) -> dict:
-    try:
-        with checkpoint.open("rb") as file, np.load(file) as archive:  # No weights are read.
-            return json.loads(str(archive["progress"]))
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
-        return {}
+    return json.loads(str(read_arrays(checkpoint, "progress").get("progress", "{}")))
 
 
 def _is_locked(path: Path) -> bool:

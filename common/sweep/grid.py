@@ -1,24 +1,27 @@
 """Turns a command line into combinations of flags. A flag with several values is an axis."""
 
 import collections
-import difflib
 import hashlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from absl import flags as absl_flags
 
-from common.base import arguments, console, flags, mirrored
+from common.base import console, flags, mirrored
 from common.base.errors import UserError
 from common.base.flags import Flags, Value, Values
 from common.base.settings.run import RunSettings
 
-MOST_RUNS = 1000
+MAX_RUNS = 1000
 _FLAG_AND_VALUE = re.compile(r"(--?)([^\W\d][^=]*)=(.*)", re.DOTALL)
-_TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+_PARSERS: dict[type, Callable[[str], Value]] = {
+    bool: absl_flags.BooleanParser().parse,
+    int: int,
+    float: float,
+}
 
 
 @dataclass(frozen=True)
@@ -44,57 +47,42 @@ def kinds(cls: type[Flags]) -> dict[str, type]:
 
 def read(cls: type[Flags], words: Sequence[str]) -> dict[str, list[Value]]:
     """Returns each flag's distinct values, in order. A repeatable flag has one value, a tuple."""
-    given: dict[str, list[Value]] = {}
-    for name, value in _pairs(cls, arguments.expanded(words)):
-        if value not in given.setdefault(name, []):
-            given[name].append(value)
-    for name, kind in flags.types(cls).items():
-        if kind is tuple and name in given:
-            given[name] = [tuple(map(str, given[name]))]
-    return given
-
-
-def _pairs(cls: type[Flags], words: Sequence[str]) -> Iterator[tuple[str, Value]]:
     # A recipe may have plain DEFINE_* flags beside its settings.
-    plain = {name: absl_flags.FLAGS[name] for name in absl_flags.FLAGS}
-    types = {name: bool if flag.boolean else str for name, flag in plain.items()} | kinds(cls)
-    longer = {spec.short: name for name, spec in flags.specs(cls).items() if spec.short}
-    rest = iter(words)
-    for word in rest:
-        if not word.startswith("-"):
-            raise UserError(
-                f"Unexpected argument {word!r}. Give a flag once for each of its values: "
-                "--seed=1 --seed=2."
-            )
-        name, (_, has_value, text) = arguments.flag_name(word), word.partition("=")
-        name = longer.get(name, name)
-        if name not in types and not has_value and types.get(name.removeprefix("no")) is bool:
-            yield name.removeprefix("no"), False
-        elif name not in types:
-            close = difflib.get_close_matches(name, types, 1)
-            hint = f" Did you mean --{close[0]}?" if close else ""
-            if issubclass(cls, RunSettings):
-                raise UserError(f"The recipe has no flag --{name}.{hint} Its --help lists them.")
-            raise UserError(
-                f"The launcher has no flag --{name}.{hint} A script's own flags go after its name."
-            )
-        elif has_value:
-            yield name, _typed(name, text, types[name])
-        elif types[name] is bool:
-            yield name, True
-        elif (following := next(rest, None)) is None:
-            raise UserError(f"--{name} needs a value.")
-        else:
-            yield name, _typed(name, following, types[name])
+    plain = [absl_flags.FLAGS[name] for name in absl_flags.FLAGS]
+    types = {flag.name: bool if flag.boolean else str for flag in plain} | flags.types(cls)
+    short_names = {f.name: f.short_name for f in plain}
+    short_names |= {name: spec.short for name, spec in flags.specs(cls).items()}
+    given: dict[str, list[Value]] = {}
+
+    class Axis(absl_flags.Flag):
+        def parse(self, argument: str) -> None:
+            value = _typed(self.name, argument, types[self.name])
+            if value not in given.setdefault(self.name, []):
+                given[self.name].append(value)
+
+    registry, parser = absl_flags.FlagValues(), absl_flags.ArgumentParser()
+    for name, kind in types.items():
+        options = {"boolean": kind is bool, "allow_override": True}
+        registry[name] = Axis(parser, None, name, None, "", short_names.get(name), **options)
+    try:
+        _, *extra = registry(["sweep", *words])
+    except absl_flags.Error as error:
+        fix = "A script's own flags go after its name."
+        fix = "The recipe's --help lists its flags." if issubclass(cls, RunSettings) else fix
+        raise UserError(f"{error}\n{fix}") from None
+    if extra:
+        raise UserError(
+            f"Unexpected argument {extra[0]!r}. Give a flag once for each of its values: "
+            "--seed=1 --seed=2."
+        )
+    return {n: [tuple(map(str, v))] if types[n] is tuple else v for n, v in given.items()}
 
 
-def _typed(name: str, text: str, kind: object) -> Value:
+def _typed(name: str, text: str, kind: type) -> Value:
     """Parses a value, so that 1e-2 and 0.01 are one run. A bad value is refused by its run."""
     try:
-        if kind is bool:
-            return _TRUTH[text.lower()]
-        return int(text) if kind is int else float(text) if kind is float else text
-    except (KeyError, ValueError):
+        return _PARSERS.get(kind, str)(text)
+    except ValueError:
         if "," in text:
             each = " ".join(f"--{name}={part.strip()}" for part in text.split(","))
             raise UserError(f"--{name} takes one value at a time. Write: {each}") from None
@@ -111,8 +99,8 @@ def trials(
     for name in axes.keys() & script_axes.keys():
         raise UserError(f"--{name} is an axis both before and after the script. Keep only one.")
     axes |= script_axes
-    if (count := math.prod(map(len, axes.values()))) > MOST_RUNS:
-        raise UserError(f"That is {count:,} runs, and a sweep has {MOST_RUNS:,} at most. Split it.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise UserError(f"That is {count:,} runs, and a sweep has {MAX_RUNS:,} at most. Split it.")
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     found = []
     for point in points:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ import numpy as np
 from common.base import console, flags
 from common.base.settings.run import RunSettings
 from common.runs import table
-from common.runs.stored import StoredRun, comparable_flags
+from common.runs.stored import StoredRun, comparable_flags, read_arrays
 from common.sweep.grid import Trial
 
 LIMITS = ("train_steps", "train_epochs")
@@ -19,7 +18,7 @@ LIMITS = ("train_steps", "train_epochs")
 # These are the loss per unit of text, so they compare across vocabularies.
 _PER_UNIT_OF_TEXT = ("bits_per_byte", "bits_per_char")
 _COUNTS = ("pairs", "rows", "examples")  # A "score" with such a name says how much was scored.
-# If a recipe records nothing that shows the unit of its loss, only an axis's name can give it away.
+# If a recipe does not record the unit of its loss, only the name of an axis can show a change.
 _MAY_CHANGE_THE_UNIT = re.compile(r"\w*(vocab|tokenizer)\w*|label|task|loss")
 
 
@@ -91,13 +90,10 @@ def _on_shared_rows(runs: Sequence[Outcome]) -> Ranking | None:
 
     An array of losses ends with the validation split, and has NaN for a row that was not held out.
     """
-    saved = []
-    for run in runs:
-        try:
-            with (run.path / "row_losses.npz").open("rb") as file, np.load(file) as archive:
-                saved.append(dict(archive))
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-            return None
+    names = ("losses", "metric", "target")
+    saved = [read_arrays(run.path / "row_losses.npz", *names) for run in runs]
+    if not all(saved):
+        return None
     if _differ(run.record.get("split") for run in runs) or _differ(s["target"] for s in saved):
         return None
     length = min(len(each["losses"]) for each in saved)

@@ -97,7 +97,7 @@ def test_any_value_gets_a_folder_of_its_own_directly_under_the_sweep():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--learning_rat=1"], "Did you mean --learning_rate"),
+        (["--learning_rat=1"], "Did you mean: learning_rate"),
         (["--seed=1,2"], "--seed=1 --seed=2"),
         (["--seed", "1", "2"], "once for each"),
         ([f"--{name}={i}" for name in ("seed", "batch_size") for i in range(40)], "1,600 runs"),
