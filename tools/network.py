@@ -1,4 +1,4 @@
-"""Two hosts on one machine, for tests and benchmarks: network namespaces joined by a cable."""
+"""Two hosts on one machine, for tests and benchmarks: network namespaces and a veth pair."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ class Host:
     address: str
 
     def start(self, *command: object, hiding: Path | None = None, **options: Any) -> Any:
-        """Starts a command here. It finds the folder `hiding` empty, as another machine would."""
+        """Starts a command on this host. It sees the folder `hiding` as empty."""
         hide = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hiding] if hiding else []
         words = ["ip", "netns", "exec", self.namespace, *map(str, [*hide, *command])]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
@@ -45,7 +45,7 @@ def _ip(*arguments: str) -> str:
 
 @contextlib.contextmanager
 def two_hosts() -> Iterator[tuple[Host, Host]]:
-    """They reach each other and nothing else. All that runs on them is killed afterwards."""
+    """The hosts can reach only each other. Their processes are killed at the end of the block."""
     if not shutil.which("ip"):
         raise NoNamespaces("network namespaces need Linux with iproute2")
     a, b = (Host(f"recipes-{uuid.uuid4().hex[:8]}", f"10.77.0.{i}") for i in (1, 2))

@@ -14,7 +14,7 @@ from common.hardware.remote.protocol import split_address
 async def relay(listen: str, target: str, round_trip: str = "0") -> None:
     loop, delay = asyncio.get_running_loop(), float(round_trip) / 2
 
-    async def pump(reader: StreamReader, writer: StreamWriter) -> None:
+    async def forward(reader: StreamReader, writer: StreamWriter) -> None:
         with contextlib.suppress(OSError):
             while data := await reader.read(1 << 20):
                 loop.call_later(delay, writer.write, data)
@@ -22,7 +22,7 @@ async def relay(listen: str, target: str, round_trip: str = "0") -> None:
 
     async def accept(reader: StreamReader, writer: StreamWriter) -> None:
         target_reader, target_writer = await asyncio.open_connection(*split_address(target))
-        await asyncio.gather(pump(reader, target_writer), pump(target_reader, writer))
+        await asyncio.gather(forward(reader, target_writer), forward(target_reader, writer))
 
     server = await asyncio.start_server(accept, *split_address(listen))
     print("relaying", flush=True)

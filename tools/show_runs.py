@@ -1,4 +1,4 @@
-"""TensorBoard, for the Unix user who starts it. Its samples can show the training data.
+"""Starts TensorBoard for this Unix user only, because its samples can show the training data.
 
 With --host or --bind_all it is TensorBoard as usual, which anyone who can reach it can read.
 """

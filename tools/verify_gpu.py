@@ -26,7 +26,7 @@ from common.base import console, errors, flags
 from common.base.errors import UserError
 from common.hardware.gpus import doctor
 
-# Between them they have an LSTM, a GRU with a mask, and no recurrence.
+# These cover an LSTM, a GRU with a mask, and a model with no recurrent layer.
 RECIPES = {"shakespeare": [], "chatbot": ["--cell=gru"], "census": []}
 TOO_SMALL_TO_GAIN = {"census"}
 TRAINING = ["--data=builtin", "--train_steps=100"]
@@ -103,7 +103,7 @@ class Trained(NamedTuple):
         return next(value for name, value in timings.items() if name.endswith("_per_second"))
 
 
-class Trial:
+class RecipeChecks:
     """One recipe's checks. Each run is made once, by the first check that needs it."""
 
     def __init__(self, recipe: str, folder: Path, patience: float):
@@ -169,7 +169,7 @@ class Trial:
         return Trained(folder, self._execute(*chosen, f"--model_dir={folder}")[1])
 
     def _execute(self, *arguments: str) -> tuple[str, str]:
-        # Not the best weights, which two runs that nearly agree may find at different steps.
+        # Two runs that nearly agree may have their best weights at different steps.
         return execute(self._recipe, [*arguments, "--checkpoint=last"], self._patience)
 
 
@@ -225,15 +225,15 @@ def main() -> None:
     checks: list[tuple[str, Check]] = [
         ("claim", functools.partial(claim, uuid, other_job)) for uuid in uuids if uuid in named
     ]
-    untried = ["the claim"] * (not checks) + ["two GPUs"] * (len(uuids) < 2)
+    unchecked = ["the claim"] * (not checks) + ["two GPUs"] * (len(uuids) < 2)
     with tempfile.TemporaryDirectory(prefix="verify-gpu-") as folder:
         for recipe in recipes:
-            trial = Trial(recipe, Path(folder), settings.patience)
-            ours = trial.checks(ONE_GPU, TWO_GPUS if len(uuids) == 2 else None)
+            recipe_checks = RecipeChecks(recipe, Path(folder), settings.patience)
+            ours = recipe_checks.checks(ONE_GPU, TWO_GPUS if len(uuids) == 2 else None)
             checks += [(f"{recipe}: {name}", check) for name, check in ours]
         failed = report(checks)
     summary = f"{len(checks) - len(failed)} of {console.count(len(checks), 'check')} passed."
-    print(f"\n{summary}" + (f" Not checked here: {', '.join(untried)}." if untried else ""))
+    print(f"\n{summary}" + (f" Not checked here: {', '.join(unchecked)}." if unchecked else ""))
     sys.exit(1 if failed else 0)
 
 

@@ -1,4 +1,4 @@
-"""The running command, or call from Python, spelled so that the user can paste it."""
+"""The running command, or the call from Python, as text that the user can paste."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _resume_commands: list[str] = []
 
 
 def resume_with(text: str) -> None:
-    """For the launcher, whose `sys.argv` and `__main__` become those of the user's script."""
+    """Sets the command that resumes. The launcher needs this, because it replaces `sys.argv`."""
     _resume_commands[:] = [text]
 
 

@@ -1,4 +1,4 @@
-"""The one exception that users see without a traceback."""
+"""`UserError`, and how a command reports an error without a traceback."""
 
 import contextlib
 import os

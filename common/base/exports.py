@@ -32,10 +32,10 @@ def replacing(target: Path, customizable: Collection[str] = ()) -> Iterator[Path
             if (target / name).is_file() and _checksum(target / name) in sums
         }
         clashes = {name for name in new.keys() - ours if os.path.lexists(target / name)}
-        if theirs := sorted(clashes.difference(customizable)):
+        if conflicts := sorted(clashes.difference(customizable)):
             raise UserError(
-                f"This export would overwrite {', '.join(theirs)} in {target}, which was added or "
-                "changed after the last export. Nothing was written.\n"
+                f"This export would overwrite {', '.join(conflicts)} in {target}, which was added "
+                "or changed after the last export. Nothing was written.\n"
                 "Move those files away, or choose another --export_dir."
             )
         for name in sorted(clashes):

@@ -165,12 +165,12 @@ def parse(
 
 
 def is_automatic(value: object) -> bool:
-    """Whether this is a numeric default that the recipe replaces, which users spell `auto`."""
+    """Whether this is a numeric default that the recipe replaces, which users write as `auto`."""
     return hasattr(value, "is_automatic")
 
 
 def from_keywords(cls: type[Flags], keywords: Mapping[str, object]) -> dict[str, Any]:
-    """`parse`, for a call from Python. None leaves a flag out."""
+    """Like `parse`, but for a call from Python. A value of None leaves its flag unset."""
     kinds = types(cls)
     for name in keywords.keys() - kinds.keys():
         close = difflib.get_close_matches(name, kinds, 3)

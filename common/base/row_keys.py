@@ -1,4 +1,4 @@
-"""The rows' random keys. Training and scoring set them, and layers draw from them."""
+"""One random key for each row of a batch. The step sets the keys, and layers draw from them."""
 
 import contextlib
 import contextvars

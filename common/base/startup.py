@@ -23,7 +23,7 @@ _DEFAULTS = {
     "NO_GCE_CHECK": "true",  # Never probe for a cloud metadata service.
 }
 # Keras imports these for audio, plots and scikit-learn, which costs over a second.
-_SELDOM_USED = ("scipy.signal", "matplotlib.pyplot", "keras.wrappers")
+_DEFERRED_IMPORTS = ("scipy.signal", "matplotlib.pyplot", "keras.wrappers")
 
 # The launcher sets this, so that KERAS_BACKEND and TF_USE_LEGACY_KERAS apply to a user's script.
 script_chooses_keras = False
@@ -41,7 +41,7 @@ def importing_tensorflow() -> Iterator[None]:
     if not script_chooses_keras:  # The recipes need Keras 3 on TensorFlow.
         os.environ["KERAS_BACKEND"] = "tensorflow"  # It overrides ~/.keras/keras.json too.
         os.environ.pop("TF_USE_LEGACY_KERAS", None)
-    with quiet(), garbage.uncollected(), _deferred(*_SELDOM_USED):
+    with quiet(), garbage.uncollected(), _deferred(*_DEFERRED_IMPORTS):
         yield
         gc.freeze()  # The new objects are permanent, so later collections can skip them.
     if not _is_verbose() and "tensorflow" in sys.modules:

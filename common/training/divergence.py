@@ -19,7 +19,7 @@ class Watch:
 
     def __init__(self, state: State):
         self._state = state
-        self._last_was_sound = False
+        self._last_was_good = False
         # With no recorded loss to compare with, the checkpoints so far count as good.
         if state.first_loss is None:
             state.sound_step = state.step
@@ -31,8 +31,8 @@ class Watch:
         if state.first_loss is None:
             state.first_loss = loss
         scale = max(abs(state.first_loss), 1.0)
-        self._last_was_sound = loss <= state.first_loss + scale
-        if self._last_was_sound:
+        self._last_was_good = loss <= state.first_loss + scale
+        if self._last_was_good:
             state.sound_step = step - 1
         return loss > BLOWN_UP * scale
 
@@ -41,7 +41,7 @@ class Watch:
     ) -> UserError:
         """Sets aside the checkpoints that have diverged, and says how to continue."""
         # After a sudden NaN, the checkpoint just before it still counts as good.
-        kept = checkpoints.set_aside_after(self._state.sound_step + self._last_was_sound)
+        kept = checkpoints.set_aside_after(self._state.sound_step + self._last_was_good)
         way = (
             f"go back to step {kept}, the last good checkpoint"
             if kept

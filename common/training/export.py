@@ -13,7 +13,7 @@ from common.nn import recurrent
 
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
-    """Build the model to export in here: on this CPU, in float32, whatever trained it."""
+    """Build the model to export in this block. It is then on the local CPU, in float32."""
     with tf.device(local_cpu()), recurrent.portable():
         yield
 

@@ -13,7 +13,7 @@ from common.hardware.hosts import Hosts
 from common.training.folder import RunFolder
 
 # Hosts must agree on these, although they are not saved. Each host has its own paths.
-_SHAPE_THE_STEP = ("accumulate", "precision", "mixed_precision", "clean")
+_UNSAVED_BUT_SHARED = ("accumulate", "precision", "mixed_precision", "clean")
 
 
 def overlay(below: Values, above: Values) -> dict[str, Value]:
@@ -56,7 +56,7 @@ def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict
 
 
 def with_inherited(cls: type[RunSettings], given: Values, source: RunFolder) -> dict[str, Value]:
-    """Fills in the flags that the recipe adds to those of every recipe: they are the model's."""
+    """Fills in the recipe's own flags, which define the model, from the --init_from run."""
     specs, general = flags.specs(cls), flags.specs(RunSettings)
     saved = _recorded(cls, source.saved_settings())
     inherited = {n: v for n, v in saved.items() if n not in general and specs[n].inherited}
@@ -127,11 +127,11 @@ def _changes(cls: type[RunSettings], saved: Values, given: Values) -> str:
 
 def require_agreement(hosts: Hosts, values: Mapping[str, object]) -> None:
     """Every host stops with the same message, which names the first flag that differs."""
-    theirs = [json.loads(each) for each in hosts.from_all(json.dumps(values).encode())]
-    for name in sorted({name for each in theirs for name in each}):
-        spelled = [str(each.get(name, "(no such flag)")) for each in theirs]
-        if len(set(spelled)) > 1:
-            listed = ", ".join(f"{value} on host {i}" for i, value in enumerate(spelled, 1))
+    hosts_flags = [json.loads(each) for each in hosts.from_all(json.dumps(values).encode())]
+    for name in sorted({name for each in hosts_flags for name in each}):
+        values_by_host = [str(each.get(name, "(no such flag)")) for each in hosts_flags]
+        if len(set(values_by_host)) > 1:
+            listed = ", ".join(f"{value} on host {i}" for i, value in enumerate(values_by_host, 1))
             raise UserError(f"The hosts differ in --{name}: {listed}. Give all the same value.")
 
 
@@ -139,4 +139,4 @@ def shared_by_hosts(settings: RunSettings) -> dict[str, object]:
     specs, local = flags.specs(type(settings)), flags.specs(DeviceSettings)
     own = (*local, *path_flags(settings))
     names = [name for name, spec in specs.items() if spec.saved and name not in own]
-    return {name: getattr(settings, name) for name in (*names, *_SHAPE_THE_STEP)}
+    return {name: getattr(settings, name) for name in (*names, *_UNSAVED_BUT_SHARED)}

@@ -25,9 +25,9 @@ def packed(runs: Sequence[Used]) -> bytes:
 
 
 def used_by(folder: RunFolder) -> list[Used]:
-    """What the run has used, and then what the runs that it started from have used.
+    """Returns the examples that the run has used, then those of the runs that it started from.
 
-    It is empty for a recipe with a loader of its own, and for formats 1 and 2.
+    The list is empty for a recipe with a loader of its own, and for formats 1 and 2.
     """
     try:
         with folder.examples.open("rb") as file, np.load(file) as archive:

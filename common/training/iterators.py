@@ -11,13 +11,13 @@ from common.base import internals
 from common.base.backend import Nest, tf
 
 _FAIL, _IGNORE = 2, 1  # What TensorFlow does on saving an iterator with state outside it.
-_COUNT = b"epoch_num_random_samples"  # In the state of a part that reshuffles.
+_COUNT = b"epoch_num_random_samples"  # A key in the state of a dataset that reshuffles.
 
 
 class SavedIterator:
     def __init__(self, dataset: tf.data.Dataset):
         options = tf.data.Options()
-        options.experimental_warm_start = False  # Nothing may be read before a restore is whole.
+        options.experimental_warm_start = False  # Nothing may be read before a restore ends.
         parts = list(parts_of(dataset))
         self._idle = [
             iter(part.with_options(options)) for part in parts if internals.reshuffles(part)
@@ -30,7 +30,7 @@ class SavedIterator:
         return next(self.iterator)
 
     def save(self) -> list[bytes]:
-        """Nothing where TensorFlow cannot save it, or could not restore it."""
+        """Returns an empty list if TensorFlow cannot save the state, or could not restore it."""
         try:
             return self._states() if self._can_restore else []
         except tf.errors.OpError:
@@ -76,6 +76,6 @@ def parts_of(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
 
 
 def _hangs_when_restored(part: tf.data.Dataset) -> bool:
-    """`sample_from_datasets` then waits for ever on those of its inputs that had run out."""
+    """After a restore, `sample_from_datasets` waits forever for inputs that had run out."""
     inputs = internals.inputs_sampled_until_all_end(part)
     return any(each.cardinality() != tf.data.INFINITE_CARDINALITY for each in inputs)

@@ -77,7 +77,7 @@ class Manifest:
         self._record.precision, self._record.emulated = precision, emulated
 
     def add_asset(self, name: str, make: Callable[[], bytes]) -> bytes:
-        """The chief makes it for all hosts."""
+        """The chief host makes the asset, and sends it to the other hosts."""
         if name not in self._new_assets:
             made = make() if self._hosts.is_chief else b""
             self._new_assets[name] = self._hosts.from_chief(made)
@@ -136,15 +136,11 @@ def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings)
         saved = folder.saved_settings()
         given = _saved_flags(settings) | {"data": saved["data"]}
         changed = [f"--{name}" for name, v in saved.items() if given.get(name, v) != v]
+        cause = f": it changes {', '.join(changed)}" if changed else ", or its files have changed"
         raise UserError(
             f"This command would read or split the data differently from the run in {folder.path}"
-            + (
-                f": it changes {', '.join(changed)}.\n"
-                if changed
-                else ", or its files have changed.\n"
-            )
-            + f"To score another file, use --mode=eval --eval_data=FILE. To resume, give the flags "
-            f"that the run began with, {new_run}"
+            f"{cause}.\nTo score another file, use --mode=eval --eval_data=FILE. To resume, give "
+            f"the flags that the run began with, {new_run}"
         )
 
 
@@ -160,23 +156,23 @@ def read_asset(
     if checksum and (content is None or _checksum(content) != checksum):
         content = remake() if remake else None
         if content is None or _checksum(content) != checksum:
-            raise _damaged(folder, name, remakable=not remake)
+            raise _damaged(folder, name, can_rebuild=not remake)
         atomic.write(path, content)
     if content is None or not (content or checksum):
-        raise _damaged(folder, name, remakable=False)
+        raise _damaged(folder, name, can_rebuild=False)
     try:
         return parse(content)
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError):
         if checksum:  # The file is intact, so the fault is in the code.
             raise
-        raise _damaged(folder, name, remakable=False) from None
+        raise _damaged(folder, name, can_rebuild=False) from None
 
 
-def _damaged(folder: RunFolder, name: str, remakable: bool) -> UserError:
+def _damaged(folder: RunFolder, name: str, can_rebuild: bool) -> UserError:
     path = folder.asset_path(name)
     other_way = (
         "run its training command again, which rebuilds it from the data"
-        if remakable and not folder.any_record().settings.get("init_from")
+        if can_rebuild and not folder.any_record().settings.get("init_from")
         else "train a new run in another --model_dir"
     )
     return UserError(

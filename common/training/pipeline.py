@@ -16,8 +16,8 @@ from common.data.splits import fingerprint
 from common.hardware.prefetch import DEPTH
 from common.training.iterators import SavedIterator
 
-GROUP = "input/"  # In a checkpoint.
-SKIP_SECONDS = 20  # For a pipeline that can find its place only by reading up to it.
+GROUP = "input/"  # The prefix of the pipeline's entries in a checkpoint.
+SKIP_SECONDS = 20  # The longest time to skip batches, when the position could not be saved.
 
 
 class Pipeline:
@@ -27,7 +27,7 @@ class Pipeline:
         _check(dataset)
         # A generator hides what it reads, so the files that --data names count too.
         self.sources = fingerprint(sources.of_pipeline(dataset) + sources.of_pattern(data_flag))
-        self._about = repr(dataset.element_spec)
+        self._element_spec = repr(dataset.element_spec)
         with tf.device(local_cpu()):
             self._endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY
             self._stream = dataset.enumerate().repeat()
@@ -56,13 +56,13 @@ class Pipeline:
         """What `resume` needs to continue from `step`, including the prefetched batches."""
         with self._lock, tf.device(local_cpu()):
             if not (states := self._iterator.save()):
-                self._inexact(_UNSAVED)
+                self._warn_inexact(_UNSAVED)
             if self._iterator.has_outside_state:
-                self._inexact(_STATEFUL)
+                self._warn_inexact(_STATEFUL)
             ahead = [batch for later, batch in sorted(self._recent.items()) if later >= step]
             tensors = [tf.io.serialize_tensor(each).numpy() for each in tf.nest.flatten(ahead)]
             facts = {
-                "elements": self._about,
+                "elements": self._element_spec,
                 "exact": self._exact,
                 "into_pass": int(self._recent[step - 1][0]) + 1,
             }
@@ -80,15 +80,15 @@ class Pipeline:
 
         facts = json.loads(b"".join(stored("facts")) or "{}")
         with tf.device(local_cpu()):
-            if facts.get("elements") != self._about:
-                self._inexact(_CHANGED)
+            if facts.get("elements") != self._element_spec:
+                self._warn_inexact(_CHANGED)
             elif not (states := stored("state")):
-                self._inexact(_UNSAVED)
+                self._warn_inexact(_UNSAVED)
                 self._skip(0 if self._endless else facts["into_pass"])
             elif not self._restore(states, stored("ahead"), step):
-                self._inexact(_CHANGED)
+                self._warn_inexact(_CHANGED)
             elif not facts["exact"]:
-                self._inexact(_STATEFUL)
+                self._warn_inexact(_STATEFUL)
 
     def _restore(self, states: list[bytes], ahead: list[bytes], step: int) -> bool:
         try:
@@ -110,7 +110,7 @@ class Pipeline:
                 break
             self._next()
 
-    def _inexact(self, reason: str) -> None:
+    def _warn_inexact(self, reason: str) -> None:
         if self._exact:
             console.warn(f"this tf.data pipeline cannot resume exactly: {reason}")
         self._exact = False

@@ -11,7 +11,7 @@ import collections
 import contextlib
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from unittest import mock
 
@@ -23,8 +23,8 @@ from common.hardware import graphs
 from common.hardware.shards import rows_in, take
 from common.hardware.step import TrainStep
 
-GROUP = "probe/"  # In a checkpoint.
-ROWS, MOST_CALLS, PROJECTIONS = 2, 16, 16
+GROUP = "probe/"  # The prefix of a probe's entries in a checkpoint.
+ROWS, MAX_CALLS, PROJECTIONS = 2, 16, 16
 # The relative difference that rounding explains. A GPU multiplies in TF32, with 10 bits.
 EXACT, ROUNDED = 1e-3, 3e-2
 
@@ -80,7 +80,8 @@ class Probe:
         """The entries for a checkpoint."""
         if not self._calls:
             return {}
-        prefix, inputs = f"{GROUP}{group}/", {}  # type: str, Arrays
+        prefix = f"{GROUP}{group}/"
+        inputs: Arrays = {}
         calls = [(call.layer, _encoded(call.arguments, prefix, inputs)) for call in self._calls]
         return inputs | {
             prefix + "calls": np.array(json.dumps(calls)),
@@ -89,7 +90,7 @@ class Probe:
         }
 
     def mismatch(self, group: str, values: Mapping[str, np.ndarray]) -> str:
-        """How the model fails to give the recorded outputs, or nothing if it gives them."""
+        """Says why the model does not give the recorded outputs. It is empty if they match."""
         if not self._calls:
             return ""
         try:
@@ -133,7 +134,7 @@ def digest(arrays: Nest) -> np.ndarray:
         values = np.arcsinh(
             np.nan_to_num(array.astype(np.float64), nan=-7, posinf=1e9, neginf=-1e9)
         )
-        draws = np.random.RandomState(0).random_sample((2, len(values)))  # Its stream is frozen.
+        draws = np.random.RandomState(0).random_sample((2, len(values)))  # NumPy never changes it.
         bins = (draws[0] * PROJECTIONS).astype(int)
         rows.append(np.bincount(bins, values * (draws[1] - 0.5), PROJECTIONS))
     return np.array(rows).reshape(-1, PROJECTIONS)
@@ -163,7 +164,7 @@ def _calls_in_loss(step: TrainStep, batch: Nest) -> list[_Call]:
     def trace() -> None:
         graph = tf.compat.v1.get_default_graph()
 
-        def noted(layer: keras.Layer, *arguments: Nest, **keywords: Nest) -> Nest:
+        def record(layer: keras.Layer, *arguments: Nest, **keywords: Nest) -> Nest:
             nonlocal is_nested
             if is_nested or id(layer) not in positions:
                 return call(layer, *arguments, **keywords)
@@ -171,7 +172,7 @@ def _calls_in_loss(step: TrainStep, batch: Nest) -> list[_Call]:
                 inference = {name: v for name, v in keywords.items() if name != "training"}
                 arguments = tuple(False if each is True else each for each in arguments)
                 calls.append(_Call(positions[id(layer)], (arguments, inference)))
-            if layer is step.model or len(calls) == MOST_CALLS:
+            if layer is step.model or len(calls) == MAX_CALLS:
                 raise _Captured
             is_nested = True
             try:
@@ -179,7 +180,7 @@ def _calls_in_loss(step: TrainStep, batch: Nest) -> list[_Call]:
             finally:
                 is_nested = False
 
-        with mock.patch.object(keras.Layer, "__call__", noted), contextlib.suppress(_Captured):
+        with mock.patch.object(keras.Layer, "__call__", record), contextlib.suppress(_Captured):
             step.loss_fn(*tf.nest.map_structure(_as_tensor, given))
         tensors.extend(tf.identity(each) for each in filter(tf.is_tensor, tf.nest.flatten(calls)))
 
@@ -190,10 +191,8 @@ def _calls_in_loss(step: TrainStep, batch: Nest) -> list[_Call]:
     )
 
 
-@contextlib.contextmanager
-def _fixed_draws() -> Iterator[None]:
-    with row_keys.keyed_by(np.arange(ROWS, dtype=np.uint32)):
-        yield
+def _fixed_draws() -> contextlib.AbstractContextManager[None]:
+    return row_keys.keyed_by(np.arange(ROWS, dtype=np.uint32))
 
 
 def _as_tensor(value: object) -> object:

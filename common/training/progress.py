@@ -1,4 +1,4 @@
-"""A progress bar on a terminal or in a notebook's cell, and elsewhere a plain line now and then."""
+"""Shows a progress bar in a terminal or a notebook. A log gets a plain line every few seconds."""
 
 import html
 import sys
@@ -16,7 +16,7 @@ class Progress:
         self._total, self._unit = total, unit
         self._last_line = -float("inf")
         self._first: tuple[int, float] | None = None  # The time left counts from after compilation.
-        self._cell = _Cell(step, total) if console.in_notebook() else None
+        self._cell = _NotebookBar(step, total) if console.in_notebook() else None
         self._bar = tqdm(
             total=total,
             initial=step,
@@ -48,18 +48,18 @@ class Progress:
             self._bar.close()
 
 
-class _Cell:
-    """One output that is drawn over. Carriage returns would break around each message."""
+class _NotebookBar:
+    """A notebook output that is updated in place. tqdm would need ipywidgets for that."""
 
     def __init__(self, step: int, total: int):
         from IPython.display import display
 
         self._total = total
-        self._output = display(self._forms(step, "compiling"), raw=True, display_id=True)
+        self._output = display(self._mime_bundle(step, "compiling"), raw=True, display_id=True)
 
     def draw(self, step: int, text: str) -> None:
-        self._output.update(self._forms(step, text), raw=True)
+        self._output.update(self._mime_bundle(step, text), raw=True)
 
-    def _forms(self, step: int, text: str) -> dict[str, str]:
+    def _mime_bundle(self, step: int, text: str) -> dict[str, str]:
         bar = f'<progress value="{step}" max="{self._total}"></progress>'
         return {"text/plain": text, "text/html": f"{bar} <code>{html.escape(text)}</code>"}

@@ -37,9 +37,9 @@ def by_split(validation: Scores, test: Scores, held_out: Collection[str]) -> dic
 
 
 def change_in_loss(folder: RunFolder, results: Mapping[str, object], devices: Sequence[str]) -> str:
-    """How the validation loss differs from that recorded for the same weights, beyond rounding."""
+    """Describes a change in the validation loss of the same weights. It ignores rounding."""
     try:
-        old, new = json.loads((folder.path / FILE).read_bytes()), json.loads(to_json(results))
+        old, new = read(folder), json.loads(to_json(results))
         before, now = old["validation"]["loss"], new["validation"]["loss"]
     except (FileNotFoundError, ValueError, KeyError):
         return ""
@@ -52,13 +52,13 @@ def change_in_loss(folder: RunFolder, results: Mapping[str, object], devices: Se
     return f"the validation loss was {before:.4f}, and is now {now:.4f}"
 
 
-def read(folder: RunFolder) -> dict[str, object]:
+def read(folder: RunFolder) -> dict:
     return json.loads((folder.path / FILE).read_bytes())
 
 
 def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
     """Prints the scores and a sample, and suggests the flags in `then`."""
-    results = json.loads((folder.path / FILE).read_bytes())
+    results = read(folder)
     data = console.printable(results["data"])
     print(f"\nStep {results['best_step']} of {results['step']}, on {data}")
     titles = {TRAINED: "training data", "validation": "validation", "test": "test"}

@@ -1,4 +1,4 @@
-"""Signals and the time limit, as requests to save that a loop honours between two steps."""
+"""Turns signals and the time limit into requests to save, which a loop handles between steps."""
 
 import contextlib
 import math
@@ -37,7 +37,7 @@ class Requests:
 
 
 def survive_suspension_warnings() -> None:
-    """Outside the loop there is nothing to save, and the default would be to die."""
+    """Outside the loop there is nothing to save, but by default the signal ends the process."""
     signal.signal(SUSPENSION, lambda number, frame: None)
 
 

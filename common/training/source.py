@@ -1,4 +1,4 @@
-"""--init_from: the run whose flags, assets and weights a new one starts from. It is only read."""
+"""--init_from: reads the weights of the run that a new run starts from, and never changes it."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ def opened(path: Path, recipe: str, hosts: Hosts) -> Iterator[RunFolder]:
 def load_weights(
     source: RunFolder, models: Mapping[str, keras.Model], best: bool, may_grow: bool
 ) -> None:
-    """With `may_grow`, a weight that is larger than the source's keeps its first values there."""
+    """With `may_grow`, a weight may be larger than the saved one. The rest stays as initialized."""
     record = source.any_record()
     if not source.checkpoints.paths():
         raise UserError(

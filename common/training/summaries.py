@@ -31,7 +31,7 @@ class Summaries:
     def scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
         with self._writing(split, step):
             for name, value in values.items():
-                tf.summary.scalar(name, np.float64(value))  # A bare 1e39 would be refused.
+                tf.summary.scalar(name, np.float64(value))  # A float32 cannot hold 1e39.
 
     def text(self, split: str, step: int, name: str, text: str) -> None:
         """Shown as a code block, so that nothing in it is taken for Markdown."""
@@ -51,9 +51,9 @@ class Summaries:
         fn, tn = np.searchsorted(positive, thresholds), np.searchsorted(negative, thresholds)
         tp, fp = len(positive) - fn, len(negative) - tn
         rows = [tp, fp, tn, fn, tp / np.maximum(tp + fp, 1), tp / np.maximum(tp + fn, 1)]
-        about = pr_curve.create_summary_metadata("precision and recall", "", len(thresholds))
+        metadata = pr_curve.create_summary_metadata("precision and recall", "", len(thresholds))
         with self._writing(split, step):
-            tf.summary.write("pr_curve", np.array(rows, np.float32), metadata=about)
+            tf.summary.write("pr_curve", np.array(rows, np.float32), metadata=metadata)
 
     def flush(self) -> None:
         for writer in self._writers.values():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import TINY, python
 from tools import verify_gpu
-from tools.verify_gpu import Devices, Failed, Trial
+from tools.verify_gpu import Devices, Failed, RecipeChecks
 
 ONE = Devices(["--cpu_replicas=1"], ["CPU:0"])
 TWO = Devices(["--cpu_replicas=2"], ["CPU:0", "CPU:1"])
@@ -24,7 +24,7 @@ def test_with_no_gpu_it_fails_plainly():
 @pytest.mark.slow
 def test_a_run_that_fails_is_reported_once_with_its_log(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(verify_gpu.RECIPES, "census", ["--batch_size=0"])
-    checks = list(Trial("census", tmp_path, 60).checks(ONE, None))
+    checks = list(RecipeChecks("census", tmp_path, 60).checks(ONE, None))
     assert verify_gpu.report(checks) == [name for name, _ in checks]
     assert capsys.readouterr().out.count("Error: --batch_size") == 1
 
@@ -46,7 +46,7 @@ def test_each_check_passes_on_sound_runs_and_fails_on_a_fault(recipe, monkeypatc
     monkeypatch.setattr(verify_gpu, "execute", execute)
     monkeypatch.setitem(verify_gpu.RECIPES, "shakespeare", [*TINY["shakespeare"], "--cell=gru"])
     monkeypatch.setattr(verify_gpu, "TRAINING", ["--train_steps=100"])
-    trial = Trial("shakespeare", tmp_path, 60)
+    trial = RecipeChecks("shakespeare", tmp_path, 60)
     checks = [(name, check) for name, check in trial.checks(ONE, TWO) if name != "speed"]
     assert verify_gpu.report(checks) == []
 
