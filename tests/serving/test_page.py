@@ -288,10 +288,17 @@ def test_a_connection_that_goes_silent_fails_the_reply(page, parrot):
 
 def test_each_line_keeps_its_indentation_and_has_its_own_direction(page, shared):
     page.open(shared)
-    text = "    if x:\n\nPython هي لغة برمجة.\nمرحبا is how you greet."  # noqa: RUF001
+    directions = {
+        "    if x:": "ltr",
+        "Python هي لغة برمجة.": "rtl",
+        "استخدم pip install tensorflow الآن!": "rtl",
+        "ثبت pip install -r requirements.txt": "rtl",
+        "He said مرحبا بكم جميعا": "ltr",
+    }
+    text = "\n".join(directions)
     assert page.say(f"\n{text}\n") == [text] * 2
     lines = page.browser.find_elements("css selector", ".assistant .text div")
-    assert [line.value_of_css_property("direction") for line in lines[2:]] == ["rtl", "ltr"]
+    assert [line.value_of_css_property("direction") for line in lines] == [*directions.values()]
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

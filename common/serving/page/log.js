@@ -41,11 +41,11 @@ function setText(element, text) {
   element.replaceChildren(lines);
 }
 
-// Most words decide. A browser goes by the first letter, and so garbles Arabic that begins "Python".
+// The first word decides, as in a browser. But an Arabic sentence may begin with a name like "Python".
 function directionOf(line) {
-  const words = line.split(/\s+/).filter((word) => /\p{L}/u.test(word));
-  const share = words.filter((word) => RIGHT_TO_LEFT.test(word)).length / words.length;
-  return share > 0.5 ? "rtl" : share < 0.5 ? "ltr" : "auto";
+  const words = line.split(/\s+/).filter((word) => /\p{L}/u.test(word)).map((word) => RIGHT_TO_LEFT.test(word));
+  const isMostlyRightToLeft = 3 * words.filter(Boolean).length >= 2 * words.length && words.at(-1);
+  return isMostlyRightToLeft ? "rtl" : "auto";
 }
 
 log.addEventListener("scroll", () => {
