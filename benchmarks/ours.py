@@ -13,8 +13,8 @@ from common import devices
 from common.base.backend import Nest, keras, tf
 from common.data import Message, Pretrained, PretrainedBot, Rows, TextGenerator
 from common.data.text.characters import Characters
-from common.hardware.prefetch import prefetched
 from common.hardware.step import TrainStep
+from common.training.pipeline import prefetched
 from recipes import chatbot, finetune, shakespeare
 
 PRECISION = os.environ.get(w.PRECISION, "auto")

@@ -6,7 +6,7 @@ from common.base import command
 from common.base.errors import UserError
 from common.training.checkpoints import Checkpoints, State
 
-BLOWN_UP = 1e6  # A loss this many times the first loss means that training has diverged.
+MAX_LOSS_RATIO = 1e6  # A loss this many times the first loss means that training has diverged.
 
 
 def lower_rate(rate: float, usual_rate: float) -> float:
@@ -34,9 +34,9 @@ class Watch:
         self._last_was_good = loss <= state.first_loss + scale
         if self._last_was_good:
             state.sound_step = step - 1
-        return loss > BLOWN_UP * scale
+        return loss > MAX_LOSS_RATIO * scale
 
-    def go_back(
+    def roll_back(
         self, checkpoints: Checkpoints, step: int, rate: float, usual_rate: float
     ) -> UserError:
         """Sets aside the checkpoints that have diverged, and says how to continue."""

@@ -13,7 +13,7 @@ from common.base.backend import tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
 from common.training import results, signals
-from common.training.divergence import BLOWN_UP, lower_rate
+from common.training.divergence import MAX_LOSS_RATIO, lower_rate
 from common.training.estimator_probe import require_same_model as require_same_model
 from common.training.folder import RunFolder
 from common.training.ordered_sums import OrderedSums
@@ -101,7 +101,7 @@ class EstimatorLoop:
         self.train_loss: float | None = None
         self.out_of_time = False
 
-    def stretches(self, input_from: Input, total: int, every: int) -> Iterator[int]:
+    def train(self, input_from: Input, total: int, every: int) -> Iterator[int]:
         """Trains on `input_from(step)`, and yields the step whenever an evaluation is due."""
         if self.step:
             console.say(f"Resuming {self._settings.model_dir} from step {self.step}.")
@@ -114,7 +114,7 @@ class EstimatorLoop:
         ):
             while self.step < total and not self._is_out_of_patience():
                 goal = min(total, (self.step // every + 1) * every)
-                self._train(input_from, goal, requests, bar)
+                self._train_to(input_from, goal, requests, bar)
                 if self.step == goal:
                     yield goal
                 if signals.must_stop({requests.take()}, self.step, self.step == total):
@@ -150,7 +150,7 @@ class EstimatorLoop:
         )
         results.show(run.folder, then=then)
 
-    def _train(
+    def _train_to(
         self, input_from: Input, goal: int, requests: signals.Requests, bar: Progress
     ) -> None:
         loop = self
@@ -170,7 +170,7 @@ class EstimatorLoop:
             ) -> None:
                 loop.step += 1
                 losses.append(float(values.results))
-                if losses[-1] > BLOWN_UP:  # The first loss is about 1.
+                if losses[-1] > MAX_LOSS_RATIO:  # The first loss is about 1.
                     loop._diverged()
                 if len(losses) % 200 == 0 or loop.step == goal or requests.pending():
                     loop.train_loss = sum(losses) / len(losses)

@@ -13,7 +13,6 @@ from common.base import console
 from common.base.backend import Nest, tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
-from common.hardware.prefetch import prefetched
 from common.hardware.shards import Placed
 from common.hardware.step import TrainStep
 from common.training import pipeline, probes, signals
@@ -120,10 +119,10 @@ class Loop:
                 limit = "patience" if self._is_out_of_patience else "train_steps"
                 console.say(f"This run ended at step {state.step}. Raise --{limit} to continue it.")
             return
-        self._take_up(batch_at)
+        self._resume_input(batch_at)
 
         steps = range(state.step, total_steps)
-        feed = prefetched(lambda step: self._placed(batch_at, step), steps)
+        feed = pipeline.prefetched(lambda step: self._placed(batch_at, step), steps)
         meter = Meter(self._step, self._summaries, steps, unit, self._variables.steps)
         saved_at = self._clock()
         with (
@@ -173,7 +172,7 @@ class Loop:
     def _is_out_of_patience(self) -> bool:
         return 0 < self._settings.patience <= self.state.stale
 
-    def _take_up(self, batch_at: Callable[[int], Nest]) -> None:
+    def _resume_input(self, batch_at: Callable[[int], Nest]) -> None:
         self._pipeline = batch_at if isinstance(batch_at, pipeline.Pipeline) else None
         if self._position is not None:
             console.say(f"Resuming {self._settings.model_dir} from step {self.state.step}.")
@@ -252,4 +251,4 @@ class Loop:
     def _diverged(self) -> UserError:
         self._has_diverged = True
         rate, usual = self._settings.learning_rate, type(self._settings).learning_rate
-        return self._watch.go_back(self._folder.checkpoints, self.state.step, rate, usual)
+        return self._watch.roll_back(self._folder.checkpoints, self.state.step, rate, usual)

@@ -1,9 +1,13 @@
-"""A `tf.data.Dataset` as a function from a step to its batch, with a position to resume from."""
+"""The loop's input: prefetching, and a `tf.data.Dataset` that can resume from a saved position."""
 
+import collections
+import itertools
 import json
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,15 +17,27 @@ from common.base.errors import UserError
 from common.base.internals import local_cpu
 from common.data import sources
 from common.data.splits import fingerprint
-from common.hardware.prefetch import DEPTH
 from common.training.iterators import SavedIterator
 
+T = TypeVar("T")
+
+PREFETCH = 4  # The number of batches that are prepared ahead.
 GROUP = "input/"  # The prefix of the pipeline's entries in a checkpoint.
 SKIP_SECONDS = 20  # The longest time to skip batches, when the position could not be saved.
 
 
+def prefetched(make: Callable[[int], T], steps: Iterable[int]) -> Generator[T, None, None]:
+    """Yields `make(step)` for each step, while another thread makes the next few."""
+    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
+        futures = (pool.submit(make, step) for step in steps)
+        ahead = collections.deque(itertools.islice(futures, PREFETCH))
+        while ahead:
+            ahead.extend(itertools.islice(futures, 1))
+            yield ahead.popleft().result()
+
+
 class Pipeline:
-    """Repeats the dataset without end, on this machine's CPU. Ask for its batches in order."""
+    """A function from a step to its batch. It repeats the dataset, so ask for steps in order."""
 
     def __init__(self, dataset: tf.data.Dataset, data_flag: str = ""):
         _check(dataset)
@@ -40,7 +56,7 @@ class Pipeline:
         with self._lock, tf.device(local_cpu()):
             if step not in self._recent:
                 self._recent[step] = self._next()
-            self._recent.pop(step - DEPTH - 3, None)
+            self._recent.pop(step - PREFETCH - 3, None)
             return tf.nest.map_structure(lambda tensor: tensor.numpy(), self._recent[step][1])
 
     def _next(self) -> Nest:
