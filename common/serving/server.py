@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import threading
+import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,7 +28,7 @@ def serve(answer: Answer, settings: ServeSettings, recent: Recent = list) -> NoR
 
     `recent` returns the newest messages of a long chat on the page: those that the bot should read.
     """
-    queue, model = RequestQueue(settings.max_queue), _model(Path(settings.model_dir))
+    queue, model = RequestQueue(settings.max_queue), _model(settings)
     new_key = "" if settings.key or access.can_identify_users() else secrets.token_hex(16)
     config = uvicorn.Config(
         app.build(queue, model, settings.key or new_key, settings.origins),
@@ -59,16 +60,21 @@ def _stop(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
 
 
-def _model(run: Path) -> Json:
+def _model(settings: ServeSettings) -> Json:
     """OpenAI's four fields for a model, and a description for the page."""
-    record = run / "run.json"
-    saved = json.loads(record.read_bytes())
+    run = Path(settings.model_dir)
+    if settings.checkpoint == "base":  # There may be no run folder.
+        created, owner, description = time.time(), "base", "The pretrained model, not fine-tuned"
+    else:
+        saved = json.loads((record := run / "run.json").read_bytes())
+        created, owner = record.stat().st_mtime, saved["recipe"]
+        description = f"{run}, trained on {saved['data']}"
     return {
         "id": _unicode(Path(os.path.abspath(run)).name),
         "object": "model",
-        "created": int(record.stat().st_mtime),
-        "owned_by": saved["recipe"],
-        "description": _unicode(f"{run}, trained on {saved['data']}"),
+        "created": int(created),
+        "owned_by": owner,
+        "description": _unicode(description),
     }
 
 

@@ -21,6 +21,7 @@ FOREIGN_FLAGS = {
     "epochs",
 }
 FOREIGN_FLAGS |= {"local-dir", "host", "database_credentials", "key_file", "jinja"}
+FOREIGN_FLAGS |= {"flag", "json", "lr", "out"}  # Of common.runs, and of a script in a sweep.
 FOREIGN_FLAGS |= {"time", "mem", "partition", "account", "array"}
 
 
