@@ -27,6 +27,7 @@ _MISSING = frozenset({"NULL", "null", r"\N", "NaN", "nan", "<NA>", "#N/A", "(nul
 _MAYBE_MISSING = frozenset({"None", "N/A", "n/a", "NA", "Null"})  # People also say these.
 _EXAMPLES = 5  # How many of the dropped pairs are shown.
 _NOT_LEARNED = "whose reply has a weight of 0"
+_UNPROMPTED = "in which the bot speaks first"
 
 
 def bots_turns(conversation: Conversation) -> Sequence[bool]:
@@ -37,6 +38,15 @@ def bots_turns(conversation: Conversation) -> Sequence[bool]:
     if BOT_ROLES.isdisjoint(names):
         return [name not in USER_ROLES for name in names]
     return [name in BOT_ROLES for name in names]
+
+
+def _greeting(conversation: Conversation) -> str | None:
+    """Returns what the bot says before the user has said anything."""
+    names = [name.lower() for name in conversation.repliers[:2]]
+    is_first = len(names) == 2 and names[0] in USER_ROLES and names[1] in BOT_ROLES
+    first = conversation.exchanges[0][0] if is_first else None
+    replies = (reply for _, reply in conversation.exchanges)  # A thread may be out of order.
+    return first if first and first not in replies else None
 
 
 def clean(reading: Reading, name: str, as_written: bool) -> list[Conversation]:
@@ -57,6 +67,9 @@ def clean(reading: Reading, name: str, as_written: bool) -> list[Conversation]:
     for conversation in progress.counted(conversations, "Checking the pairs"):
         exchanges, usable = conversation.exchanges, []
         are_counted = bots_turns(conversation) if as_written else ()
+        if as_written and (greeting := _greeting(conversation)):
+            counts[_UNPROMPTED] += 1
+            examples[_UNPROMPTED][_EXAMPLES - 1 :] = [("", greeting)]
         for i, (prompt, reply) in enumerate(exchanges):
             if not as_written and prompt is not None and reply is not None:
                 exchanges[i] = " ".join(prompt.split()), " ".join(reply.split())

@@ -79,13 +79,15 @@ def from_speakers(turns: Sequence[Turn]) -> Conversation:
 
 
 def _merged(turns: Sequence[Turn]) -> list[Turn]:
-    """Joins the consecutive lines of each named speaker. Lines to learn replace those not to."""
+    """Joins the consecutive lines of each named speaker. A bot's lines of weight 0 are left out."""
     merged: list[Turn] = []
     for speaker, run in itertools.groupby(turns, lambda turn: turn[0].lower()):
         lines = list(run)
         if not speaker or len(lines) == 1:
             merged += lines
-        elif learned := [said for _, said in lines if not isinstance(said, ContextOnly)]:
+            continue
+        learned = [said for _, said in lines if not isinstance(said, ContextOnly)]
+        if learned and (speaker in BOT_ROLES or len(learned) == len(lines)):
             merged.append((lines[0][0], "\n".join(filter(None, learned))))
         else:
             merged.append((lines[0][0], ContextOnly("\n".join(said for _, said in lines))))

@@ -13,6 +13,9 @@ from common.data.files.archives import File
 PLAIN, AMBIGUOUS = "plain", "ambiguous"
 
 _DOCUMENT = re.compile(r"<\?xml|<!doctype|<html|<aiml|%PDF|\{\\rtf|\[Script Info\]", re.IGNORECASE)
+_RECORD = re.compile(r"\{\s*\w+\s*:.*\},?$")  # As JavaScript prints one, with bare keys.
+_MESSAGE = re.compile(r"""\{\s*["']+(?:role|content|from)["']+\s*:""")
+_MARKDOWN = re.compile(r"#{1,6} |```")
 
 
 def binary_format(file: File) -> str:
@@ -48,8 +51,12 @@ def format_of(file: File) -> str:
         raise Unrecognised(file, "is empty")
     if first.startswith(("```", "//", "#")) and any(map(documents.is_json, sample[:5])):
         return "json"
-    if sum(map(documents.is_json, sample)) > len(sample) / 2:
+    if _share(sample, lambda line: documents.is_json(line) or bool(_RECORD.match(line))) > 0.5:
         return "json"  # The JSON reader then reports the line that is not JSON.
+    if _share(sample[1:], lambda line: bool(_MESSAGE.search(line))) > 0.5:
+        raise Unrecognised(
+            file, "has lists of messages inside its cells. Save it as JSON Lines or Parquet"
+        )
     if subtitles.matches(sample):
         return "subtitles"
     sheet = spreadsheets.opened(file)
@@ -63,7 +70,11 @@ def format_of(file: File) -> str:
         return "script"
     if any(line.strip() == "===" for line in text.lines(file)):
         return "lines"
-    return _table_or_lines(sheet, sample)
+    found = _table_or_lines(sheet, sample)
+    is_markdown = sum(bool(_MARKDOWN.match(line)) for line in sample) > max(len(sample) / 100, 1)
+    if is_markdown and (found != "table" or file.name.endswith(".md")):
+        raise Unrecognised(file, "is Markdown. Put Q: before each question, and A: before answers")
+    return found
 
 
 def _table_or_lines(sheet: spreadsheets.Sheet, sample: Sequence[str]) -> str:

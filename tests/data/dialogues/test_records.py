@@ -119,6 +119,26 @@ RECORDS = {
     "a reply after the messages": ({"messages": [ASK], "response": "Yes."}, ""),
     "a weight of 0": ({"messages": AFTER_NO}, ""),
     "a record's weight": ([{"messages": [ASK, NO], "weight": 0}, {"messages": [ASK, YES]}], ""),
+    "other spellings of a weight": (
+        [
+            {"messages": [ASK, reply]}
+            for reply in (NO | {"Weight": "0.00"}, NO | {"trainable": False}, YES | {"loss": 1})
+        ],
+        "",
+    ),
+    "durations are not times": ([ASK | {"time": 20}, YES | {"time": 10}], ""),
+    "an unknown switch": ({"messages": [ASK, YES | {"masked": False}]}, "masked"),
+    "newest first": (
+        [YES | {"created_at": "2024-01-02T10:00:00Z"}, ASK | {"created_at": "2024-01-02T09:00Z"}],
+        "",
+    ),
+    "a newest-first script": (
+        [
+            {"from": "Bo", "text": "Yes.", "time": 1700000020},
+            {"from": "Ann", "text": "Tea?", "time": 1700000010},
+        ],
+        "",
+    ),
     "another weight": ({"messages": [ASK, YES | {"weight": 0.5}]}, "weight"),
     "kto": (
         [
@@ -166,7 +186,7 @@ RECORDS = {
             {"message_id": "b", "parent_id": "a", "role": "assistant", "text": "Yes."},
             {"message_id": "a", "parent_id": None, "role": "prompter", "text": "Tea?"},
         ],
-        "",
+        "out of order",
     ),
     "categories": (
         {"categories": [{"name": "Shop", "faqs": [{"q": "Tea?", "a": "Yes."}]}]},
@@ -188,6 +208,27 @@ def test_a_reply_with_a_weight_of_0_is_only_context(saved):
     path = saved({"messages": AFTER_NO})
     assert read_chats(path)[0].exchanges == [("Tea?", "No."), *TEA]
     assert "No." not in [reply for _, reply in read_pairs(path)]
+
+
+def test_a_weight_of_0_means_the_same_in_a_table(saved, capsys):
+    assert read_as_written(saved("question,answer,weight\nTea?,No.,0\nTea?,Yes.,1\n", "f")) == TEA
+    assert "ignored" not in capsys.readouterr().err
+
+
+def test_a_prompt_with_a_weight_of_0_is_kept_whole(saved):
+    path = saved({"messages": [ASK | {"weight": 0}, say("user", "Now?"), YES]})
+    assert read_as_written(path) == [("Tea?\nNow?", "Yes.")]
+
+
+def test_a_greeting_that_is_not_learned_is_counted(saved, capsys):
+    assert read_as_written(saved({"messages": [say("assistant", "Welcome."), ASK, YES]})) == TEA
+    assert "dropped 1 in which the bot speaks first" in capsys.readouterr().err
+
+
+def test_each_chat_may_number_its_own_messages(saved):
+    turns = enumerate([say("system", "Be brief."), ASK, YES], 1)
+    chat = {"messages": [m | {"id": i, "parent_id": i - 1 or None} for i, m in turns]}
+    assert read_chats(saved([chat, chat])) == [("Be brief.", TEA)] * 2
 
 
 def test_no_reply_becomes_a_prompt(saved):
@@ -219,6 +260,9 @@ def test_slack_gives_only_what_people_wrote_thread_by_thread(saved):
         ([{"input": "Ann, 7", "output": {"name": "Ann"}}], "output holds an object"),
         ({"messages": [ASK, say("critic", "Hm."), YES]}, "role 'critic'"),
         ('[{"q": "A", "a": "B"},\n{"q": "C", "answr": "D"}]', "line 2: .* among .q, answr"),
+        ('{q: "A", a: "B"}\n' * 3, "not a JSON object"),
+        ("id,messages\n" + f'1,"{[ASK, YES]}"\n' * 3, "messages inside its cells"),
+        ("# FAQ\n\n## Tea?\nYes.\n\n## Milk?\nNo.\n", "is Markdown"),
         ('[{"q": "A", "a": "B"},', "ends inside a list"),
         ({"mapping": TREE | {"a": node("d")}, "current_node": "d"}, "do not lead to"),
         ("[" * 100_000 + '"a"]', "nested more than 100"),

@@ -47,7 +47,7 @@ def _telegram(items: list[Record], messages: Messages) -> Iterator[Turn]:
 def _slack(items: list[Record]) -> list[Conversation]:
     """Each thread is a conversation, and so are the messages that are outside all threads."""
     threads: dict[str, list[Turn]] = {}
-    for item in items:
+    for item in sorted(items, key=lambda item: str(item.get("ts")).partition(".")[0].zfill(12)):
         if item.get("subtype") in _SLACK_SPEECH:
             said = html.unescape(_SLACK_LINK.sub(r"\1", Messages().text(item.get("text"))))
             speaker = str(item.get("user") or item.get("bot_id"))

@@ -41,6 +41,7 @@ _PARTIES = {"user", "human", "customer", "bot", "chatbot", "assistant", "ai", "a
 _FILLERS = {"text", "raw", "name", "id", "no", "number", "num", "idx", "index", "title"}
 _BOOKKEEPING = {"id", "uuid", "idx", "type", "role", "date", "time", "timestamp", "at"}
 _WEIGHTS = {"weight", "score", "rating", "reward", "rank", "label", "mask", "vote", "train"}
+_SWITCHES = {"weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight"}
 
 
 class PairFields(NamedTuple):
@@ -80,13 +81,24 @@ def matters(name: str, value: object) -> bool:
     """Whether a field carries text or a weight, so that the user must be told if it is ignored."""
     if value is None or value == "" or words(name)[-1] in _BOOKKEEPING:
         return False
-    if _WEIGHTS.intersection(words(name)):
+    if isinstance(value, bool) or _WEIGHTS.intersection(words(name)):
         return True
     if isinstance(value, dict):
         return any(itertools.starmap(matters, value.items()))
     if isinstance(value, list | tuple):
         return any(matters(name, item) for item in value)
     return isinstance(value, str) and bool(re.search(r"[^\W\d_]{2}", value))
+
+
+def is_switch(name: str) -> bool:
+    """Whether a field says if its reply is to be learned."""
+    return snake_case(name) in _SWITCHES
+
+
+def switch(value: object) -> bool | None:
+    """Reads 0, 1, false or true. Any other weight gives None."""
+    found = re.fullmatch(r"(0(?:\.0*)?|false)|1(?:\.0*)?|true", str(value).lower())
+    return not found[1] if found else None
 
 
 def _best(names: Sequence[str], ranks: Iterable[str]) -> int | None:

@@ -1,7 +1,10 @@
 """The turns in a list of messages: OpenAI's, ShareGPT's, Anthropic's, Gemini's and the like."""
 
+import itertools
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
 from typing import TypeAlias
 
 from common.data.dialogues.conversation import (
@@ -21,8 +24,8 @@ _TOOL_ROLES = {"tool", "function", "function_call", "function_response", "observ
 _ROLES = SYSTEM_ROLES | USER_ROLES | BOT_ROLES | _TOOL_ROLES
 _TEXT_KEYS = ("text", "value", "content", "parts")
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "multimodal_text")
-_SWITCHES = ("weight", "train", "training", "loss", "label")  # 0 or false means "do not learn".
 _TOOL_USE = "tool calls and their results"
+_TIME = re.compile(r"^(?:ts|date|created_?at)$|time(?:stamp)?$", re.I)
 _HEADING = re.compile(
     r"###[ \t]*(system|human|user|assistant|bot|instruction|input|response) ?:", re.I
 )
@@ -61,6 +64,26 @@ def _speaker_and_line(message: Record) -> tuple[str, str] | None:
     return None
 
 
+def time_of(message: Record) -> float:
+    """Returns when a message was sent, from a Unix time or an ISO date, or else NaN."""
+    value = str(next((message[key] for key in message if _TIME.search(key)), ""))
+    try:
+        is_unix_time = re.fullmatch(r"\d{10,}(\.\d+)?", value)
+        return float(value) if is_unix_time else datetime.fromisoformat(value).timestamp()
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def are_newest_first(times: Iterable[float]) -> bool:
+    """Whether the times never rise, and most of them fall."""
+    falls = ties = 0
+    for earlier, later in itertools.pairwise(times):
+        if not later <= earlier:
+            return False
+        falls, ties = falls + (later < earlier), ties + (later == earlier)
+    return falls > 3 * ties
+
+
 def marked(content: str) -> list[Turn]:
     """Splits the turns of `### Human: ... ### Assistant: ...`, and of Alpaca's template."""
     _, *parts = (_HEADING if _HEADING.search(content) else _PREFIX).split(content)
@@ -87,13 +110,11 @@ class Messages:
 
     def weighted(self, said: str, record: Record, used: Collection[str]) -> str:
         """Applies a weight of 0 to a reply, and notes the record's other fields as ignored."""
-        values = {key: str(record[key]).lower() for key in _SWITCHES if key in record}
-        if values.get("label") not in ("true", "false") or "completion" not in record:
-            values.pop("label", None)  # Only KTO's label says whether a reply is wanted.
-        off = [key for key, value in values.items() if value in ("0", "0.0", "false")]
-        on = [key for key, value in values.items() if value in ("1", "1.0", "true")]
-        self.note_unused(record, (*used, *off, *on))
-        return ContextOnly(said) if off else said
+        values = {key: fields.switch(record[key]) for key in filter(fields.is_switch, record)}
+        if "completion" in record and isinstance(label := record.get("label"), bool):
+            values["label"] = label  # In KTO's data, it says whether the reply is wanted.
+        self.note_unused(record, (*used, *(key for key in values if values[key] is not None)))
+        return ContextOnly(said) if False in values.values() else said
 
     def text(self, value: Json) -> str:
         """Returns a text, or the parts of a message that are text."""
@@ -134,9 +155,13 @@ class Messages:
             else:
                 role, said = turn = self.turn(item)
                 has_tool = _has_tool(item)
-                if role.lower() in _TOOL_ROLES or (has_tool and not said):
-                    self.ignored[_TOOL_USE], uses_tool = None, True
-                    continue
+                if has_tool or role.lower() in _TOOL_ROLES:
+                    self.ignored[_TOOL_USE] = None
+                    if not said or role.lower() in _TOOL_ROLES:
+                        uses_tool = True
+                        continue
+                if role.lower() in SYSTEM_ROLES and turns and turns[-1][0].lower() in BOT_ROLES:
+                    self.ignored["the position of a later system message"] = None
                 if uses_tool and turns and turns[-1][0] == role and role.lower() in BOT_ROLES:
                     self.ignored["what the bot says before it calls a tool"] = None
                     turns.pop()

@@ -26,11 +26,14 @@ from common.data.dialogues.formats.messages import (
     Record,
     Unknown,
     are_messages,
+    are_newest_first,
     marked,
+    time_of,
 )
 from common.data.files.archives import File
 
 _PAIR_BYTES = 400  # The memory that a pair takes in Python, besides its text.
+_BRANCHES = "the earlier turns, where messages branch or are out of order"
 _TURN_LISTS = (
     *("messages", "conversations", "conversation", "dialog", "dialogue", "turns", "chat"),
     *("utterances", "chat_messages", "contents", "content", "chosen", "text"),
@@ -63,6 +66,7 @@ class Records:
         self._whole: list[Conversation] = []
         self._pairs: list[Conversation] = []
         self._lines: list[tuple[str, str, str]] = []  # A speaker, a line and its scene.
+        self._times: list[float] = []  # Those of the first lines.
         self._posts: dict[str, _Post] = {}
 
     def result(self, container: str) -> Reading:
@@ -72,6 +76,8 @@ class Records:
         if len(speakers) > max(0.75 * len(self._lines), 2) and len({s for _, s in speakers}) == 1:
             why = "has names with texts, but the names hardly repeat, so it is not a conversation"
             raise Unrecognised(self._file, why)
+        if are_newest_first(self._times):
+            self._lines.reverse()
         script = fields.scenes(self._lines, ScriptFields(0, 1, (2,)))
         found = [*self._whole, *self._pairs, *self._threads(), *script]
         format = f"{container}, {' and '.join(list(self.kinds)[:3])}"
@@ -152,6 +158,8 @@ class Records:
                 return self._add_conversation(record, key)
         if are_messages([record]) and isinstance(named, ScriptFields):
             keys = list(record)
+            if len(self._times) < 1000:
+                self._times.append(time_of(record))
             scene = [record.pop(keys[i]) for i in named.scene]
             self._lines.append((*messages.turn(record), str(scene)))
             return "a script"
@@ -180,12 +188,16 @@ class Records:
     def _add_turns(self, items: list[Json], system: str) -> str:
         records = [item for item in items if isinstance(item, dict)]
         keys = {key for item in records[:20] for key in item}
+        if len(keys) > 2 and len(records) == len(items) and are_newest_first(map(time_of, records)):
+            items, records = items[::-1], records[::-1]
         if app := apps.name_of(records):
             self._whole += apps.read(app, records, self._messages)
             return f"a {app} export"
         if keys & {"parent_id", "parentId", "parent"}:
             posts = ({fields.snake_case(k): v for k, v in item.items()} for item in records)
             if all(self._add_post({"parent": None} | post) for post in posts):
+                self._whole += (replace(c, system=c.system or system) for c in self._threads())
+                self._posts = {}  # Each chat may number its messages from the start.
                 return "messages that name their parents"
             raise Unknown("messages name their parents, but some have no id or no text")
         turns = self._messages.turns(items)
@@ -282,19 +294,26 @@ class Records:
         """Pairs each post with its parent. Posts with the same first ancestor are one thread."""
         posts, roots = self._posts, dict[str, str]()
         threads: dict[str, list[tuple[str, str | None, str]]] = {}
+        systems: dict[str, str] = {}
         for id_, ((role, said), parent, thread) in posts.items():
-            if parent is None or (parent in posts and posts[parent].turn[0] in SYSTEM_ROLES):
+            if parent is None:
                 continue
             path = set()
             while thread is None and id_ not in roots and id_ not in path:
                 path.add(id_)
                 id_ = (posts[id_].parent if id_ in posts else None) or id_
             roots.update(dict.fromkeys(path, roots.get(id_, id_)))
-            prompt = posts[parent].turn[1] if parent in posts else None
-            threads.setdefault(thread or roots[id_], []).append((role, prompt, said))
-        for found in threads.values():
+            asker, prompt = posts[parent].turn if parent in posts else ("", None)
+            if asker in SYSTEM_ROLES:
+                systems[thread or roots[id_]] = prompt or ""
+            else:
+                threads.setdefault(thread or roots[id_], []).append((role, prompt, said))
+        for name, found in threads.items():
             roles, prompts, replies = zip(*found, strict=True)
-            yield Conversation(list(zip(prompts, replies, strict=True)), repliers=roles)
+            if prompts[1:] != replies[:-1] and BOT_ROLES.intersection(roles):
+                self._messages.ignored[_BRANCHES] = None
+            pairs = list(zip(prompts, replies, strict=True))
+            yield Conversation(pairs, system=systems.get(name, ""), repliers=roles)
 
 
 def _as_list(value: Json) -> list[Json]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from common.base.errors import UserError
-from common.data.dialogues.conversation import Exchange, Reading, Unrecognised, chained
+from common.data.dialogues.conversation import ContextOnly, Exchange, Reading, Unrecognised, chained
 from common.data.dialogues.formats import fields
 from common.data.dialogues.formats.fields import PairFields, ScriptFields
 from common.data.files import delimited, workbooks
@@ -98,11 +98,17 @@ def read(sheet: Sheet, kind: str = "") -> Reading:
         used = {chosen.speaker, chosen.line, *chosen.scene}
     else:
         used = {*chosen.prompt, chosen.reply, chosen.system}
+    switches = [i for i, title in enumerate(titles) if fields.is_switch(title) and i not in used]
+    said = chosen.line if isinstance(chosen, ScriptFields) else chosen.reply
     ignored: list[str] = []
 
     def rows() -> Iterator[list[str]]:
         unused = set(range(width)) - used
         for cells in _rows(sheet, width):
+            for i in switches:
+                if (is_learned := fields.switch(cells[i])) is not None:
+                    cells[i] = ""
+                    cells[said] = cells[said] if is_learned else ContextOnly(cells[said])
             for i in sorted(i for i in unused if fields.matters(titles[i], cells[i])):
                 ignored.append(titles[i])
                 unused.remove(i)
