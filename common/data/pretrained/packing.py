@@ -4,6 +4,7 @@ The chats in a row cannot attend to one another. A prefix that they share, such 
 prompt, is stored in the row once.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,14 +16,19 @@ from common.base import console
 from common.base.errors import UserError
 from common.base.settings.data import DataSettings
 from common.data.dialogues.chats import Chat, pair_by_pair
+from common.data.dialogues.conversation import ContextOnly
 from common.data.dialogues.lengths import listed
-from common.data.dialogues.splitting import SMALL_SET
+from common.data.dialogues.splitting import SMALL_SET, Pair
+from common.data.files import progress
 from common.data.messages import Message
 from common.data.pretrained.chat_format import ChatFormat, shared_length
 
 UNSCORED = -1
-SHORTEST_ROW, LONGEST_FITTED_ROW = 256, 1024
+# The limits of the automatic row length. Only a long pair in a small set takes it past the second.
+SHORTEST_ROW, LONGEST_USUAL_ROW, LONGEST_FITTED_ROW = 256, 1024, 4096
 _SAMPLE = 1000  # The number of chats from which a large set's lengths are estimated.
+_MANY_EXCHANGES = 256  # So many always fill the longest usual row.
+_SHOWN = 800  # A longer part of the printed example is shortened to this many characters.
 _LOOKAHEAD = 16  # The number of examples that are tried to fill a row.
 
 
@@ -39,6 +45,8 @@ class _Example(NamedTuple):
     ids: list[int]
     targets: list[int]
     prefix: list[int]  # The ids before the first one that has a target.
+    pairs: list[Pair]  # Those whose replies are its targets.
+    is_cut: bool  # It lacks the chat's earlier turns, which did not fit.
 
 
 def training_rows(
@@ -59,7 +67,8 @@ def training_rows(
     """
     sample = chats[:: math.ceil(len(chats) / _SAMPLE)]
     is_small = len(sample) == len(chats)
-    width = _row_length(sample, format, max_length, is_small, settings)
+    width = max_length or _fitted_length(sample, format, is_small, settings)
+    _report(chats, format, width)
     # An FAQ has no earlier turns, but a real chat does. So its pairs are joined into chats.
     is_faq = sum(len(chat.exchanges) == 1 for chat in sample) > 0.9 * len(sample)
 
@@ -108,35 +117,92 @@ def _rounded_length(example: _Example) -> int:
     return SHORTEST_ROW * math.ceil(len(example.ids) / SHORTEST_ROW)
 
 
-def _row_length(
-    sample: Sequence[Chat],
-    format: ChatFormat,
-    max_length: int,
-    is_small: bool,
-    settings: DataSettings | None,
+def _round_up(length: float) -> int:
+    return 64 * math.ceil(length / 64)
+
+
+def _fitted_length(
+    sample: Sequence[Chat], format: ChatFormat, is_small: bool, settings: DataSettings | None
 ) -> int:
-    """Fits the rows to every pair of a small set, or to 99% of the pairs of a large one."""
+    """Fits all of a small set, or 99% of a large set's pairs and 90% of its chats."""
     pairs = pair_by_pair(sample, 2 * _SAMPLE)
     lengths = np.array([len(next(_examples(pair, format, math.inf)).ids) for pair in pairs])
-    needed = 64 * math.ceil(np.quantile(lengths, 1 if is_small else 0.99, method="higher") / 64)
-    width = max_length or min(max(needed, SHORTEST_ROW), LONGEST_FITTED_ROW)
-    too_long = [pairs[i].exchanges[0] for i in np.flatnonzero(lengths > width).tolist()]
-    advice = f"To fit them, pass --max_length={64 * math.ceil(lengths.max() / 64)}"
-    if len(too_long) == len(pairs):
-        raise UserError(f"Every pair is over {width} tokens, with the chat template. {advice}.")
-    if too_long and len(pairs) < SMALL_SET and not max_length:
+    usual = np.quantile(lengths, 1 if is_small else 0.99, method="higher")
+    if settings is None or settings.split_version > 1:  # Earlier runs fitted only the pairs.
+        starts = (_messages(chat.system, chat.exchanges[:_MANY_EXCHANGES]) for chat in sample)
+        whole = [len(format.prompt(start)) if len(start) > 3 else 0 for start in starts]
+        usual = max(usual, np.quantile(whole, 1 if is_small else 0.9, method="higher"))
+    width = min(max(_round_up(usual), SHORTEST_ROW), LONGEST_USUAL_ROW)
+    if not is_small or len(pairs) >= SMALL_SET:
+        return width
+    if too_long := list(itertools.compress(pairs, lengths > LONGEST_FITTED_ROW)):
         raise UserError(
-            f"These pairs are over {width} tokens, and longer rows need much more memory:"
-            f"{listed(too_long, settings)}\n{advice}, and give chat the same --max_tokens. "
-            f"To leave them out, pass --max_length={width}."
+            f"These pairs are over {LONGEST_FITTED_ROW} tokens, and longer rows need much more "
+            f"memory:{listed([pair.exchanges[0] for pair in too_long], settings)}\n"
+            f"To fit them, pass --max_length={_round_up(lengths.max())}, and give chat the same "
+            f"--max_tokens. To leave them out, pass --max_length={LONGEST_FITTED_ROW}."
         )
-    console.say(f"Packing the chats into rows of {width} tokens.")
-    if too_long:
+    return max(width, _round_up(lengths.max()))
+
+
+def _report(chats: Sequence[Chat], format: ChatFormat, width: int) -> None:
+    """Counts exactly what will be learned, dropped and cut, and prints one example."""
+    dropped: list[Pair] = []
+    cut = longest = 0
+    for chat in progress.counted(chats, "Measuring the chats"):
+        for example in () if _surely_fits(chat, format, width) else _examples(chat, format, width):
+            if len(example.ids) > width:
+                dropped += example.pairs
+                longest = max(longest, len(example.ids))
+            elif example.is_cut:
+                cut += len(example.pairs)
+    learned = sum(len(chat.learned) for chat in chats) - len(dropped)
+    advice = f"To fit them, pass --max_length={_round_up(longest)}"
+    if not learned:
+        raise UserError(f"Every pair is over {width} tokens, with the chat template. {advice}.")
+    console.say(f"Training on {console.count(learned, 'pair')}, in rows of {width} tokens.")
+    if dropped:
         console.warn(
-            f"{len(too_long) / len(pairs):.1%} of the pairs do not fit in a row, and will not be "
-            f"learned:{listed(too_long)}\n{advice} and another --model_dir."
+            f"dropped {console.count(len(dropped), 'pair')} over --max_length={width}:"
+            f"{listed(dropped)}\n{advice} and another --model_dir."
         )
-    return width
+    if cut:
+        console.warn(
+            f"cut the earliest turns from the context of {console.count(cut, 'pair')}, because "
+            f"their chats are over --max_length={width}. Their replies are still learned in full."
+        )
+    fitting = (e for chat in chats for e in _examples(chat, format, width) if len(e.ids) <= width)
+    console.say("One example as the model sees it. It learns the tokens inside \u27e6 \u27e7:")
+    console.say(_marked(next(fitting), format))
+
+
+def _surely_fits(chat: Chat, format: ChatFormat, width: int) -> bool:
+    """Saves tokenizing most chats turn by turn. No token is shorter than a byte."""
+    texts = [text for pair in chat.exchanges for text in pair]
+    size = sum(len(text.encode()) for text in (chat.system, *texts))
+    if len(texts) > width:
+        return False
+    if size + _template_length(format, bool(chat.system), len(chat.exchanges)) <= width:
+        return True
+    return size < 8 * width and len(format.prompt(_messages(*chat))) <= width
+
+
+@functools.lru_cache(maxsize=256)
+def _template_length(format: ChatFormat, has_system: bool, exchanges: int) -> int:
+    return len(format.prompt(_messages("a" if has_system else "", [("a", "a")] * exchanges)))
+
+
+def _marked(example: _Example, format: ChatFormat) -> str:
+    ids, shown, done, end = [*example.ids, example.targets[-1]], "", 0, 0
+    for is_learned, run in itertools.groupby([False, *(t != UNSCORED for t in example.targets)]):
+        end += len(list(run))
+        whole = format.decode(ids[:end])  # A part, decoded alone, may lose its first space.
+        part, done = whole[done:], len(whole)
+        if len(part) > _SHOWN:
+            hidden = console.count(len(part) - _SHOWN, "character")
+            part = f"{part[: _SHOWN // 2]} [... {hidden} ...] {part[-_SHOWN // 2 :]}"
+        shown += f"\u27e6{part}\u27e7" if is_learned else part
+    return shown
 
 
 def _joined(chats: Iterable[Chat], random: np.random.Generator) -> Iterator[Chat]:
@@ -147,22 +213,32 @@ def _joined(chats: Iterable[Chat], random: np.random.Generator) -> Iterator[Chat
             yield Chat(system, [pair for chat in (first, *others) for pair in chat.exchanges])
 
 
+def _messages(system: str, exchanges: Sequence[Pair]) -> list[Message]:
+    turns = (map(Message, ("user", "assistant"), pair) for pair in exchanges)
+    return [*([Message("system", system)] if system else []), *itertools.chain(*turns)]
+
+
 def _examples(chat: Chat, format: ChatFormat, width: float) -> Iterator[_Example]:
-    """Tokenizes a chat, cut where it outgrows a row or the template rewrites earlier turns."""
-    system = [Message("system", chat.system)] if chat.system else []
-    messages: list[Message] = []
+    """Tokenizes a chat. Where it outgrows a row, a new example begins without the earlier turns.
+
+    Where the template rewrites earlier turns, a new example has them as context.
+    """
     example: _Example | None = None
-    for prompt, reply in chat.exchanges:
-        turns = [Message("user", prompt), Message("assistant", reply)]
-        messages += turns
-        ids, start = format.answered(system + messages)
-        if example and (len(ids) > width + 1 or ids[: len(example.ids)] != example.ids):
+    first = 0
+    for i, pair in enumerate(chat.exchanges):
+        if isinstance(pair[1], ContextOnly):
+            continue
+        ids, start = format.answered(_messages(chat.system, chat.exchanges[first : i + 1]))
+        is_full = len(ids) > width + 1
+        if example and (is_full or ids[: len(example.ids)] != example.ids):
             yield example
-            example, messages = None, turns
-            ids, start = format.answered(system + messages)
-        earlier = example.targets if example else []
-        targets = earlier + [UNSCORED] * (start - 1 - len(earlier)) + ids[start:]
-        example = _Example(ids[:-1], targets, example.prefix if example else ids[: start - 1])
+            example = None
+        if is_full and first < i:
+            first = i
+            ids, start = format.answered(_messages(chat.system, [pair]))
+        before = example or _Example([], [], ids[: start - 1], [], first > 0)
+        targets = before.targets + [UNSCORED] * (start - 1 - len(before.targets)) + ids[start:]
+        example = before._replace(ids=ids[:-1], targets=targets, pairs=[*before.pairs, pair])
     if example:
         yield example
 
@@ -181,7 +257,7 @@ def _rows(examples: Iterable[_Example], width: int) -> Iterator[np.ndarray]:
             else:
                 waiting.append(example)
         tokens = [(id_, i, 0, UNSCORED) for i, id_ in enumerate(first.ids[:shared])]
-        for owner, (ids, targets, _) in enumerate(chosen, 1):
+        for owner, (ids, targets, *_) in enumerate(chosen, 1):
             tokens += [(ids[i], i, owner, targets[i]) for i in range(shared, len(ids))]
         tokens += [(0, 0, 0, UNSCORED)] * (width - len(tokens))
         yield np.array(tokens, np.int32).T
