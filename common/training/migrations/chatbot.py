@@ -16,6 +16,13 @@ FORMER_FLAGS: dict[str, Value] = {
     "length_penalty": 0.0,
 }
 
+# Why this release may read other data than an earlier one did from the same dialogue file.
+READER_CHANGES = (
+    "The dialogue reader has been corrected since this run began. It no longer misreads weights, "
+    "tool calls, preferences and chat exports, and for fine-tuning it keeps line breaks, "
+    "indentation and long replies."
+)
+
 
 def settings(saved: dict[str, Value], assets: Path) -> dict[str, Value]:
     return saved
