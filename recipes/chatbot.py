@@ -275,12 +275,12 @@ def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     bot = load_bot(settings, hardware, run)
 
     def answer(question: serving.Question) -> serving.Reply:
-        last_message = question.messages[-1].content  # The model has no memory of earlier turns.
+        last_message = question.messages[-1].content
         prompt, reply = bot.exchange(last_message, question.applied_to(settings).sampling)
         pieces = serving.text_pieces(reply, bot.subwords.decode)
         return serving.Reply(len(prompt), pieces, settings.max_length)
 
-    serving.serve(answer, settings)
+    serving.serve(answer, settings, recent=lambda messages: messages[-1:])  # It has no memory.
 
 
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
