@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 # `make install CUDA=1` on a login node that has no driver itself; CUDA= to leave CUDA out.
-CUDA ?= $(shell test -e /proc/driver/nvidia/version -o -e /usr/lib/wsl/lib/libcuda.so && echo 1)
+CUDA ?= $(shell test -e /proc/driver/nvidia/version -o -e /usr/lib/wsl/lib/libcuda.so && test `uname -m` = x86_64 && echo 1)
 
 PY := .venv/bin/python
 ESTIMATOR_PY := .venv-estimator/bin/python
@@ -15,7 +15,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
 	benchmark-improvements install-estimator serve train-finetune train-classify test-transformers \
-	test-cluster lint benchmark benchmark-quality benchmark-release benchmark-remote benchmark-tables lock
+	test-cluster test-installation lint benchmark benchmark-quality benchmark-release benchmark-remote benchmark-tables lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z%-]+:.*## / { sub("%", "NAME", $$1); printf "  %-24s%s\n", $$1, $$2 }' Makefile
@@ -88,6 +88,10 @@ test-slow: $(ENV) ## Test packaging, the docs' commands, and KILLS=50 random kil
 test-transformers: $(ENV) $(BENCHMARK_ENV) ## Compare the pretrained chatbot with the transformers library
 	$(PY) -m pytest -m transformers $(ARGS)
 
+test-installation: $(ENV) ## Resolve the pins for each Python, and load the real CUDA libraries
+	$(PY) $(PIP) uv
+	$(PY) -m pytest -m installation $(ARGS)
+
 test-cluster: $(ENV) ## Submit the job scripts to real single-node schedulers (as root)
 	$(PY) -m pytest -m cluster $(ARGS)
 
@@ -126,7 +130,9 @@ lock: $(ENV) ## Pin the dependencies again
 		--constraints=requirements.txt $(ARGS) | grep -- '^nvidia-.*-cu12' > requirements/cuda.txt
 
 $(ENV): requirements.txt requirements/cuda.txt pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(if $(wildcard $(PY)),$(PY),$(PYTHON)) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit( \
+		"%s is Python %d.%d, but 3.11, 3.12 or 3.13 is needed. Delete any .venv, and use: make PYTHON=python3.13" \
+		% (sys.executable, *sys.version_info[:2]))'
 	@echo "Setting up .venv, which takes a few minutes the first time." >&2
 	@test -x $(PY) || $(PYTHON) -m venv .venv
 	@$(PY) $(PIP) -r requirements.txt $(if $(CUDA),-r requirements/cuda.txt) >&2
