@@ -1,12 +1,12 @@
-"""Translates paths for a job under --run_on, which finds the user's files below a mirror folder."""
+"""Translates paths for a job, which finds the user's files below the folder of its snapshot."""
 
 import os
 
-ROOT = "RECIPES_MIRROR"  # This variable holds that folder. Only such a job has it.
+ROOT = "RECIPES_MIRROR"  # This variable holds that folder. Only a job has it.
 
 
 def is_active() -> bool:
-    """Whether this process is already on the machine that --run_on names."""
+    """Whether this process is already the job that --run_on or --submit asks for."""
     return ROOT in os.environ
 
 

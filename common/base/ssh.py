@@ -87,7 +87,7 @@ def start(client: Sequence[str], host: Host, shell_command: str) -> subprocess.P
     saved, so ssh ignores them. Close its stdin to end it. (In a session of its own, ssh could not
     ask for a password.)
     """
-    ignoring_signals = ["sh", "-c", 'trap "" HUP INT TERM USR1 USR2; exec "$@"', "sh"]
+    ignoring_signals = ["sh", "-c", 'trap "" HUP INT QUIT TERM USR1 USR2; exec "$@"', "sh"]
     command = [*ignoring_signals, *client, *_destination(host), shell_command]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 

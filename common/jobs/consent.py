@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from common.base import atomic, console
 from common.base.errors import UserError
-from common.jobs import sync_state
+from common.jobs import records
 from common.jobs.selection import Reason, Selection, folders_above, shown
 
 _MOST_OF_A_KIND = 5  # More files than this with one folder and suffix are listed as a pattern.
@@ -22,7 +22,7 @@ class Answers:
 
     def __init__(self, host: str):
         self.host = host
-        self.path = sync_state.folder() / f"send-{sync_state.digest(os.getcwd(), host)}.json"
+        self.path = records.folder() / f"send-{records.digest(os.getcwd(), host)}.json"
         self._answers: dict[str, bool] = {}
         with contextlib.suppress(FileNotFoundError, ValueError):
             self._answers = json.loads(self.path.read_bytes())
@@ -48,7 +48,7 @@ def settle_untracked(
     """
     selection.files |= set(selection.left_out(Reason.UNTRACKED)).intersection(mirrored)
     untracked = selection.left_out(Reason.UNTRACKED)
-    answers.remember(dict.fromkeys(_our_own_streams(untracked), False))
+    answers.remember(dict.fromkeys(our_own_streams(untracked), False))
     groups = _grouped([path for path in untracked if answers.get(path) is None], selection)
     if groups and has_terminal():
         answers.remember(_ask_about(groups, answers))
@@ -111,7 +111,7 @@ def readable_size(size: int) -> str:
     return next((f"{size / n:,.1f} {unit}" for n, unit in units if size >= n), f"{size} bytes")
 
 
-def _our_own_streams(paths: Iterable[str]) -> list[str]:
+def our_own_streams(paths: Iterable[str]) -> list[str]:
     """The files that this command's input or output is redirected to, such as nohup.out."""
     streams = []
     for descriptor in range(3):

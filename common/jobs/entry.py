@@ -1,106 +1,206 @@
-"""The entry points of --run_on.
+"""The entry points of --run_on and --submit.
 
-Without that flag, each returns at once. With it, each runs the job and exits with its status.
+Without those flags, each returns at once. With one, each runs the job and exits with its status.
 """
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import os
+import re
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from common.base import arguments, command, console, flags, mirrored
 from common.base.errors import UserError
 from common.base.flags import Values
-from common.base.settings.devices import DeviceSettings
+from common.base.settings.devices import DeviceSettings, JobSettings
+from common.jobs import copy_on_write
 
-_RUN_ON_FLAGS = ("run_on", "remote_python", "max_send_gb", "send")
+_SWITCHES = [name for name, kind in flags.types(JobSettings).items() if kind is bool]
+_VALUED = [name for name in (*flags.specs(JobSettings), "remote_python") if name not in _SWITCHES]
+_HARDWARE = ("gpus", "gpu_ids", "cpu_replicas", "remote")
 
 
-def for_recipe(name: str, script: Path | None = None) -> None:
+@dataclasses.dataclass(frozen=True)
+class _Command:
+    script: Path | None
+    ours: Sequence[str]  # This project's flags, with each --flagfile expanded.
+    theirs: Sequence[str] = ()  # The rest of the command line, which belongs to the user's code.
+    implied: Sequence[str] = ()  # Flags for paths that the command uses without naming them.
+    model_dir: str = ""  # The folder that it trains in.
+
+
+def for_recipe(
+    name: str, script: Path | None = None, settings: type[JobSettings] = JobSettings
+) -> None:
     """The default run folder is runs/NAME. A sweep passes its recipe's file as `script`."""
-    words = arguments.expanded(sys.argv[1:])  # A flagfile may name data too.
-    if not (given := _run_on_flags(words)):
-        return
-    folder = arguments.value(words, "model_dir", "md") or f"runs/{name}"
-    flagfiles, _ = arguments.split(sys.argv[1:], ["flagfile"])
-    implied = [f"--model_dir={folder}", *flagfiles, *_remembered_inputs(folder, words)]
-    _, others = arguments.split(words, _RUN_ON_FLAGS)
-    identity = [word for word in others if word not in ("--clean", "--noclean")]
-    _run(given, script or _main_file(), words, identity, command.to_resume(), implied)
+    # A recipe may have replaced one of our flags, such as --env, by its own.
+    replaced = [
+        n for n, spec in flags.specs(JobSettings).items() if flags.specs(settings)[n] != spec
+    ]
+    theirs, words = arguments.split(arguments.expanded(sys.argv[1:]), replaced)
+    if given := _job_flags(words):
+        folder = arguments.value(words, "model_dir", "md") or f"runs/{name}"
+        flagfiles, _ = arguments.split(sys.argv[1:], ["flagfile"])
+        implied = [f"--model_dir={folder}", *flagfiles, *_remembered_inputs(folder, words)]
+        trains_in = folder if arguments.value(words, "mode") in ("", "train") else ""
+        _run(given, _Command(script or _main_file(), words, theirs, implied, trains_in))
 
 
 def for_launch(script_argv: Sequence[str], script: Path | None = None, model_dir: str = "") -> None:
-    """For `python -m common.launch`. `script_argv` is the end of its command line."""
+    """For a command line that ends in `script_argv`, which are a script and its arguments."""
     typed = sys.argv[1 : -len(script_argv)]
     words = arguments.expanded(typed)
-    if given := _run_on_flags(words):
+    if given := _job_flags(words):
+        implied = [*arguments.split(typed, ["flagfile"])[0], f"--model_dir={model_dir}"]
         _run(
-            given,
-            script or Path(script_argv[0]),
-            words=[*words, *script_argv],
-            identity=[*arguments.split(words, _RUN_ON_FLAGS)[1], *script_argv],
-            resume_command=command.with_flags(*sys.argv[1:]),
-            implied=[*arguments.split(typed, ["flagfile"])[0], f"--model_dir={model_dir}"],
-            tf_version=arguments.value(words, "tf_version"),
+            given, _Command(script or Path(script_argv[0]), words, script_argv, implied, model_dir)
         )
 
 
 def for_script(given: Values) -> None:
-    """For `devices.setup`. The script starts again on the remote host, where this call returns."""
-    if not given.get("run_on") or mirrored.is_active():
-        return
-    is_interactive = sys.flags.interactive or "IPython" in sys.modules
-    script = None if is_interactive else _main_file()
-    _run(given, script, sys.argv[1:], sys.argv[1:], command.with_flags(*sys.argv[1:]))
+    """For `devices.setup`. The script starts again as the job, and there this call returns."""
+    if not _is_the_job() and (given.get("run_on") or given.get("submit")):
+        is_interactive = sys.flags.interactive or "IPython" in sys.modules
+        _run(given, _Command(None if is_interactive else _main_file(), (), sys.argv[1:]))
 
 
-def _run(
-    given: Values,
-    script: Path | None,
-    words: Sequence[str],
-    identity: Sequence[str],
-    resume_command: str,
-    implied: Sequence[str] = (),
-    tf_version: str = "",
-) -> None:
-    from common.jobs import plan, session  # Only now, so that a local run starts no slower.
+def _is_the_job() -> bool:
+    if mirrored.is_active():
+        copy_on_write.install()
+    return mirrored.is_active()
+
+
+def _job_flags(words: Sequence[str]) -> Values:
+    """Returns nothing if the command is to run in this process."""
+    switches = [word for word in words if _is_switch(word)]
+    is_submitted = any(arguments.flag_name(word) == "submit" for word in switches)
+    if _is_the_job() or not (is_submitted or arguments.value(words, "run_on")):
+        return {}
+    valued, _ = arguments.split(words, (*_VALUED, *_HARDWARE))
+    given = flags.parse(DeviceSettings, ["", *valued, *switches], "")
+    if counts := [word.partition("=")[2] for word in arguments.split(words, ["gpus"])[0]]:
+        given["gpus"] = max(counts, key=lambda count: (len(count), count))  # It may be an axis.
+    return given if given.get("run_on") or given.get("submit") else {}
+
+
+def _is_switch(word: str, names: Iterable[str] = _SWITCHES) -> bool:
+    return arguments.flag_name(word).removeprefix("no") in names
+
+
+def _run(given: Values, typed: _Command) -> None:
+    # These are imported only now, so that a local run starts no slower.
+    from common.jobs import plan, records, session
 
     settings = DeviceSettings(**given)  # type: ignore[arg-type]
-    if script is None:
+    if typed.script is None:
         raise UserError(
-            "run_on runs a whole script on the remote host, so it does not work in a notebook or "
-            f'at a Python prompt.\nPass remote="ssh://{settings.run_on}" to compute there from '
-            "here, or save the code as a script and run that."
+            "run_on and submit run a whole script as a job, so they do not work in a notebook or "
+            f'at a Python prompt.\nPass remote="ssh://{settings.run_on or "HOST"}" to compute '
+            "there from here, or save the code as a script and run that."
         )
     console.tolerate_any_text()
+    variables, options = _variables(settings.env), _submit_options(settings)
+    # Other users of a host can read a command line, so it gets the variables' names only.
+    ours = _without_values(typed.ours)
+    again = [word for word in ours if not _is_switch(word, ["clean"])]
+    work = [word for word in arguments.split(again, _VALUED)[1] if not _is_switch(word)]
+    place = [settings.run_on.removeprefix("ssh://"), settings.submit, os.getcwd()]
+    program = [*map(os.path.normpath, command.program()), sorted(variables.items())]
     job = plan.Job(
         host=settings.run_on,
-        script=script,
-        words=[*command.program(), *words],
-        identity=[*command.program(), *identity],
-        resume_command=resume_command,
-        implied=implied,
+        script=typed.script,
+        words=[*command.program(), *ours, *typed.theirs],
+        key=records.digest(place, program, in_order(work), in_order(typed.theirs)),
+        name=settings.job_name,
+        resume_command=shlex.join([command.python(), *command.program(), *again, *typed.theirs]),
+        model_dir=typed.model_dir and os.path.abspath(os.path.expanduser(typed.model_dir)),
+        starts_over="--clean" in ours,
+        implied=typed.implied,
         send=settings.send,
         max_send_gb=settings.max_send_gb,
         python=settings.remote_python if "remote_python" in given else "",
-        tf_version=tf_version,
+        tf_version=arguments.value(ours, "tf_version"),
+        variables=variables,
+        detach=settings.detach,
+        submit_options=options,
+        gpus=_gpus_to_ask_for(settings) if settings.submit else 0,
     )
     sys.exit(session.run(job))
+
+
+def in_order(words: Sequence[str]) -> list[list[str]]:
+    """A form of a command line that does not depend on the order of its flags.
+
+    Positional arguments keep their order, and so do the values of a repeated flag.
+    """
+    positional: list[str] = []
+    named, current, rest = [], positional, iter(words)
+    for word in rest:
+        if word == "--":
+            positional += [word, *rest]
+        elif re.match(r"--?[A-Za-z_]", word):
+            name, equals, value = word.lstrip("-").partition("=")
+            named.append([name, value] if equals else [name])
+            current = positional if equals else named[-1]
+        else:
+            current.append(word)
+    return [positional, *sorted(named, key=lambda flag: flag[0].removeprefix("no"))]
+
+
+def _without_values(words: Sequence[str]) -> list[str]:
+    """Shortens each --env=NAME=VALUE to --env=NAME."""
+    return [
+        word.partition("=")[0]
+        if before in ("--env", "-env")
+        else re.sub(r"(?s)^(--?env=[^=]*)=.*", r"\1", word)
+        for before, word in itertools.pairwise(["", *words])
+    ]
+
+
+def _variables(given: Sequence[str]) -> dict[str, str]:
+    variables = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise UserError(
+                f"--env takes NAME=VALUE or NAME, and {name!r} is not a variable's name."
+            )
+        if not (equals or name in os.environ):
+            raise UserError(
+                f"{name} is not set in this shell. Export it, or write --env={name}=VALUE."
+            )
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+def _submit_options(settings: DeviceSettings) -> list[str] | None:
+    try:
+        options = shlex.split(settings.submit_options)
+    except ValueError as error:
+        raise UserError(f"--submit_options cannot be split into words: {error}.") from None
+    if any(re.match(r"--array|-a\d*$", option) for option in options):
+        raise UserError("--submit_options cannot make an array job. Submit a sweep instead.")
+    return options if settings.submit else None
+
+
+def _gpus_to_ask_for(settings: DeviceSettings) -> int | None:
+    if settings.gpu_ids or (settings.gpus == "all" and "gpu" not in settings.submit_options):
+        raise UserError(
+            "With --submit, the scheduler chooses the GPUs. Give their number, as in --gpus=2, in "
+            "place of --gpu_ids or --gpus=all."
+        )
+    if settings.gpus.isdecimal():
+        return int(settings.gpus)
+    return 0 if settings.cpu_replicas else None
 
 
 def _main_file() -> Path | None:
     path = getattr(sys.modules["__main__"], "__file__", "")
     return Path(path) if os.path.isfile(path) else None
-
-
-def _run_on_flags(words: Sequence[str]) -> Values:
-    """Returns nothing if the command is to run on this machine."""
-    if mirrored.is_active() or not arguments.value(words, "run_on"):
-        return {}
-    ours, _ = arguments.split(words, (*_RUN_ON_FLAGS, "remote"))
-    return flags.parse(DeviceSettings, ["", *ours], "")
 
 
 def _remembered_inputs(folder: str, words: Sequence[str]) -> list[str]:

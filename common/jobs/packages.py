@@ -17,6 +17,21 @@ from common.base.errors import UserError
 PROJECT = "tf-recipes"
 SOURCE = Path(__file__).parents[2]  # A checkout, or site-packages.
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-aarch64")
+# What the launcher and a sweep import, by module and by package. A recipe needs more.
+CORE = {"tensorflow": "tensorflow", "keras": "keras", "numpy": "numpy", "absl": "absl-py"}
+CORE |= {"filelock": "filelock", "lazy_loader": "lazy-loader", "pynvml": "nvidia-ml-py"}
+CORE |= {"psutil": "psutil", "tqdm": "tqdm"}
+_FOR_SCRIPTS = re.compile(r"common\.(devices|autogpu|jobs|launch|base)\b")
+# Modules that Keras, TensorFlow or pandas import only when the code or the command says this.
+_IMPLIED = {
+    "jax": r"KERAS_BACKEND\W+jax\b",
+    "torch": r"KERAS_BACKEND\W+torch\b",
+    "tf_keras": r"TF_USE_LEGACY_KERAS\W+(1|[Tt]rue)",
+    "tensorboard": r"TensorBoard\(|\bsummary\.|--profile",
+    "pyarrow": r"(read|to)_(parquet|feather)",
+    "openpyxl": r"(read|to)_excel",
+    "matplotlib": r"\.plot\b",
+}
 _LEGACY_KERAS, _BACKEND = "TF_USE_LEGACY_KERAS", "KERAS_BACKEND"
 _ESTIMATOR_TF, _ESTIMATOR_PYTHON = "2.15", "3.11"
 
@@ -31,14 +46,19 @@ def python_version(tf_version: str) -> str:
     return _ESTIMATOR_PYTHON if tf_version == _ESTIMATOR_TF else f"3.{sys.version_info.minor}"
 
 
-def imports_of(script: Path) -> tuple[set[Path], set[str]]:
-    """Returns the script with the user's modules that it uses, and their third-party imports."""
+def imports_of(script: Path, words: Iterable[str] = ()) -> tuple[set[Path], set[str]]:
+    """Returns the script with the user's modules that it uses, and their third-party imports.
+
+    Those include "common" if the code uses what is there for recipes. `words` is the command.
+    """
     files, outside, pending = {script}, set(), [script]
     while pending:
         file = pending.pop()
         for level, name in _imports(file):
             bases = file.parents[level - 1 : level] if level else [script.parent, Path.cwd()]
             top = name.partition(".")[0]
+            if not level and top in ("common", "recipes") and not _FOR_SCRIPTS.match(name):
+                outside.add("common")
             if not level and top == "common":
                 continue
             if found := {path for base in bases for path in _module_files(base, name)}:
@@ -46,18 +66,16 @@ def imports_of(script: Path) -> tuple[set[Path], set[str]]:
                 files |= found
             elif not level and not any(_module_files(base, top) for base in bases):
                 outside.add(top)
-    return files, (outside | _keras_modules(files)) - {*sys.stdlib_module_names, "recipes"}
+    return files, (outside | _implied_modules(files, words)) - {*sys.stdlib_module_names, "recipes"}
 
 
-def _keras_modules(files: Iterable[Path]) -> set[str]:
-    """The modules that Keras will import because of a variable, which the code may set itself."""
-    lines = [f"{name}={value}" for name, value in keras_variables().items()]
+def _implied_modules(files: Iterable[Path], words: Iterable[str]) -> set[str]:
+    lines = [*words, *(f"{name}={value}" for name, value in keras_variables().items())]
     for file in files:
         with contextlib.suppress(OSError):
             lines.append(file.read_text(errors="replace"))
     text = "\n".join(lines)
-    modules = set(re.findall(rf"{_BACKEND}\W+(jax|torch)\b", text))
-    return modules | ({"tf_keras"} if re.search(rf"{_LEGACY_KERAS}\W+(1|[Tt]rue)", text) else set())
+    return {module for module, sign in _IMPLIED.items() if re.search(sign, text)}
 
 
 def _imports(file: Path) -> Iterator[tuple[int, str]]:
@@ -83,22 +101,26 @@ def requirements(modules: Iterable[str], tf_version: str = "") -> dict[str, str]
     tensorflow = next(filter(None, map(_version, _TENSORFLOWS)), "")
     wants_estimator = tf_version == _ESTIMATOR_TF and not tensorflow.startswith(_ESTIMATOR_TF)
     wanted = {_name(line): line for line in (_estimator() if wants_estimator else _declared())}
+    modules, declared = set(modules), wanted
+    if "common" not in modules:
+        wanted = {name: line for name, line in wanted.items() if name in CORE.values()}
     if tensorflow and not wants_estimator:  # The Estimator's environment lacks some on purpose.
         wanted = {name: f"{name}=={_version(name)}" for name in wanted if _version(name)}
         wanted["tensorflow"] = f"tensorflow=={tensorflow}"
 
-    modules = set(modules) - {"tensorflow", *wanted}
+    modules -= {"common", *CORE, *wanted}
     providers = importlib.metadata.packages_distributions() if modules else {}
     needed = {_name(package) for module in modules for package in providers.get(module, ())}
     for name in needed - wanted.keys():
         if not _is_from_an_index(name):  # A package of that name in the index may be a stranger's.
             console.warn(f"{name} did not come from a package index, so the job will lack it.")
         else:  # The versions that suit this TensorFlow may not suit the Estimator's.
-            wanted[name] = name if wants_estimator else f"{name}=={_version(name)}"
+            pinned = f"{name}=={_version(name)}"
+            wanted[name] = declared.get(name, name) if wants_estimator else pinned
     if absent := modules - providers.keys():
         wanted = {name: line for name, line in _listed().items() if not _version(name)} | wanted
-    for name in absent & {"jax", "torch"}:
-        wanted.setdefault(name, name)
+    for name in absent & (_IMPLIED.keys() - {"tf_keras"}):
+        wanted.setdefault(name, declared.get(name, name))
     if "tf_keras" in absent:  # Each release of it works with one release of TensorFlow.
         release = re.search(r"==(\d+\.\d+)", wanted.get("tensorflow", ""))
         wanted["tf-keras"] = f"tf-keras~={release[1]}.0" if release else "tf-keras"

@@ -11,7 +11,9 @@ from pathlib import Path
 from common.base import arguments
 
 # The command may be any program's, so a flag's name is all that tells what its value is.
-_HOLDS_NO_PATH = re.compile(r"m|run_on|remote_python|send|mode|preset|system|(\w+_)?prompt")
+_HOLDS_NO_PATH = re.compile(
+    r"m|run_on|remote_python|send|job_name|submit_options|mode|preset|system|(\w+_)?prompt"
+)
 _SYSTEM_FOLDER = re.compile(r"/(dev|proc|sys|etc|usr|s?bin|lib\w*)(/|$)")
 # Parallel text is a pair of files, and naming one of them names both.
 _PARALLEL_TEXT = re.compile(r"(.*)\.(enc|dec|from|to|src|tgt)(\.gz)?", re.IGNORECASE)

@@ -1,50 +1,83 @@
-"""A command to run on a remote host, and the files that it needs there."""
+"""A command to run as a job, and the files that it needs."""
 
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from common.base import console
 from common.base.errors import UserError
-from common.jobs import consent, packages, path_arguments, sensitive, sync_state
+from common.jobs import consent, overlay, packages, path_arguments, sensitive
 from common.jobs.path_arguments import PathArgument
 from common.jobs.selection import Reason, Selection, is_inside, shown
 
 
 @dataclass(frozen=True)
 class Job:
-    host: str
+    host: str  # This is empty for a job that is queued from this machine.
     script: Path  # The user's code.
     words: Sequence[str]  # What follows `python`.
-    identity: Sequence[str] = ()  # Two commands with the same identity are the same job.
+    key: str = ""  # Two commands with the same key are the same job.
+    name: str = ""  # If this is empty, the job is named after its script.
     resume_command: str = ""  # It attaches to the job, or else resumes it.
+    model_dir: str = ""  # The absolute path of the folder that the command trains in, if any.
+    starts_over: bool = False  # Whether the command has --clean.
     implied: Sequence[str] = ()  # Flags for paths that the command uses without naming them.
     send: Sequence[str] = ()
     max_send_gb: float = 1.0
     python: str = ""  # If this is empty, an environment is built.
     tf_version: str = ""  # If this is empty, that environment gets the version that runs here.
-
-    @property
-    def key(self) -> str:
-        return sync_state.digest(*self.identity)
+    variables: Mapping[str, str] = field(default_factory=dict)
+    detach: bool = False
+    submit_options: list[str] | None = None  # With None, the job is not queued.
+    gpus: int | None = 0  # The number to ask the scheduler for, or None for --gpus=auto.
 
 
 class Plan:
-    """What to send for a job, and its command as the remote host runs it."""
+    """What goes into a job's snapshot, and its command as it runs there."""
 
-    def __init__(self, job: Job, mirror: str, find_remote: Callable[[list[str]], list[str]]):
-        """`find_remote` returns those of the given paths that the remote host has of its own."""
-        self._job, self._mirror = job, mirror
+    def __init__(self, job: Job, root: str, find_remote: Callable[[list[str]], list[str]]):
+        """`root` is the snapshot. `find_remote` picks the paths that the host has of its own."""
+        self.job, self._root = job, root
         self.words = list(job.words)
         self.selection = Selection()
         self.roots = {os.getcwd()}  # The job's files are fetched from these paths only.
-        self.python_path: list[str] = []
-        self.modules: set[str] = set()  # The third-party modules that the script imports.
+        self._script = os.path.abspath(job.script)
+        self._library = _library(is_inside(self._script, os.getcwd()))
+        command = [*job.words, *map("=".join, job.variables.items())]
+        sources, self.modules = packages.imports_of(Path(self._script), command)
+        self._sources = list(map(str, sources))
 
         arguments = list(path_arguments.find([*job.words, *job.implied]))
+        self.data = [argument.path for argument in arguments if argument.is_data]  # Their paths.
+        if job.host:
+            self._plan_for_another_host(arguments, find_remote)
+        else:
+            self._plan_for_this_host(arguments)
+        given = job.variables.get("PYTHONPATH", os.getenv("PYTHONPATH", ""))
+        inherited = filter(self.selection.has, map(os.path.abspath, filter(None, given.split(":"))))
+        folders = dict.fromkeys([*inherited, *map(os.path.dirname, self._library)])
+        own = [job.variables["PYTHONPATH"]] if "PYTHONPATH" in job.variables else []
+        self.python_path = [*(root + path for path in folders), *own]
+
+    def _plan_for_this_host(self, arguments: Sequence[PathArgument]) -> None:
+        """Nothing leaves this machine, so the job may see every file, and no question is asked."""
+        for package in self._library:
+            self.selection.add_package(package)
+        named = [argument.path for argument in arguments if not argument.is_data]
+        overlay.add(self.selection, self._script, self._sources, named, self.job.model_dir)
+        self.roots = {"/"}
+        for argument in arguments:
+            if argument.is_absolute and argument.path in self.selection.files:
+                self._replace(argument, self._root + argument.path)
+            elif argument.value.startswith("../") and argument.path not in self.selection.files:
+                self._replace(argument, argument.path)
+
+    def _plan_for_another_host(
+        self, arguments: Sequence[PathArgument], find_remote: Callable[[list[str]], list[str]]
+    ) -> None:
         for argument in arguments:
             if argument.inputs() and sensitive.is_named_as_secret(argument.flag, argument.path):
                 self.selection.forbid(argument.path)
@@ -56,7 +89,7 @@ class Plan:
             self._add_argument(argument, exists_remotely=argument.value in remote_paths)
 
     def _add_send_flags(self) -> None:
-        paths = {pattern: path_arguments.absolute(pattern) for pattern in self._job.send if pattern}
+        paths = {pattern: path_arguments.absolute(pattern) for pattern in self.job.send if pattern}
         for path in paths.values():
             self.selection.allow(path)
         for pattern, path in paths.items():
@@ -70,10 +103,9 @@ class Plan:
                 )
 
     def _add_code(self) -> None:
-        selection, script = self.selection, os.path.abspath(self._job.script)
+        selection, script, library = self.selection, self._script, self._library
         folder, is_in_project = os.path.dirname(script), is_inside(script, os.getcwd())
         selection.add_project(os.getcwd())
-        library = _library(is_in_project)
         for package in library:
             selection.add_package(package)
         is_added = is_in_project or any(is_inside(script, package) for package in library)
@@ -83,13 +115,8 @@ class Plan:
 
         selection.add_named(script)
         self._require(script, "The script")
-        sources, self.modules = packages.imports_of(Path(script))
-        for source in map(str, sources):
+        for source in self._sources:
             selection.add_named(source, boundary=folder)
-
-        inherited = map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(":")))
-        folders = [*filter(selection.has, inherited), *map(os.path.dirname, library)]
-        self.python_path = [self._mirror + path for path in dict.fromkeys(folders)]
 
     def _add_argument(self, argument: PathArgument, exists_remotely: bool) -> None:
         selection, path = self.selection, argument.path
@@ -108,24 +135,27 @@ class Plan:
             and (exists_remotely or not argument.can_be_written())
         ):
             if argument.flag in ("model_dir", "export_dir"):
-                console.warn(f"{argument.value} is only on {self._job.host}, and is not fetched.")
+                console.warn(f"{argument.value} is only on {self.job.host}, and is not fetched.")
             return
 
         if inputs or argument.is_absolute or not is_inside(os.path.realpath(path), os.getcwd()):
             self.roots.add(path)
         if argument.existing_folder() != path or not inputs:
             selection.folders.add(argument.existing_folder())
-        if argument.is_absolute and argument.index < len(self.words):
+        if argument.is_absolute:
+            self._replace(argument, self._root + path)
+
+    def _replace(self, argument: PathArgument, path: str) -> None:
+        if argument.index < len(self.words):
             flag = self.words[argument.index].removesuffix(argument.value)
-            slash = "/" if argument.value.endswith("/") else ""
-            self.words[argument.index] = flag + self._mirror + path + slash
+            self.words[argument.index] = flag + path + ("/" if argument.value.endswith("/") else "")
 
     def _require(self, path: str, what: str) -> None:
         """Stops if a file that the job cannot do without is held back."""
         if path in self.selection.left_out(Reason.SECRET):
             raise UserError(
                 f"{what} {shown(path)} looks like a secret, or has a key or a password in it, so "
-                f"nothing was sent to {self._job.host}.\nTake the secret out, or send it "
+                f"nothing was sent to {self.job.host}.\nTake the secret out, or send it "
                 f"as it is with {consent.send_flag(shown(path))}"
             )
 

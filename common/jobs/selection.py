@@ -6,6 +6,7 @@ user has agreed. Even then it is held back if it looks like a secret, unless --s
 
 import enum
 import glob
+import itertools
 import os
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from pathlib import Path
 from common.jobs import sensitive
 
 SUPERSEDED = ".superseded"  # In a run folder, this holds the files of a run that was started over.
+STAGING = ".fetched-"  # The name of a folder that files are being fetched into starts with this.
 
 _SOURCE_SUFFIXES = {".py", ".pyi", ".pyx", ".pxd", ".sh", ".proto", ".html", ".css", ".js"}
 _SOURCE_SUFFIXES |= {".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh"}
@@ -51,7 +53,9 @@ class Selection:
     def __init__(self) -> None:
         self.files: set[str] = set()
         self.folders: set[str] = set()  # These are created there, even if they stay empty.
+        self.links: dict[str, str] = {}  # Each link to make there, with its text.
         self._left_out: dict[str, Reason] = {}
+        self._inner_links: set[str] = set()  # Each is sent only if what it leads to is.
         self._allowed: set[str] = set()
         self._forbidden: set[str] = set()
 
@@ -92,6 +96,18 @@ class Selection:
             self.add_named(path, boundary=str(fixed))
         return matches
 
+    def keep_inner_links(self) -> None:
+        """A link to another selected path stays a link. Other links are sent as copies."""
+        for path in filter(os.path.islink, sorted(self.files | self.folders | self._inner_links)):
+            real, folder = os.path.realpath(path), os.path.dirname(path)
+            if self.has(real) and folder == os.path.realpath(folder):
+                below = self.files | self.folders if os.path.isdir(path) else [path]
+                inside = {each for each in below if is_inside(each, path)}
+                if all(self.has(real + each.removeprefix(path)) for each in inside):
+                    self.links[path] = os.path.relpath(real, folder)
+                    self.files -= inside
+                    self.folders -= inside
+
     def left_out(self, reason: Reason) -> list[str]:
         paths = (path for path, why in self._left_out.items() if why is reason)
         return sorted(path for path in paths if not self.has(path))
@@ -102,9 +118,13 @@ class Selection:
     def _add(self, path: str, boundary: str, git: _Git | None, above: tuple[str, ...]) -> None:
         """`git` is None where everything is wanted. `above` holds the folders being walked."""
         is_folder = os.path.isdir(path)
-        if os.path.basename(path) in _CLUTTER or not (is_folder or os.path.isfile(path)):
+        if is_clutter(path) or not (is_folder or os.path.isfile(path)):
             return
-        if reason := self._reason_to_leave_out(path, boundary, git):
+        reason = self._reason_to_leave_out(path, boundary, git)
+        is_inner = git and os.path.islink(path) and is_inside(os.path.realpath(path), boundary)
+        if is_inner and reason in (None, Reason.UNTRACKED):
+            self._inner_links.add(path)
+        elif reason:
             self._left_out[path] = reason
         elif is_folder:
             is_repository = git and os.path.exists(f"{path}/.git")
@@ -116,7 +136,7 @@ class Selection:
         real, is_folder = os.path.realpath(path), os.path.isdir(path)
         if real in self._allowed and os.access(path, os.R_OK) and not git:
             return None
-        if is_folder and _is_environment(path):
+        if is_folder and is_environment(path):
             return Reason.ENVIRONMENT
         if not (is_inside(real, os.getcwd()) or is_inside(real, os.path.realpath(boundary))):
             return Reason.LINK
@@ -160,11 +180,23 @@ def shown(path: str) -> str:
     return path.removeprefix(os.getcwd() + "/")
 
 
+def unused_path(path: str, word: str, keep_suffix: bool = True) -> str:
+    """The first of model.WORD.keras, model.WORD-2.keras and so on that does not exist."""
+    stem, suffix = os.path.splitext(path) if keep_suffix else (path, "")
+    names = (f"{stem}.{word}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def is_clutter(path: str) -> bool:
+    name = os.path.basename(path)
+    return name in _CLUTTER or name.startswith(STAGING)
+
+
 def _is_source(path: str) -> bool:
     return os.path.splitext(path)[1] in _SOURCE_SUFFIXES or os.path.basename(path) in _SOURCE_NAMES
 
 
-def _is_environment(folder: str) -> bool:
+def is_environment(folder: str) -> bool:
     return os.path.basename(folder) in _ENVIRONMENTS or any(
         os.path.exists(f"{folder}/{marker}") for marker in ("pyvenv.cfg", "conda-meta")
     )

@@ -1,147 +1,276 @@
-"""Starts a job on the remote host, or finds it there, and follows it to its end."""
+"""Starts a job, or finds that it has been started, and follows it to its end."""
 
+import contextlib
 import importlib.util
 import os
+import re
+import signal
 import time
+from collections.abc import Iterator
 
-from common.base import console, mirrored, ssh
+from common.base import console, mirrored
 from common.base.errors import UserError
-from common.jobs import connection, consent, packages, streams, sync_state
-from common.jobs.mirror import Mirror
+from common.jobs import connection, consent, packages, records, snapshot, streams
+from common.jobs.connection import Connection
+from common.jobs.fetching import Fetcher
 from common.jobs.plan import Job, Plan
-from common.jobs.remote.agent import Agent, JobState
+from common.jobs.records import Record
+from common.jobs.remote.agent import ACTIVE, ENDED, MISSING, Agent, JobState
+from common.jobs.remote.job_folder import Task
+from common.jobs.selection import is_inside, shown
 
 _FETCH_SECONDS = 3
-# Every job imports these.
-_MODULES = ("tensorflow", "absl", "filelock", "lazy_loader", "pynvml", "tqdm")
+_STOP_SIGNALS = {0: signal.SIGINT, 30: signal.SIGTERM, 120: signal.SIGKILL}  # By seconds waited.
 
 
 def run(job: Job) -> int:
-    """Returns the job's exit status."""
+    """Returns the job's exit status, or 0 if the user leaves it running."""
     if os.getcwd() == "/":
-        raise UserError("--run_on cannot send files from /. Change to your project's folder.")
-    host = ssh.Host.parse(job.host, "run_on")
-    session = None
+        raise UserError("A job cannot take its files from /. Change to your project's folder.")
+    record = Record(
+        host=job.host,
+        folder=os.getcwd(),
+        key=job.key,
+        command=job.resume_command,
+        python=job.python,
+        python_version=packages.python_version(job.tf_version),
+        model_dir=job.model_dir,
+    )
+    with connected(record) as remote:
+        # Of two commands at once, the second one waits here and then finds the job.
+        with records.locked(job.key), records.locked(records.digest(job.name or record.id)):
+            if found := _find(remote, job):
+                _say_found(remote, record := found)
+            else:
+                _start(remote, job, record)
+        return follow(remote, record, job.detach)
+
+
+@contextlib.contextmanager
+def connected(record: Record) -> Iterator[Connection]:
     try:
-        with connection.opened(host, job.python, packages.python_version(job.tf_version)) as remote:
-            session = _Session(job, remote)
-            return session.run()
+        with connection.opened(record.host, record.python, record.python_version) as remote:
+            yield remote
     except connection.Dropped:
-        lost = f"The connection to {host.name} was lost"
-        if not (session and session.may_have_started):
-            raise UserError(f"{lost} before the job started. Run the same command again.") from None
-        if session.terminal.stop_is_pending:
-            lost += " before the request to stop reached it"
         raise UserError(
-            f"{lost}. The job keeps running.\nTo attach again: {job.resume_command}"
+            f"The connection to {record.host or 'the job'} was lost. Run the same command again. "
+            "A job that has started keeps running, and is not started twice."
         ) from None
 
 
-class _Session:
-    def __init__(self, job: Job, remote: connection.Connection):
-        self._job, self._remote, self._host = job, remote, remote.host.name
-        name = sync_state.digest(sync_state.machine_id(), os.getcwd())
-        self._workspace = remote.call(Agent.open, name, _MODULES)
-        self._check_tools()
-        self._answers = consent.Answers(self._host)
-        self._mirror = Mirror(remote, self._workspace, self._answers)
-        self.terminal = streams.Streams(remote, self._workspace["root"])
-        self.may_have_started = False
+def state_of(remote: Connection, record: Record) -> JobState:
+    job = remote.call(Agent.state, record.id)
+    if job["state"] in ENDED and not record.state:
+        record.update(state=job["state"], status=job["status"])
+    return job
 
-    def _check_tools(self) -> None:
-        if not self._workspace["has_rsync"]:
-            raise UserError(
-                f"{self._host} has no rsync in its PATH.\nInstall it there with `sudo apt install "
-                "rsync`, or without root access with `conda install -c conda-forge rsync`."
-            )
-        if self._job.python and self._workspace["missing"]:
-            raise UserError(
-                f"--remote_python={self._job.python} on {self._host} lacks "
-                f"{', '.join(self._workspace['missing'])}.\nInstall this project with its pip, or "
-                "leave the flag out to have an environment built."
-            )
 
-    def run(self) -> int:
-        job, terminal = self._job, self.terminal
-        with self._mirror.state.locked():  # Of two commands at once, the second finds the job.
-            if found := self._remote.call(Agent.find, job.key):
-                state = "is still running. Attaching to it" if found["running"] else "has ended"
-                console.say(f"This command's job on {self._host} {state}; nothing new is started.")
-            else:
-                found = self._start(self._send())
-            self.may_have_started = True
-            terminal.attach(job.key, found["input_taken"])
-        with terminal.forwarding_signals(), self._mirror.keeping_private():
-            self._follow(found["began"])
-        if terminal.status is None:
-            raise UserError(
-                f"The job on {self._host} was cut off, perhaps because that machine restarted. "
-                f"Its files have been fetched.\nTo start it again: {job.resume_command}"
-            )
-        return terminal.status if terminal.status >= 0 else 128 - terminal.status
+def _find(remote: Connection, job: Job) -> Record | None:
+    """The job that this command has started before, unless the user has its results."""
+    for record in reversed(records.every()):
+        is_same = record.key == job.key and job.name in ("", record.name) and not record.fetched
+        if is_same and state_of(remote, record)["state"] != MISSING:
+            return record
+    return None
 
-    def _send(self) -> Plan:
-        job, mirror = self._job, self._mirror
-        with mirror.keeping_private():
-            mirror.fetch()
-        root = self._workspace["root"]
-        plan = Plan(job, root, lambda paths: self._remote.call(Agent.existing, paths))
-        consent.settle_untracked(
-            plan.selection, self._answers, bool(job.send), mirror.current_files()
+
+def _say_found(remote: Connection, record: Record) -> None:
+    news = "has ended" if record.state else "is still running. Attaching to it"
+    console.say(
+        f"This command's job, {record.name} on {remote.name}, {news}; nothing new is started."
+    )
+    warn_of_changes(record)
+
+
+def warn_of_changes(record: Record) -> None:
+    if changed := snapshot.changed_files(record):
+        console.warn(
+            f"local files have changed since job {record.name} started: {consent.some(changed)}. "
+            "The job has the earlier versions. To run the new ones, repeat the command after this "
+            "job has ended, or give it another --job_name."
         )
-        consent.report_left_out(plan.selection)
-        paths = mirror.changed_files(plan.selection)
-        consent.check_size(paths, self._host, job.max_send_gb)
-        mirror.send(paths, plan.selection, plan.roots)
-        if not (job.python or self._workspace["has_ensurepip"]):
-            self._send_pip()
-        return plan
 
-    def _send_pip(self) -> None:
-        if (pip := importlib.util.find_spec("pip")) and pip.origin:
-            options = ["--recursive", "--delete", "--exclude=__pycache__"]
-            target = f"{self._host}:{self._workspace['folder']}/pip/"
-            if error := self._remote.rsync([*options, os.path.dirname(pip.origin), target]):
-                raise UserError(f"rsync could not send pip, so no job was started:\n{error}")
 
-    def _start(self, plan: Plan) -> JobState:
-        job = self._job
-        variables = {
-            **packages.keras_variables(),
-            mirrored.ROOT: self._workspace["root"],
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONPATH": ":".join(plan.python_path),
-        }
-        requirements = None if job.python else packages.requirements(plan.modules, job.tf_version)
-        self.may_have_started = True
-        with self.terminal.forwarding_signals():
-            details = (plan.words, os.getcwd(), variables, requirements, streams.terminal_sizes())
-            self._remote.call(Agent.start, job.key, *details)
-            found = self._remote.call(Agent.find, job.key)
-        assert found
-        console.say(
-            f"Running on {self._host}. If the connection drops, the same command attaches again."
+def _start(remote: Connection, job: Job, record: Record) -> None:
+    _check_tools(remote, job)
+    others = [other for other in records.every() if not other.fetched]
+    states = {o.id: state_of(remote, o)["state"] if o.host == job.host else o.state for o in others}
+    abandoned = [o for o in others if o.key == job.key and states[o.id] == MISSING]
+    for other in others:
+        if states[other.id] != MISSING:
+            _check_beside(job, other, has_ended=states[other.id] in ENDED)
+    plan = Plan(job, remote.root(record.id), lambda paths: remote.call(Agent.existing, paths))
+    snapshot.send(remote, record, plan)
+    for other in abandoned:  # A copy that was cut off has now served as the basis of this one.
+        remove(remote, other)
+    if job.host and not (job.python or remote.about["has_ensurepip"]):
+        _send_pip(remote)
+    with records.locked("records"):
+        for other in records.every():
+            if job.name and other.name == job.name and other.id != record.id:
+                other.name = records.unused_name(f"{job.name}.")
+                other.save()
+                console.say(f"The earlier job named {job.name} is now named {other.name}.")
+        record.name = job.name or records.unused_name(f"{_stem(job)}-")
+        record.save()
+    remote.call(Agent.start, record.id, _task(job, record, plan, remote), connection.loader())
+
+
+def _stem(job: Job) -> str:
+    stem = job.script.parent.name if job.script.stem == "__main__" else job.script.stem
+    return re.sub(r"\W", "_", stem[:50], flags=re.ASCII)
+
+
+def _check_beside(job: Job, other: Record, has_ended: bool) -> None:
+    """`other` is a job whose results have not all been fetched."""
+    if other.name == job.name and not has_ended:
+        raise UserError(
+            f"A job named {job.name} was started with another command, and has not ended:\n  "
+            f"{other.command}\nChoose another --job_name, or stop it: {_command('stop', other)}"
         )
-        return found
+    if not (job.model_dir and other.model_dir == job.model_dir):
+        return
+    folder, ledger = shown(job.model_dir), other.ledger()
+    written = (ledger.target(path) for path, entry in ledger.entries.items() if entry.fetched)
+    if not (has_ended or job.starts_over) and any(is_inside(p, job.model_dir) for p in written):
+        raise UserError(
+            f"{folder} holds the unfinished run of job {other.name}, which this job would continue "
+            f"from.\nChoose another --model_dir, or end that job first: {_command('stop', other)}"
+        )
+    if other.host:
+        console.warn(
+            f"job {other.name} also uses {folder}, and its results have not been fetched, so this "
+            "job does not see them. The run that is fetched second gets a folder of its own."
+        )
 
-    def _follow(self, began: int) -> None:
-        mirror, terminal = self._mirror, self.terminal
-        due = time.monotonic() + _FETCH_SECONDS
-        while not terminal.ended:
-            terminal.exchange()
-            if (now := time.monotonic()) > due and not terminal.ended:
-                with mirror.state.locked(terminal.exchange):
-                    mirror.fetch(began, while_waiting=terminal.exchange)
-                # Large files are fetched less often, to take a tenth of the time at most.
-                due = time.monotonic() + max(_FETCH_SECONDS, 9 * (time.monotonic() - now))
-        with mirror.state.locked():
-            mirror.fetch(began, ended=True)
-            self._remote.call(Agent.forget)
-        files, size = console.count(len(mirror.fetched), "file"), sum(mirror.fetched.values())
-        console.say(f"Fetched {files} ({consent.readable_size(size)}) from {self._host}.")
-        if unfetched := mirror.unfetched(began):
-            console.warn(
-                f"the job wrote {consent.some(unfetched)}, outside the working folder and the "
-                f"paths that the command names. Those files stay on {self._host}, under "
-                f"{self._workspace['root']}."
-            )
+
+def _check_tools(remote: Connection, job: Job) -> None:
+    if not remote.about["has_rsync"]:
+        raise UserError(
+            f"{remote.name} has no rsync in its PATH.\nInstall it there with `sudo apt install "
+            "rsync`, or without root access with `conda install -c conda-forge rsync`."
+        )
+    if job.host and job.python and (missing := remote.about["missing"]):
+        raise UserError(
+            f"--remote_python={job.python} on {remote.name} lacks {', '.join(missing)}.\n"
+            "Install this project with its pip, or leave the flag out to have an environment built."
+        )
+
+
+def _send_pip(remote: Connection) -> None:
+    if (pip := importlib.util.find_spec("pip")) and pip.origin:
+        options = ["--recursive", "--delete", "--exclude=__pycache__"]
+        if error := remote.rsync(
+            [*options, os.path.dirname(pip.origin), remote.rsync_path("pip/")]
+        ):
+            raise UserError(f"rsync could not send pip, so no job was started:\n{error}")
+
+
+def _task(job: Job, record: Record, plan: Plan, remote: Connection) -> Task:
+    root, is_queued = remote.root(record.id), job.submit_options is not None
+    variables = {"PYTHONUNBUFFERED": "1", **packages.keras_variables(), **job.variables}
+    has_environment = job.python or not job.host
+    deliver = f"from {__name__} import deliver; deliver({record.id!r})"
+    return Task(
+        name=record.name,
+        words=plan.words,
+        folder=root + record.folder,
+        variables=variables | {mirrored.ROOT: root, "PYTHONPATH": ":".join(plan.python_path)},
+        requirements=None
+        if has_environment
+        else packages.requirements(plan.modules, job.tf_version),
+        terminals=[None] * 3 if job.detach or is_queued else streams.terminal_sizes(),
+        has_input=not (job.detach or is_queued),
+        submit_options=job.submit_options,
+        gpus=job.gpus,
+        afterwards=[] if job.host else ["-P", "-c", deliver],
+    )
+
+
+def deliver(job: str) -> None:
+    """Runs at the end of a job that was queued from this machine, which so needs no fetch."""
+    try:
+        record = records.named(job)
+        os.chdir(record.folder)
+        with connected(record) as remote:
+            Fetcher(remote, record).fetch(ended=True)
+    except (UserError, OSError) as error:
+        console.warn(f"the job's new files were not copied to the working folder. {error}")
+
+
+def follow(remote: Connection, record: Record, detach: bool = False, stop: bool = False) -> int:
+    """Shows the job's output and fetches its files. Returns its exit status, or 0 on leaving."""
+    terminal = streams.Streams(remote, record, state_of(remote, record), not (detach or stop))
+    fetcher, began, said = Fetcher(remote, record), time.monotonic(), ""
+    stops, due = dict(_STOP_SIGNALS) if stop else {}, began + _FETCH_SECONDS
+    if stop or (detach and terminal.job["state"] in ACTIVE[1:]):
+        terminal.skip_earlier_output()
+    try:
+        with terminal.forwarding_signals():
+            while not terminal.ended:
+                if stops and time.monotonic() - began >= min(stops):
+                    terminal.send(stops.pop(min(stops)))
+                if not (detach and terminal.job["state"] in ACTIVE[1:]):
+                    terminal.exchange()
+                state = terminal.job["state"]
+                if state in ACTIVE[1:] and state != said and not stop:
+                    detail = terminal.job["detail"] and f" ({terminal.job['detail']})"
+                    console.say(f"Job {record.name} is {(said := state)} on {remote.name}{detail}.")
+                if terminal.wants_to_leave or (detach and state in ACTIVE[1:]):
+                    console.say(f"To follow it: {_command('attach', record)}")
+                    return 0
+                if (now := time.monotonic()) > due and state == "running":
+                    fetcher.fetch(ended=False, while_waiting=terminal.exchange)
+                    # Large files are fetched less often, to take a tenth of the time at most.
+                    due = time.monotonic() + max(_FETCH_SECONDS, 9 * (time.monotonic() - now))
+            job = fetch(remote, record, fetcher)
+    except connection.Dropped:
+        pending = " before the request to stop reached it" if terminal.stop_is_pending else ""
+        raise UserError(
+            f"The connection to {remote.name} was lost{pending}. The job keeps running.\n"
+            f"To attach again, repeat the command, or run: {_command('attach', record)}"
+        ) from None
+    return _exit_status(remote, record, job)
+
+
+def fetch(remote: Connection, record: Record, fetcher: Fetcher | None = None) -> JobState:
+    job, fetcher = state_of(remote, record), fetcher or Fetcher(remote, record)
+    if job["state"] == MISSING:
+        raise missing(remote, record)
+    fetcher.fetch(ended=job["state"] in ENDED)
+    fetcher.report()
+    if job["state"] in ENDED:
+        record.update(fetched=True)
+    return job
+
+
+def _exit_status(remote: Connection, record: Record, job: JobState) -> int:
+    if (status := job["status"]) is not None:
+        return status if status >= 0 else 128 - status
+    if job["state"] == "stopped":
+        return 128 + signal.SIGINT
+    cause = (
+        f"It has left the queue ({job['detail']})"
+        if job["detail"]
+        else "Its host may have restarted"
+    )
+    raise UserError(
+        f"Job {record.name} on {remote.name} was cut off. {cause}. Its files have been fetched.\n"
+        f"To start it again: {record.command}"
+    )
+
+
+def remove(remote: Connection, record: Record) -> None:
+    remote.call(Agent.remove, record.id)
+    record.delete()
+
+
+def missing(remote: Connection, record: Record) -> UserError:
+    return UserError(
+        f"Job {record.name} is not on {remote.name}. It never started, or its folder was deleted.\n"
+        f"To forget it: {_command('remove', record)}"
+    )
+
+
+def _command(action: str, record: Record) -> str:
+    return f"python -m common.jobs {action} {record.name}"

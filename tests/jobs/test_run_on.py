@@ -70,7 +70,7 @@ def test_no_local_file_is_lost(desk):
 
     for name in ("edited", "early", "new"):
         assert (desk.read(f"{name}.txt"), desk.read(f"{name}.from-desktop.txt")) == ("mine", "job")
-        assert f"{name}.txt was changed both here and on desktop" in err
+        assert f"{name}.txt was changed both here and by job job-1" in err
     assert (desk.read("updated.txt"), desk.read("removed.txt")) == ("job", "old")
     assert (desk.read("model.keras"), desk.read("model.before-desktop.keras")) == ("job", "old")
     assert not (desk.local / "up").exists() and f"wrote {desk.local}/up, outside" in err
@@ -106,7 +106,7 @@ def test_the_same_command_attaches_and_never_starts_a_second_job(desk):
     desk.laptop.unplug()
     assert "The job keeps running" in desk.finish(process, 1)[1]
     desk.release("second")
-    wait_until(lambda: list(desk.home.glob(".tf-recipes/work/*/jobs/*/status")))
+    desk.wait_for_end()
     link = ["ip", "-n", desk.laptop.namespace, "link", "set", "cable", "up"]
     subprocess.run(link, check=True)
 
@@ -162,22 +162,23 @@ def test_a_job_that_a_restart_cut_off_gives_its_files_and_can_start_again(desk):
 @slow
 def test_a_run_that_starts_over_there_is_not_mixed_with_the_old_one(desk):
     old = ["checkpoints/step-10.best.npz", "checkpoints/step-90.best.npz", "results.json"]
-    desk.write({".gitignore": "runs/", "runs/job/run.json": "{}", "runs/job/notes.txt": "mine"})
+    desk.write({".gitignore": "runs/", "runs/job/notes.txt": "mine"})
+    desk.write({"runs/job/run.json": '{"recipe": "job", "format": 3, "id": "old"}'})
     desk.write({f"runs/job/{name}": "old" for name in old})
     desk.script("""
         for path in [*Path("runs/job/checkpoints").iterdir(), Path("runs/job/results.json")]:
             path.unlink()
-        Path("runs/job/checkpoints/step-5.npz").write_text("new")
+        train("new", 95)
         wait_for("go")
-        Path("runs/job/checkpoints/step-5.npz").rename("runs/job/checkpoints/step-7.best.npz")
+        Path("runs/job/checkpoints/step-95.npz").rename("runs/job/checkpoints/step-97.best.npz")
     """)
     process, run = desk.start("--clean"), desk.project / "runs/job"
-    wait_until((run / "checkpoints/step-5.npz").exists)
+    wait_until((run / "checkpoints/step-95.npz").exists)
     desk.release("go")
     desk.finish(process)
-    assert os.listdir(run / "checkpoints") == ["step-7.best.npz"]
+    assert os.listdir(run / "checkpoints") == ["step-97.best.npz"]
     (aside,) = (run / ".superseded").iterdir()
-    assert files_in(aside) == set(old) and (run / "notes.txt").exists()
+    assert files_in(aside) == {*old, "run.json"} and (run / "notes.txt").exists()
 
 
 @slow
@@ -242,6 +243,7 @@ def test_only_what_was_agreed_is_sent_and_what_comes_back_stays_private(desk):
     with (desk.project / "run.log").open("w") as log:
         assert desk.start("--data=in", stdout=log).wait(120) == 0
     assert files_in(desk.mirror) == {"job.py", "in/rows.csv", "out/copy.csv", "link/copy.csv"}
+    assert not list(desk.home.rglob("openai_key.txt"))
 
 
 @slow

@@ -234,8 +234,10 @@ def test_a_link_out_of_the_project_is_followed_only_if_it_is_named(project):
         os.symlink(target, name)
     os.mkfifo("pipe")
     track_all()
-    always = {"train.py", "lib/a.py", "same.py"}
-    assert sent() == sent("hosts", "*/set.txt", send=["*"]) == always
+    always, selection = {"train.py", "lib/a.py"}, plan().selection
+    assert sent() == always and sent("hosts", "*/set.txt", send=["*"]) == {*always, "same.py"}
+    selection.keep_inner_links()
+    assert selection.links == {f"{project}/same.py": "lib/a.py", f"{project}/lib/loop": ".."}
     named = always | {"data/set.txt", "data/code.py"}
     assert sent("--data=data") == sent(send=["data"]) == sent("--in=data/*") == named
 
@@ -277,6 +279,16 @@ def test_the_environment_has_the_versions_here_of_what_the_script_imports(projec
     assert "scikit-learn" in wanted and not {"lib", "os", "ruff", "tf-recipes"} & wanted.keys()
 
 
+def test_only_a_recipe_gets_the_packages_of_the_recipes(project, monkeypatch):
+    monkeypatch.setattr(packages, "SOURCE", ROOT)
+    write("train.py", text="import keras\nfrom common import devices")
+    assert packages.requirements(plan().modules).keys() == set(packages.CORE.values())
+    write("train.py", text="import keras\nkeras.callbacks.TensorBoard('logs')")
+    assert packages.requirements(plan().modules).keys() == {*packages.CORE.values(), "tensorboard"}
+    write("train.py", text="from common import Recipe")
+    assert {"pyarrow", "tokenizers"} < packages.requirements(plan().modules).keys()
+
+
 def test_a_script_that_asks_for_keras_2_gets_tf_keras(project, monkeypatch):
     assert "tf-keras" not in packages.requirements(plan().modules)
     write("old.py", text='import os\nos.environ["TF_USE_LEGACY_KERAS"] = "1"')
@@ -307,11 +319,11 @@ def test_an_environment_is_built_once_and_then_only_added_to(
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     monkeypatch.setattr(environment, "has_ensurepip", lambda: has_ensurepip)
-    (tmp_path / "spare").mkdir()
-    (tmp_path / "spare/pip").symlink_to(pytest.importorskip("pip").__path__[0])
+    (tmp_path / "pip").mkdir()
+    (tmp_path / "pip/pip").symlink_to(pytest.importorskip("pip").__path__[0])
 
     def prepare(**wanted):
-        python = environment.prepare(tmp_path / "environments", wanted, tmp_path / "spare")
+        python = environment.prepare(tmp_path, wanted)
         subprocess.run([python, "-c", f"import {', '.join(wanted)}"], check=True)
         return capfd.readouterr().err
 

@@ -56,7 +56,7 @@ def test_a_lone_recipe_stops_resumes_and_leaves_a_run_that_opens_here(desk, reci
     os.killpg(process.pid, signal.SIGINT)
     _, err = desk.finish(process, 130)
     assert f"Saved step {int(checkpoints(run)[-1].name[5:13])} on SIGINT" in err
-    assert "--run_on=root@desktop" in err and "tf-recipes/work" not in err
+    assert "--run_on=root@desktop" in err and "tf-recipes/jobs" not in err
 
     out, _ = desk.finish(desk.python(*command, "--train_steps=20", "--clean"))
     assert "Step 20 of 20" in out

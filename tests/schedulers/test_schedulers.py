@@ -1,55 +1,10 @@
 """The job scripts, as shipped, on Debian's real schedulers."""
 
-import shutil
-import subprocess
-from pathlib import Path
-
 import pytest
 
-from tests.support import (
-    ROOT,
-    TINY,
-    assert_same_losses,
-    checkpoints,
-    read_until,
-    results,
-    wait_until,
-)
+from tests.support import TINY, assert_same_losses, checkpoints, results, wait_until
 
 pytestmark = pytest.mark.cluster
-
-BOOT = """set -e
-hostname node
-printf '127.0.0.1 localhost\\n%s node\\n' "$2" >"$1/hosts"
-mount --bind "$1/hosts" /etc/hosts
-mount -t tmpfs -o mode=755 none /run
-. "$0"
-echo "node is up"
-exec sleep infinity
-"""
-
-
-@pytest.fixture
-def node(hosts, tmp_path, monkeypatch):
-    """`node("slurm", "slurmd")` boots a scheduler, and returns a way to run commands there."""
-    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-
-    def boot(scheduler, daemon):
-        if not shutil.which(daemon):
-            pytest.skip(f"{daemon} is not installed; docs/clusters.md lists the packages")
-        script = Path(__file__).with_name(f"{scheduler}_node.sh")
-        private = ("unshare", "--uts", "--mount", "--pid", "--fork", "--mount-proc")
-        setup = ("bash", "-c", BOOT, script, tmp_path, hosts[0].address)
-        outer = hosts[0].start(*private, *setup, stderr=subprocess.STDOUT)
-        read_until(outer.stdout, "node is up")
-        first = Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text().strip()
-        enter = ["nsenter", "--all", f"--target={first}", f"--wdns={ROOT}"]
-        return lambda *words: subprocess.check_output(
-            [*enter, *map(str, words)], text=True, timeout=120
-        )
-
-    return boot
 
 
 def job_flags(tmp_path, steps):
@@ -69,7 +24,7 @@ def assert_resumes(submit, log, tmp_path):
 
 
 def test_slurm_warns_before_the_time_limit_and_the_job_resumes(node, tmp_path):
-    run, log = node("slurm", "slurmd"), tmp_path / "log"
+    run, log = node("slurm").run, tmp_path / "log"
 
     def submit(steps):
         return run(
@@ -86,15 +41,13 @@ def test_slurm_warns_before_the_time_limit_and_the_job_resumes(node, tmp_path):
 
 def test_a_slurm_step_with_two_tasks_trains_as_one_cluster(node, tmp_path, reference):
     _, *flags = job_flags(tmp_path, 20)
-    node("slurm", "slurmd")(
-        "srun", "--ntasks=2", ".venv/bin/python", "-m", "recipes.census", *flags
-    )
+    node("slurm").run("srun", "--ntasks=2", ".venv/bin/python", "-m", "recipes.census", *flags)
     assert len(results(tmp_path / "run")["devices"]) == 2
     assert_same_losses(tmp_path / "run", reference("census"))
 
 
 def test_grid_engine_warns_before_a_suspension_and_a_kill_and_the_job_resumes(node, tmp_path):
-    run, log = node("grid_engine", "sge_qmaster"), tmp_path / "log"
+    run, log = node("grid_engine").run, tmp_path / "log"
 
     def submit(steps):
         return run(
@@ -104,7 +57,7 @@ def test_grid_engine_warns_before_a_suspension_and_a_kill_and_the_job_resumes(no
     job = submit(10**8)
     wait_for(log, "Weights on")
     run("qmod", "-sj", job)
-    wait_for(log, "on SIGUSR1, and carrying on")
+    wait_for(log, "on SIGUSR1, and continuing")
     run("qmod", "-usj", job)
     run("qdel", job)
     wait_for(log, "on SIGUSR2")

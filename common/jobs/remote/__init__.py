@@ -1,1 +1,1 @@
-"""The remote host's side. It is sent as source, and uses only the standard library."""
+"""The code for a job's host. It is sent as source, and uses only the standard library."""

@@ -17,15 +17,18 @@ def has_ensurepip() -> bool:
     return importlib.util.find_spec("ensurepip") is not None
 
 
-def prepare(environments: Path, wanted: Mapping[str, str], spare_pip: Path) -> str:
-    """Returns the environment's Python. `wanted` maps each package to its requirement."""
+def prepare(home: Path, wanted: Mapping[str, str], cuda: bool = False) -> str:
+    """Returns the environment's Python. `wanted` maps each package to its requirement.
+
+    CUDA is installed if this host has a driver, or if `cuda` asks for it, as a login node must.
+    """
     wanted = dict(wanted)
     driver = ("/proc/driver/nvidia/version", "/usr/lib/wsl/lib/libcuda.so")
-    if "tensorflow" in wanted and any(map(os.path.exists, driver)):
+    if "tensorflow" in wanted and (cuda or any(map(os.path.exists, driver))):
         wanted["tensorflow"] = wanted["tensorflow"].replace("tensorflow", "tensorflow[and-cuda]")
         wanted["nvidia-cudnn-cu12"] = "nvidia-cudnn-cu12<9.11"  # Later ones drop Pascal and Volta.
     versions = [wanted.get(name, "").partition("==")[2] or "any" for name in _FRAMEWORK]
-    folder = environments / "py{}.{}-tf{}-keras{}".format(*sys.version_info[:2], *versions)
+    folder = home / "environments/py{}.{}-tf{}-keras{}".format(*sys.version_info[:2], *versions)
     python, record = folder / "bin/python", folder / "installed.json"
     folder.mkdir(parents=True, exist_ok=True)
     with open(f"{folder}.lock", "w") as lock:
@@ -45,7 +48,7 @@ def prepare(environments: Path, wanted: Mapping[str, str], spare_pip: Path) -> s
         if new := [name for name in wanted if installed.get(name) != wanted[name]]:
             if installed:
                 _say(f"Adding {', '.join(new)} to {folder}.")
-            _install(python, wanted, spare_pip)
+            _install(python, wanted, spare_pip=home / "pip")
             record.with_suffix(".partial").write_text(json.dumps(installed | wanted))
             record.with_suffix(".partial").replace(record)
     return str(python)

@@ -1,132 +1,114 @@
-"""Runs a job detached from any login. It communicates through files in the job's folder.
-
-alive     locked while the job runs, so that no process id needs to be trusted
-output    a JSON line, [stream, text], for each chunk that the job wrote
-input     a named pipe, which is its stdin
-signals   a line for each signal to send it; 0 ends its input
-status    its exit status
-"""
+"""Starts a job apart from any login, and passes the user's input and signals to it."""
 
 import contextlib
+import fcntl
 import json
 import os
-import select
+import shlex
 import signal
+import subprocess
 import sys
 import termios
-import traceback
-import tty
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
-END_OF_INPUT = 0
-_CHUNK = 1 << 16
+from common.jobs.remote import batch, environment, job_folder, schedulers
+from common.jobs.remote.job_folder import Recorder, Task
 
 
-def detach(folder: Path, terminals: Sequence[list[int] | None], job: Callable[[], None]) -> None:
-    """Calls `job` in a process of its own. It gets a terminal for each stream that has a size."""
-    for name in ("output", "signals"):
-        (folder / name).touch()
-    os.mkfifo(folder / "input")
+def start(folder: Path, task: Task, loader: str) -> None:
+    """`loader` is source code that loads this package under the name `package`."""
+    task["variables"].setdefault("HOME", str(Path.home()))  # Grid Engine would reset it.
+    job_folder.create(folder, task, f"{loader}\npackage.supervisor.main()\n")
+    with open(folder / "alive", "w") as alive:
+        fcntl.flock(alive, fcntl.LOCK_EX)
+        (folder / "output").touch()
+        subprocess.Popen(
+            _command(sys.executable, folder, "supervise"),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[alive.fileno()],  # The job inherits the lock, in case its supervisor dies.
+            start_new_session=True,
+        )
+
+
+def main() -> None:
+    folder, role = Path(sys.argv[0]).parent, sys.argv[1]
+    task = json.loads((folder / "job.json").read_text())
+    if role == "supervise":
+        _supervise(folder, task)
+    elif role == "begin":
+        _begin(folder, task)
+    else:
+        sys.exit(batch.run(folder, task, schedulers.BY_NAME[role]))
+
+
+def _command(python: str, folder: Path, role: str) -> list[str]:
+    return [python, "-P", str(folder / "program.py"), role]
+
+
+def _supervise(folder: Path, task: Task) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # The job must not inherit an ignored signal.
+        signal.signal(number, lambda *_: None)
+    recorder = Recorder(folder)
+    stdin, end_input = _input(folder, recorder, is_terminal=bool(task["terminals"][0]))
+    process = subprocess.Popen(
+        _command(sys.executable, folder, "begin"),
+        stdin=stdin if task["has_input"] else subprocess.DEVNULL,
+        stdout=recorder.stream(1, task["terminals"][1]),
+        stderr=recorder.stream(2, task["terminals"][2]),
+        close_fds=False,
+        process_group=0,
+    )
+    for numbers in recorder.follow(process):
+        for sent in numbers:
+            with contextlib.suppress(OSError):
+                if sent == job_folder.END_OF_INPUT:
+                    end_input()
+                else:
+                    os.killpg(process.pid, sent)
+    if not (folder / "queued").exists():
+        recorder.finish(process.returncode)
+
+
+def _input(folder: Path, recorder: Recorder, is_terminal: bool) -> tuple[int, Callable[[], object]]:
+    """Returns the job's stdin, and a function that ends it."""
     reader = os.open(folder / "input", os.O_RDONLY | os.O_NONBLOCK)
-    writer = os.open(folder / "input", os.O_WRONLY)  # Keeps the input open between two logins.
-    if os.fork():
-        os.close(reader)
-        os.close(writer)
-        return
-    try:
-        os.setsid()
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        for stream in range(3):
-            os.dup2(nowhere, stream)
-        _supervise(folder, terminals, job, reader, writer)
-    finally:
-        os._exit(0)
-
-
-def _supervise(
-    folder: Path,
-    terminals: Sequence[list[int] | None],
-    job: Callable[[], None],
-    reader: int,
-    writer: int,
-) -> None:
-    os.set_blocking(reader, True)
-    keyboard, stdin = _keyboard() if terminals[0] else (None, reader)
-    (out, stdout), (err, stderr) = _screen(terminals[1]), _screen(terminals[2])
-    if not (pid := os.fork()):
-        os.close(writer)
-        _become(job, (stdin, stdout, stderr))
-    with contextlib.suppress(OSError):  # Both set the group, so that no early signal is lost.
-        os.setpgid(pid, pid)
-    sources = [out, err] if keyboard is None else [out, err, reader]
-    ended, status = 0, 0
-    with open(folder / "output", "ab", buffering=0) as log, open(folder / "signals") as signals:
-
-        def relay(seconds: float) -> bool:
-            ready, _, _ = select.select(sources, [], [], seconds)
-            for source in ready:
-                chunk = os.read(source, _CHUNK)
-                with contextlib.suppress(OSError):  # A full disk must not keep the job from saving.
-                    if source == reader and keyboard is not None:
-                        os.write(keyboard, chunk)
-                    else:
-                        record = [1 if source == out else 2, chunk.decode("latin-1")]
-                        log.write(json.dumps(record).encode() + b"\n")
-            return bool(ready)
-
-        while not ended:
-            numbers = [int(line) for line in signals.readlines()]
-            relay(0.1)
-            for number in numbers:
-                with contextlib.suppress(OSError):
-                    if number != END_OF_INPUT:
-                        os.killpg(pid, number)
-                    elif keyboard is None:
-                        os.close(writer)
-                    else:
-                        os.write(keyboard, b"\x04")  # Ctrl-D.
-            ended, status = os.waitpid(pid, os.WNOHANG)
-        for _ in range(64):  # Drains the pipes. A child that lives on could write forever.
-            if not relay(0.02):
-                break
-    (folder / "status.partial").write_text(str(os.waitstatus_to_exitcode(status)))
-    (folder / "status.partial").replace(folder / "status")
-
-
-def _keyboard() -> tuple[int, int]:
-    controller, terminal = os.openpty()
+    writer = open(folder / "input", "wb")  # noqa: SIM115 (It keeps the pipe open between logins.)
+    if not is_terminal:
+        os.set_blocking(reader, True)
+        return reader, writer.close
+    keyboard, terminal = os.openpty()
     modes = termios.tcgetattr(terminal)
     modes[3] &= ~termios.ECHO  # The user's own terminal has shown what was typed.
     termios.tcsetattr(terminal, termios.TCSANOW, modes)
-    os.set_blocking(controller, False)
-    return controller, terminal
+    os.set_blocking(keyboard, False)
+    recorder.readers[reader] = lambda typed: os.write(keyboard, typed)
+    return terminal, lambda: os.write(writer.fileno(), b"\x04")  # Ctrl-D.
 
 
-def _screen(size: list[int] | None) -> tuple[int, int]:
-    if size is None:
-        return os.pipe()
-    controller, terminal = os.openpty()
-    tty.setraw(terminal)
-    termios.tcsetwinsize(terminal, (size[0], size[1]))
-    return controller, terminal
-
-
-def _become(job: Callable[[], None], streams: Sequence[int]) -> NoReturn:
-    status = 1
+def _begin(folder: Path, task: Task) -> None:
+    """Prepares the environment, and then becomes the job or queues it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    options, gpus, python = task["submit_options"], task["gpus"], sys.executable
+    os.chdir(folder)
     try:
-        os.setpgid(0, 0)
-        for stream, descriptor in enumerate(streams):
-            os.dup2(descriptor, stream)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        job()
-    except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
-    except SystemExit as stop:
-        print(stop.code, file=sys.stderr, flush=True)
-    except Exception:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
+        scheduler = None if options is None else schedulers.find()
+        if gpus is None:
+            gpus = 1 if scheduler and scheduler.gpu_resource() else 0
+        if task["requirements"] is not None:  # It is built here, as a node may have no network.
+            python = environment.prepare(folder.parents[1], task["requirements"], gpus > 0)
+        if not scheduler:
+            Path("began").touch()
+            os.chdir(task["folder"])
+            os.execve(python, [python, *task["words"]], job_folder.environ(python, task))
+        command = shlex.join(_command(python, folder, scheduler.name))
+        # A scheduler's warning may come before Python has started.
+        Path(schedulers.SCRIPT).write_text(f"#!/bin/sh\ntrap '' USR1 USR2\nexec {command}\n")
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # The job would take it for its grant.
+        job = scheduler.submit(task["name"], gpus, options or ())
+    except schedulers.Refused as error:
+        sys.exit(f"Error: The job was not queued on {os.uname().nodename}.\n{error}")
+    Path("queued.partial").write_text(json.dumps([scheduler.name, job]))
+    os.replace("queued.partial", "queued")
