@@ -36,7 +36,7 @@ class BertConfig:
     sep_id: int
 
 
-class _Linear(PretrainedLayer):
+class Linear(PretrainedLayer):
     def __init__(self, load: Load, names: Sequence[str], inputs: int, outputs: int):
         super().__init__()
         self.matrix = load([f"{name}.weight" for name in names], (outputs, inputs))
@@ -46,7 +46,7 @@ class _Linear(PretrainedLayer):
         return tf.nn.bias_add(self.multiply(x, self.matrix), self.bias)
 
 
-class _LayerNorm(PretrainedLayer):
+class LayerNorm(PretrainedLayer):
     def __init__(self, load: Load, name: str, config: BertConfig):
         super().__init__()
         self.scale = load([f"{name}.LayerNorm.weight"], (config.width,))
@@ -58,14 +58,14 @@ class _LayerNorm(PretrainedLayer):
         return tf.nn.batch_normalization(x, mean, variance, self.offset, self.scale, self.epsilon)
 
 
-class _Embeddings(PretrainedLayer):
+class Embeddings(PretrainedLayer):
     def __init__(self, load: Load, config: BertConfig):
         super().__init__()
         name, self.width = "embeddings.{}_embeddings.weight".format, config.width
         self.words = load([name("word")], (config.vocabulary, config.width))
         self.positions = load([name("position")], (config.positions, config.width))
         self.token_types = load([name("token_type")], (config.token_types, config.width))
-        self.norm = _LayerNorm(load, "embeddings", config)
+        self.norm = LayerNorm(load, "embeddings", config)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         x = tf.gather(tf.convert_to_tensor(self.words), ids)
@@ -73,13 +73,13 @@ class _Embeddings(PretrainedLayer):
         return self.norm(tf.reshape(x, [-1, self.width]))
 
 
-class _SelfAttention(PretrainedLayer):
+class SelfAttention(PretrainedLayer):
     def __init__(self, load: Load, name: str, config: BertConfig):
         super().__init__()
         self.heads, self.width = config.heads, config.width
         parts = [f"{name}.self.{part}" for part in ("query", "key", "value")]
-        self.qkv = _Linear(load, parts, config.width, config.width)
-        self.out = _Linear(load, [f"{name}.output.dense"], config.width, config.width)
+        self.qkv = Linear(load, parts, config.width, config.width)
+        self.out = Linear(load, [f"{name}.output.dense"], config.width, config.width)
 
     def call(self, x: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
         head_width = self.width // self.heads
@@ -90,14 +90,14 @@ class _SelfAttention(PretrainedLayer):
         return self.out(tf.reshape(tf.transpose(outputs, [0, 2, 1, 3]), [-1, self.width]))
 
 
-class _Block(PretrainedLayer):
+class Block(PretrainedLayer):
     def __init__(self, load: Load, name: str, config: BertConfig, dropout: float):
         super().__init__()
-        self.attention = _SelfAttention(load, f"{name}.attention", config)
-        self.attention_norm = _LayerNorm(load, f"{name}.attention.output", config)
-        self.up = _Linear(load, [f"{name}.intermediate.dense"], config.width, config.hidden)
-        self.down = _Linear(load, [f"{name}.output.dense"], config.hidden, config.width)
-        self.mlp_norm = _LayerNorm(load, f"{name}.output", config)
+        self.attention = SelfAttention(load, f"{name}.attention", config)
+        self.attention_norm = LayerNorm(load, f"{name}.attention.output", config)
+        self.up = Linear(load, [f"{name}.intermediate.dense"], config.width, config.hidden)
+        self.down = Linear(load, [f"{name}.output.dense"], config.hidden, config.width)
+        self.mlp_norm = LayerNorm(load, f"{name}.output", config)
         self.dropout = Dropout(dropout, dtype="float32")
 
     def call(
@@ -132,9 +132,9 @@ class Bert(PretrainedLayer):
             return self.frozen[-1]
 
         self.config = config
-        self.embeddings = _Embeddings(load, config)
+        self.embeddings = Embeddings(load, config)
         names = (f"encoder.layer.{i}" for i in range(config.layers))
-        self.blocks = [_Block(load, name, config, dropout) for name in names]
+        self.blocks = [Block(load, name, config, dropout) for name in names]
 
     def call(self, ids: tf.Tensor, training: bool = False) -> tf.Tensor:
         ids, is_token = in_pieces(ids, self.config)
