@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import workloads
-from common.data import EncodedPairs
+from common.data import EncodedPairs, labelled
 from common.data.dialogues.loading import load_pairs
 from common.data.dialogues.subwords import Subwords
 from common.data.tables.inference import infer_schema
@@ -35,7 +35,7 @@ def save_adult(path: Path) -> None:
         "categorical": len(schema.numeric) + np.arange(len(schema.categorical))
     }
     for split, table in (("train", tables.train), ("test", tables.test)):
-        _, features, arrays[f"{split}_labels"] = census.labelled(table, schema)
+        _, features, arrays[f"{split}_labels"] = labelled(table, schema)
         arrays[split] = np.hstack(features)
     np.savez(path, **arrays)
 

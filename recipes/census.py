@@ -15,18 +15,18 @@ from pathlib import Path
 
 import numpy as np
 
-from common import Recipe, Run, UserError, console, devices, export, flag, keras, nn, tf, to_json
+from common import Recipe, Run, console, devices, export, flag, keras, nn, tf, to_json
 from common import explanations, scorecard
-from common.data import Head, RawColumns, Schema, Table, TableRows, TaskSettings, head_for
-from common.data import in_folds, infer_schema, labelled, load_tables, print_predictions
-from common.data import automatic, shuffled_rows, to_learn_from, with_automatic_defaults
+from common.data import AnyFeatures, Head, PredictionSettings, RawColumns, Schema, Table, TableRows
+from common.data import DriftCheck, TrainingData, decision_rule, head_for, infer_schema, load_tables
+from common.data import automatic, print_checked_predictions, shuffled_rows, with_automatic_defaults
 from common.data import ADULT_CROSSES, category_sizes, example_features, parse_crosses, parse_widths
 
 SCHEMA = "schema.json"  # The run folder stores the column types and vocabularies under this name.
 
 
 @dataclass(frozen=True)
-class Settings(TaskSettings):
+class Settings(PredictionSettings):
     """Wide & deep."""
 
     model_type: str = flag(
@@ -40,17 +40,11 @@ class Settings(TaskSettings):
     cross_buckets: int = flag(1009, "Hash buckets per cross.", low=2, high=10**5, fixed=True)
     hidden_units: str = flag("128,128", "Widths of the hidden layers.", fixed=True)
     embedding_dim: int = flag(automatic(8), "Embedding size.", low=1, high=1024, fixed=True)
-    dropout: float = flag(automatic(0.0), "Dropout rate. -1 is automatic.", low=-1, high=0.99)
+    dropout: float = flag(automatic(0.0), "Dropout rate.", low=0, high=0.99)
 
     # The flags of the improvements.
     members: int = flag(10, "Number of models in the ensemble.", low=1, high=100, fixed=True)
-    folds: int = flag(
-        5,
-        "Cross-validation folds. With 0 or --split_by_time, one split is used for validation.",
-        low=0,
-        high=100,
-        fixed=True,
-    )
+    folds: int = flag(5, "Cross-validation folds. 0 disables this.", low=0, high=100, fixed=True)
     calibration: bool = flag(True, "Calibrate probabilities by temperature scaling.", fixed=True)
     numeric_embeddings: bool = flag(True, "Embed numbers instead of using quantiles.", fixed=True)
     curves: bool = flag(
@@ -62,10 +56,12 @@ class Settings(TaskSettings):
     cross_rate_scale: float = flag(
         0.2, "Learning rate multiplier for wide weights of crosses.", low=0, fixed=True
     )
+    text_rate_scale: float = flag(
+        automatic(10.0), "Learning rate multiplier for the weights of words.", low=0, fixed=True
+    )
 
-    group_columns: str = flag("race,gender,sex", "Also report test scores by these columns.")
     epochs_between_evals: int = flag(
-        0, "Epochs between validations. 0 is automatic.", short="ebe", low=0, inherited=False
+        automatic(1), "Epochs between validations.", short="ebe", low=1, inherited=False
     )
     stop_threshold: float = flag(
         0.0, "Stop at this validation accuracy. 0 disables this.",
@@ -79,10 +75,6 @@ class Settings(TaskSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         parse_widths(self.hidden_units)
-        if self.folds == 1:
-            raise UserError("--folds=1 would hold out every row. Pass 0, or 2 or more.")
-        if -1 < self.dropout < 0:
-            raise UserError(f"--dropout={self.dropout} must be at least 0, or -1 for automatic.")
 
 
 PLAIN: dict[str, float] = {"members": 1, "folds": 0, "calibration": False}
@@ -138,7 +130,7 @@ class Deep(keras.layers.Layer):
 
 
 class WideDeep(keras.layers.Layer):
-    """Adds the logits of the two components, so that they are trained jointly."""
+    """Adds the logits of the components, so that they are trained jointly."""
 
     def __init__(self, schema: Schema, settings: Settings, outputs: int):
         super().__init__(autocast=False)
@@ -147,9 +139,18 @@ class WideDeep(keras.layers.Layer):
             self.components.append(Wide(schema, settings, outputs))
         if "deep" in settings.model_type:
             self.components.append(Deep(schema, settings, outputs))
+        if schema.text:
+            self.text = nn.BagOfWords([*schema.text.values()], outputs, settings.text_rate_scale)
 
-    def call(self, numbers: tf.Tensor, categories: tf.Tensor, training: bool = False) -> tf.Tensor:
-        return tf.add_n([part(numbers, categories, training=training) for part in self.components])
+    def call(
+        self,
+        numbers: tf.Tensor,
+        categories: tf.Tensor,
+        words: tf.Tensor | None = None,
+        training: bool = False,
+    ) -> tf.Tensor:
+        logits = [part(numbers, categories, training=training) for part in self.components]
+        return tf.add_n(logits if words is None else [*logits, self.text(words)])
 
 
 def build_model(schema: Schema, settings: Settings) -> tuple[nn.Ensemble, Head]:
@@ -180,27 +181,24 @@ def predictor(model: nn.Ensemble, head: Head, hardware: devices.Hardware) -> Cal
 def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     tables = load_tables(settings)
     run.start(tables)
+    data = TrainingData(tables)
+    data = data.with_folds(settings.folds, settings)  # Improvement: cross-validation.
 
     # Infer the type of each column, and choose the values of the flags that were not given.
-    folds = 0 if settings.split_by_time else settings.folds  # Folds would leak later rows.
-    table = to_learn_from(tables, folds)
+    table = data.table
     schema = run.asset(SCHEMA, lambda: infer_schema(table, settings).dump(), parse=Schema.load)
     console.say(f"Columns (--help lists the flags that change these):\n{schema.describe()}")
-    if run.source and (unknown := schema.unknown_in_words(table)):
-        console.warn(f"the --init_from run never saw these, so they count as unknown:\n{unknown}")
-    if settings.stop_threshold and schema.label.task == "regression":
-        raise UserError("--stop_threshold is an accuracy, and a regression has none. Leave it out.")
-    curves = "deep" in settings.model_type and settings.numeric_embeddings and settings.curves
-    settings = with_automatic_defaults(settings, schema, table, curves)  # Improvement: tuned rules.
+    if run.source:
+        schema.warn_about_unknown(table)
+    settings.check_task(schema.label.task)
+    settings = with_automatic_defaults(settings, schema, table)  # Improvement: tuned rules.
     run.resolve(settings)
 
     with hardware.scope():
         model, head = build_model(schema, settings)
     predict = predictor(model, head, hardware)
-    # Each member is validated on a fold that it holds out, or with no folds on one common split.
-    rows, validation = in_folds(tables, schema, folds, model.members, settings.split_by_group)
-    test = labelled(tables.test, schema)
-    rows_at, per_epoch = shuffled_rows(len(rows.labels), settings.batch_size, settings.seed)
+    rows = data.encode(schema, model.members)
+    rows_at, per_epoch = shuffled_rows(len(rows.train.labels), settings.batch_size, settings.seed)
     total_steps = settings.total_steps(per_epoch)
     with hardware.scope():
         rate = nn.Trapezoid(settings.learning_rate, total_steps, decay=0.9)
@@ -210,12 +208,9 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         logits = model.member_logits(batch.features, batch.held_out)
         return head.loss(batch.labels[:, None], logits)
 
-    def out_of_fold(rows: TableRows) -> np.ndarray:
-        return predict(rows.features, rows.held_out)
-
     step = hardware.train_step(loss_fn, model, optimizer)
     for batch in run.batches(
-        lambda i: rows.take(rows_at(i)),
+        lambda i: rows.train.take(rows_at(i)),
         step,
         total_steps,
         evaluate_every=per_epoch * settings.epochs_between_evals,
@@ -223,22 +218,22 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     ):
         step(batch)
         if run.evaluation_due:
-            outcome = validation.labels, out_of_fold(validation)
+            features, labels, held_out = rows.validation
+            outcome = labels, predict(features, held_out)
             pr_curve = outcome if schema.label.task == "binary" else None
             run.report(head.metrics(*outcome), pr_curve=pr_curve)
 
     # The model now has the weights that did best in validation.
-    outcome = validation.labels, out_of_fold(validation)
-    importance = explanations.importance(schema, validation, out_of_fold)
-    run.report({}, images=scorecard.charts(schema.label, *outcome, importance))  # For TensorBoard.
-    report = scorecard.report(schema.label, test, predict, settings.group_columns)
+    validation = scorecard.validate(schema, rows, predict, settings, run.folder.path)
+    run.report({}, images=validation.charts)  # For TensorBoard.
+    test = scorecard.test(schema, tables.test, predict, settings, run.folder.path)
     run.finish(
-        head.metrics(*outcome),
-        report.scores,
-        scorecard.in_words(schema.label, report.groups, importance),
+        validation.scores,
+        test.scores,
+        f"{validation.text}\n\n{test.text}".strip(),
         then="--mode=predict --data=FILE",
-        baseline=report.baseline,
-        more={"task": schema.label.task, "importance": importance, **validation.identity()},
+        baseline=test.baseline,
+        more=validation.details,
     )
 
 
@@ -253,8 +248,8 @@ def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[s
     table = run.test_split(load_tables)
     with hardware.scope():
         schema, model, head = load(settings, run)
-    test, predict = labelled(table, schema), predictor(model, head, hardware)
-    report = scorecard.report(schema.label, test, predict, settings.group_columns)
+    predict = predictor(model, head, hardware)
+    report = scorecard.test(schema, table, predict, settings, run.folder.path)
     if report.baseline:
         console.say(f"The trivial guess scores {to_json(report.baseline)}")
     print(to_json(report.scores))
@@ -265,16 +260,16 @@ def predict_rows(settings: Settings, hardware: devices.Hardware, run: Run) -> np
     with hardware.scope():
         schema, model, head = load(settings, run)
     predict = predictor(model, head, hardware)
+    rule = decision_rule(schema.label, settings, run.folder.path)  # --threshold or --interval.
+    drift = DriftCheck.load(run.folder.path, schema)
     console.say(f"{schema.label.name} is {schema.label.describe()}.")
 
-    def new_columns(table: Table) -> dict[str, np.ndarray]:
-        features = schema.encode(table)
-        columns = schema.label.columns(predict(features))
-        if settings.explain:
-            columns |= explanations.reasons(schema, table, features, predict, settings.explain)
-        return columns
+    def new_columns(table: Table, features: AnyFeatures) -> dict[str, np.ndarray]:
+        predictions = predict(features)
+        reasons = explanations.reasons(schema, table, features, predict, settings.explain)
+        return schema.label.columns(predictions) | rule.columns(predictions) | reasons
 
-    return print_predictions(settings, new_columns)
+    return print_checked_predictions(settings, drift, new_columns)
 
 
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
@@ -282,8 +277,13 @@ def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Pa
     with export.scope():
         schema, model, head = load(settings, run)
         raw = RawColumns(schema)
-    signatures = raw.signatures(lambda features: head.serving_outputs(model(features)))
-    return export.save(settings, signatures, [*model.variables, raw.vocabulary])
+    rule = decision_rule(schema.label, settings, run.folder.path)
+
+    def outputs(features: AnyFeatures) -> dict[str, tf.Tensor]:
+        logits = model(features)
+        return head.serving_outputs(logits) | rule.serving_outputs(head.predictions(logits))
+
+    return export.save(settings, raw.signatures(outputs), [*model.variables, raw.vocabulary])
 
 
 modes = {"train": train, "eval": evaluate, "predict": predict_rows, "export": export_model}

@@ -52,10 +52,9 @@ from .pretrained.rewording import Rewording as Rewording
 from .pretrained.settings import GenerationSettings as GenerationSettings
 from .rows import shuffled_rows as shuffled_rows
 from .splits import Splits as Splits, fingerprint as fingerprint
-from .tables.defaults import (
-    automatic as automatic,
-    with_automatic_defaults as with_automatic_defaults,
-)
+from .tables.decisions import decision_rule as decision_rule
+from .tables.defaults import with_automatic_defaults as with_automatic_defaults
+from .tables.drift import DriftCheck as DriftCheck
 from .tables.features import (
     ADULT_CROSSES as ADULT_CROSSES,
     category_sizes as category_sizes,
@@ -65,6 +64,7 @@ from .tables.features import (
 )
 from .tables.folds import (
     TableRows as TableRows,
+    TrainingData as TrainingData,
     in_folds as in_folds,
     labelled as labelled,
     to_learn_from as to_learn_from,
@@ -77,19 +77,29 @@ from .tables.labelled import (
     read_labelled as read_labelled,
 )
 from .tables.loading import load_tables as load_tables, read_file as read_file
-from .tables.predictions import print_predictions as print_predictions
+from .tables.names import names_in as names_in
+from .tables.predictions import (
+    print_checked_predictions as print_checked_predictions,
+    print_predictions as print_predictions,
+)
 from .tables.reading import (
     Table as Table,
     numbers_as_trained as numbers_as_trained,
     require_columns as require_columns,
 )
-from .tables.schema import Features as Features, Numeric as Numeric, Schema as Schema
+from .tables.schema import (
+    AnyFeatures as AnyFeatures,
+    Features as Features,
+    Numeric as Numeric,
+    Schema as Schema,
+)
 from .tables.serving import RawColumns as RawColumns
 from .tables.settings import (
     ColumnSettings as ColumnSettings,
+    PredictionSettings as PredictionSettings,
     TableSettings as TableSettings,
     TaskSettings as TaskSettings,
-    names_in as names_in,
+    automatic as automatic,
 )
 from .tables.targets import (
     Classes as Classes,

@@ -2,6 +2,7 @@ from . import decoding as decoding, repeats as repeats
 from .attention import EmbeddingShortcut as EmbeddingShortcut, attend as attend
 from .bert import Bert as Bert
 from .columns import (
+    BagOfWords as BagOfWords,
     Buckets as Buckets,
     CategoryEmbeddings as CategoryEmbeddings,
     Crosses as Crosses,

@@ -29,6 +29,15 @@ class Column(Protocol):
     def rises(self) -> list[float]: ...
 
 
+class TextColumn(Protocol):
+    """A text, as `width` ids of its distinct terms. Id 0 is padding, and `idf` begins with id 1."""
+
+    @property
+    def idf(self) -> list[float]: ...
+    @property
+    def width(self) -> int: ...
+
+
 def _padded(rows: Sequence[Sequence[float] | np.ndarray], width: int, filler: float) -> np.ndarray:
     padded = np.full((len(rows), width), filler, np.float32)
     for row, values in zip(padded, rows, strict=True):
@@ -167,6 +176,35 @@ class SparseLinear(keras.layers.Layer):
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         weights = tf.reshape(self.lookup(ids), [-1, len(self.sizes), self.members, self.units])
         return tf.reduce_sum(weights * self.rate_scales[:, None, None], axis=1)
+
+
+class BagOfWords(keras.layers.Layer):
+    """A linear model over the TF-IDF vectors of texts, in which each term counts once.
+
+    A term is in few batches, so its weights learn `rate_scale` times as fast as the other weights.
+    """
+
+    def __init__(self, columns: Sequence[TextColumn], units: int, rate_scale: float):
+        super().__init__(dtype="float32")
+        self.units, self.rate_scale = units, rate_scale
+        self.idf = np.concatenate([[0, *column.idf] for column in columns], dtype=np.float32)
+        # The ids of all columns lie side by side. These say which column each place belongs to.
+        owners = np.repeat(np.arange(len(columns)), [column.width for column in columns])
+        self.offsets = np.cumsum([0, *(len(c.idf) + 1 for c in columns)], dtype=np.int32)[owners]
+        self.membership = np.eye(len(columns), dtype=np.float32)[owners]
+
+    def build(self, shape: tuple[int, int]) -> None:
+        self.members = members_for(self)
+        size = len(self.idf), self.members * self.units
+        self.table = self.add_weight(size, "zeros", name="table")
+
+    def call(self, words: tf.Tensor) -> tf.Tensor:
+        ids = words + self.offsets
+        idf = tf.gather(self.idf, ids)
+        squared_norms = idf**2 @ self.membership @ self.membership.T
+        values = self.rate_scale * idf * tf.math.rsqrt(tf.maximum(squared_norms, 1.0))
+        sums = tf.reduce_sum(values[:, :, None] * tf.gather(self.table, ids), axis=1)
+        return tf.reshape(sums, [-1, self.members, self.units])
 
 
 class CategoryEmbeddings(keras.layers.Layer):

@@ -10,7 +10,7 @@ import pytest
 from common import UserError, tf
 from common.data import Schema, infer_schema
 from common.data.tables import defaults, reading
-from common.data.tables.predictions import as_text
+from common.data.tables.predictions import as_cells
 from common.data.tables.synthetic import synthetic_census
 from recipes import census
 from tests.support import SAMPLES, TINY, contents, results
@@ -85,7 +85,14 @@ def test_predict_matches_columns_by_name_and_streams(recipe, reference, tmp_path
 
 def test_predicted_cells_are_never_formulas():
     cells = ["=1+1", "@SUM(A1)", "-2+3", "+cmd", "-2.5", "a=b"]
-    assert list(map(as_text, cells)) == ["'=1+1", "'@SUM(A1)", "'-2+3", "'+cmd", "-2.5", "a=b"]
+    assert as_cells(pyarrow.array(cells)).to_pylist() == [
+        "'=1+1",
+        "'@SUM(A1)",
+        "'-2+3",
+        "'+cmd",
+        "-2.5",
+        "a=b",
+    ]
 
 
 def test_the_export_agrees_with_predict_on_columns_and_examples(recipe, reference, tmp_path):

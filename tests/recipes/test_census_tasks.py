@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from common import data as public, tf
+from common import tf
+from common.data import TrainingData
 from tests.support import TINY, newest_values, results
 
 OUTPUT_KERNEL = "model/ensemble/wide_deep/deep/sequential/dense/kernel.1"
@@ -62,16 +63,16 @@ def test_a_date_decides_the_label_and_all_modes_agree(recipe, tmp_path, task):
 def test_a_member_learns_nothing_from_the_fold_that_it_holds_out(recipe, tmp_path, monkeypatch):
     def head_after(name, flip):
         def tampered(*arguments):
-            train, validation = in_folds(*arguments)
-            flipped = np.abs(train.labels - flip * train.held_out[:, 0])
-            return train._replace(labels=flipped), validation
+            rows = encode(*arguments)
+            flipped = np.abs(rows.train.labels - flip * rows.train.held_out[:, 0])
+            return rows._replace(train=rows.train._replace(labels=flipped))
 
-        monkeypatch.setattr(public, "in_folds", tampered)
+        monkeypatch.setattr(TrainingData, "encode", tampered)
         flags = [*TINY["census"], "--members=2", "--folds=2", "--train_steps=5"]
         recipe("census", *flags, "-md", tmp_path / name)
         return newest_values(tmp_path / name)[OUTPUT_KERNEL].reshape(2, -1)
 
-    in_folds = public.in_folds
+    encode = TrainingData.encode
     plain, flipped = head_after("plain", 0), head_after("flipped", 1)
     np.testing.assert_array_equal(plain[0], flipped[0])
     assert np.abs(plain[1] - flipped[1]).max() > 1e-3

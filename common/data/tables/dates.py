@@ -57,6 +57,8 @@ _CLEANING = [
     (r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*[., ]+", ""),
     (r"(\d)(st|nd|rd|th|er)\b", r"\1"),
     (r" (of|de|at|um|à) ", " "),
+    (r"^(\d{8})t(\d\d)(\d\d)($|[z+-])", r"\1t\2\300\4"),  # The basic format of ISO 8601.
+    (r"^(\d{8})[t_ ]?(\d\d)(\d\d)(\d\d)($|[.,z+-])", r"\1 \2:\3:\4\5"),
     # The time moves behind a bar, and its zone behind an at sign.
     (r"(^| )(\d\d?) ?([ap]\.?m)\b", r"\1\2:00\3"),
     (r"(^| )(\d\d?)h(\d\d)$", r"\1\2:\3"),
@@ -266,7 +268,7 @@ def are_dates(cells: pa.ChunkedArray) -> bool:
     if not pc.any(pc.match_substring_regex(sample, r"\d\D.*\d|\d{4}|\D\d\d|\d ?[apAP]")).as_py():
         return False
     if numbers.are_most(sample):
-        compact = pc.all(pc.match_substring_regex(sample, r"^\d{8}$")).as_py()
+        compact = pc.all(pc.match_substring_regex(sample, r"^\d{8}(\d{6})?$")).as_py()
         return bool(compact and _is_valid(*_fields(sample, ["ymd"])).all())
     return any(_is_valid(fields).mean() >= 0.9 for fields in _fields(sample, ORDERS))
 

@@ -14,47 +14,21 @@ from common.base import console
 from common.base.settings.run import RunSettings
 from common.data.tables.reading import Table
 from common.data.tables.schema import Schema
+from common.data.tables.settings import Automatic
 
 S = TypeVar("S", bound=RunSettings)
-Number = TypeVar("Number", int, float)
 
 MAX_DEEP_INPUTS = 2048
-_MEANS_AUTOMATIC = {"dropout": -1, "epochs_between_evals": 0, "train_steps": 0}
 
 
-class Automatic:
-    """The type of a default that `automatic` has marked."""
-
-    is_automatic = True
-
-    def __repr__(self) -> str:  # --help shows this as the default.
-        return "automatic"
-
-    def __str__(self) -> str:
-        return super().__repr__()
-
-
-class _AutomaticInt(Automatic, int):
-    pass
-
-
-class _AutomaticFloat(Automatic, float):
-    pass
-
-
-def automatic(value: Number) -> Number:
-    """Marks the default of a flag as one that `with_automatic_defaults` may replace.
-
-    The result is otherwise an ordinary number. A value that the user gives never has this mark.
-    """
-    return _AutomaticInt(value) if isinstance(value, int) else _AutomaticFloat(value)
-
-
-def with_automatic_defaults(settings: S, schema: Schema, table: Table, curves: bool) -> S:
+def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
     """Replaces each flag that still has its `automatic` default, and keeps all the others.
 
-    `table` holds the training rows. `curves` says whether the model learns numeric embeddings.
+    `table` holds the training rows.
     """
+    curves = "deep" in getattr(settings, "model_type", "") and all(
+        getattr(settings, name, False) for name in ("numeric_embeddings", "curves")
+    )
     task = schema.label.task
     rows = int(np.isfinite(schema.label.encode(table, warn=lambda _: None)).sum())
     per_epoch = max(math.ceil(rows / settings.batch_size), 1)
@@ -62,7 +36,7 @@ def with_automatic_defaults(settings: S, schema: Schema, table: Table, curves: b
 
     def choose(name: str, value: float) -> None:
         current = getattr(settings, name, None)
-        if isinstance(current, Automatic) or current == _MEANS_AUTOMATIC.get(name, math.nan):
+        if isinstance(current, Automatic) or (name == "train_steps" and not current):
             chosen[name] = value
 
     if not settings.train_epochs:

@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from common.base.errors import UserError
-from common.data.tables.schema import Features, Schema
-from common.data.tables.settings import names_in
+from common.data.tables.names import names_in
+from common.data.tables.schema import AnyFeatures, Features, FeaturesWithText, Schema
 
 ADULT_CROSSES = "education:occupation,age:education:occupation"
 
@@ -16,18 +16,24 @@ def category_sizes(schema: Schema) -> list[int]:
     return [len(values) + 1 for values in schema.categorical.values()]
 
 
-def example_features(schema: Schema) -> Features:
+def example_features(schema: Schema) -> AnyFeatures:
     """A batch of one row, to create a model's weights with."""
     numbers = np.zeros((1, len(schema.numeric)), np.float32)
-    return Features(numbers, np.zeros((1, len(schema.categorical)), np.int32))
+    categories = np.zeros((1, len(schema.categorical)), np.int32)
+    words = np.zeros((1, sum(text.width for text in schema.text.values())), np.int32)
+    return (
+        FeaturesWithText(numbers, categories, words)
+        if words.size
+        else Features(numbers, categories)
+    )
 
 
 def parse_crosses(listed: str, schema: Schema) -> list[list[str]]:
     """Parses --crosses. The default, `ADULT_CROSSES`, applies only where its columns exist."""
-    crosses = [names_in(cross.replace(":", ",")) for cross in listed.split(",") if cross]
+    inputs = {*schema.numeric, *schema.categorical}
+    crosses = [names_in(cross.replace(":", ","), inputs) for cross in listed.split(",") if cross]
     if len(crosses) > 1000 or any(len(cross) > 16 for cross in crosses):
         raise UserError("--crosses must list at most 1,000 crosses, each of at most 16 columns.")
-    inputs = {*schema.numeric, *schema.categorical}
     unknown = [name for cross in crosses for name in cross if name not in inputs]
     if unknown and listed != ADULT_CROSSES:
         raise UserError(

@@ -7,7 +7,7 @@ customer, the score is better than the model will be on new data.
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +16,12 @@ import pyarrow.compute as pc
 from common.base import console
 from common.data.catalogue import adult
 from common.data.splits import keys_of
-from common.data.tables import dates, inference, numbers, screening
+from common.data.tables import dates, inference, numbers, screening, units
+from common.data.tables.categories import respelled
 from common.data.tables.labels import MAX_WHOLE_NUMBER_CLASSES
-from common.data.tables.reading import Table, column_name, require_columns
-from common.data.tables.settings import ColumnSettings, TableSettings, names_in
+from common.data.tables.names import column_name, names_in
+from common.data.tables.reading import Table, require_columns
+from common.data.tables.settings import ColumnSettings, TableSettings
 
 MISSING = 0  # The hash of a missing cell.
 SAMPLE_ROWS = 2000
@@ -38,7 +40,8 @@ class Column:
     hashes: np.ndarray  # uint64. Equal values have equal hashes.
     values: np.ndarray | None  # If the column is numeric.
     style: str  # The order of its dates, or the decimal separator of its numbers. Empty for text.
-    is_ignored: bool  # Whether it holds serial numbers or free text, which are not inputs.
+    is_ignored: bool  # Whether it holds serial numbers or free text.
+    is_text: bool = False
 
     @staticmethod
     def of(table: Table, name: str, style: str | None = None) -> "Column":
@@ -46,15 +49,21 @@ class Column:
         cells = table.cells[name]
         distinct = pa.chunked_array([pc.unique(cells)])
         rows, missing = np.asarray(pc.index_in(cells, distinct)), numbers.is_missing(distinct)
+        if len(present := distinct.filter(~missing)) and style != "":
+            unit = units.unit_of(present) if len(present) > MANY else ""
+            distinct = units.without(distinct, unit)
         if style is None:
-            style = _style(cells.filter(~missing[rows]), table.delimiter)
+            sample = rows[~missing[rows]]
+            style = _style(
+                distinct.take(sample[:: len(sample) // SAMPLE_ROWS + 1]), table.delimiter
+            )
         if style in dates.ORDERS:
             orders = dates.possible_orders(distinct)
             style = table.date_order or (style if style in orders else orders[0])
             values = dates.instants(distinct, style)
         elif style:
             style = table.decimal_separator or numbers.separator_shown_by(distinct) or style
-            values = numbers.read(distinct, style)
+            values = numbers.read(numbers.with_booleans_as_numbers(distinct), style)
             values = np.where(numbers.is_dash(distinct) & (table.dash == "zero"), 0, values)
         else:
             values = np.full(len(distinct), np.nan)
@@ -62,13 +71,20 @@ class Column:
         rounded = np.where(values % 1 == 0, values, values.astype(np.float32)) + 0.0
         hashes = _mixed(rounded.view(np.uint64) + np.uint64(1))
         words = np.flatnonzero(np.isnan(values) | (np.abs(values) >= 2**53))
-        hashes[words] = keys_of(map(_normalised, distinct.take(words).to_pylist()))
+        hashes[words] = keys_of(_normalised(distinct.take(words)))
         hashes[missing & np.isnan(values)] = MISSING
+        is_index = inference.is_index(table, name) and style not in dates.ORDERS
         if style in numbers.OTHER_SEPARATOR:
             values = values[rows]
-            return Column(hashes[rows], values, style, inference.is_serial_number(name, values))
-        is_ignored = not style and inference.mostly_distinct(cells.filter(~missing[rows]))
-        return Column(hashes[rows], None, style, is_ignored)
+            is_serial = len(distinct) >= 0.95 * len(rows) and inference.is_serial_number(
+                name, values
+            )
+            return Column(hashes[rows], values, style, is_index or is_serial)
+        is_varied = not style and len(present) > max((~missing[rows]).sum() / 2, 10)
+        is_text = (
+            not style and len(present) > 10 and inference.is_text(cells.filter(~missing[rows]))
+        )
+        return Column(hashes[rows], None, style, is_index or is_varied, is_text)
 
     @property
     def has_fractions(self) -> bool:
@@ -84,8 +100,9 @@ def _style(cells: pa.ChunkedArray, delimiter: str) -> str:
     return ""
 
 
-def _normalised(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+def _normalised(cells: pa.ChunkedArray) -> list[str]:
+    texts = (unicodedata.normalize("NFKC", text).casefold() for text in cells.to_pylist())
+    return respelled(pa.array((" ".join(text.split()) for text in texts), pa.string())).to_pylist()
 
 
 def _mixed(hashes: np.ndarray) -> np.ndarray:
@@ -131,22 +148,31 @@ def _merged(one: np.ndarray, other: np.ndarray) -> np.ndarray:
             return groups
 
 
-def label_of(settings: TableSettings) -> str:
-    return column_name(settings.label) if isinstance(settings, ColumnSettings) else adult.LABEL
+def label_of(settings: TableSettings, names: Container[str]) -> str:
+    return (
+        column_name(settings.label, names) if isinstance(settings, ColumnSettings) else adult.LABEL
+    )
 
 
 def compared_columns(
     columns: Mapping[str, Column], ids: Iterable[str], settings: TableSettings
 ) -> list[str]:
     """The columns in which duplicates agree: all but the label, IDs, and excluded columns."""
-    skipped = {label_of(settings), *names_in(settings.split_by_group), *ids}
+    skipped = {label_of(settings, columns), *names_in(settings.split_by_group, columns), *ids}
     named: list[str] = []
     if isinstance(settings, ColumnSettings):
-        named = names_in(f"{settings.numeric_columns},{settings.categorical_columns}")
+        named = names_in(f"{settings.numeric_columns},{settings.categorical_columns}", columns)
         if settings.exclude_columns != "auto":  # What Adult excludes still tells people apart.
-            skipped |= set(names_in(settings.exclude_columns)) - set(named)
+            skipped |= set(names_in(settings.exclude_columns, columns)) - set(named)
     names = [name for name in sorted(columns.keys() - skipped) if np.ptp(columns[name].hashes)]
-    return [name for name in names if name in named or not columns[name].is_ignored]
+    compared = [name for name in names if name in named or not columns[name].is_ignored]
+    # A copy of a row may have another note. So text counts only if the rest cannot tell rows apart.
+    if not inference.reads_text(settings):
+        return compared
+    if compared and chance_matches([columns[name] for name in compared]).mean() < 0.05:
+        return compared
+    texts = inference.named_texts(settings, columns)
+    return [name for name in names if name in compared or name in texts or columns[name].is_text]
 
 
 def chance_matches(columns: list[Column]) -> np.ndarray:
@@ -224,11 +250,11 @@ def _repeated_ids(
     columns: Mapping[str, Column], settings: TableSettings, copies: np.ndarray, groups: np.ndarray
 ) -> tuple[list[str], np.ndarray]:
     """The columns that are repeated IDs, and `groups` joined by them."""
-    label = label_of(settings)
+    label = label_of(settings, columns)
     if label not in columns or not isinstance(settings, ColumnSettings):
         return [], groups
-    categorical = names_in(settings.categorical_columns)
-    skipped = names_in(f"{settings.split_by_group},{settings.split_by_time}")
+    categorical = names_in(settings.categorical_columns, columns)
+    skipped = names_in(f"{settings.split_by_group},{settings.split_by_time}", columns)
     names = sorted(columns.keys() - {label, *skipped})
     names = [name for name in names if columns[name].style not in dates.ORDERS]
     names = [name for name in names if not columns[name].has_fractions]
@@ -252,18 +278,20 @@ def _repeated_ids(
 def grouped(table: Table, columns: Mapping[str, Column], settings: TableSettings) -> Table:
     """The table with its `groups` and `id_columns`."""
     groups = rows = np.arange(len(table))
-    for name in names_in(settings.split_by_group):
+    for name in names_in(settings.split_by_group, columns):
         require_columns(table, [name], "Correct --split_by_group.")
         keys, may_be_a_group = columns[name].hashes, numbers.may_be_a_class(table.cells[name])
         groups = _first_rows(np.where(may_be_a_group, 1, keys), (keys == MISSING) & ~may_be_a_group)
     inputs = [columns[name] for name in compared_columns(columns, (), settings)]
     copies = _duplicates(inputs, len(table))
     # Exact copies would make every column seem to fix the label, so they count as one row.
-    label = columns.get(label_of(settings))
+    label = columns.get(label_of(settings, columns))
     exact = np.where(label.hashes == label.hashes[copies], copies, rows) if label else copies
     ids, groups = _repeated_ids(columns, settings, exact, groups)
     table = dataclasses.replace(table, id_columns=tuple(ids))
-    if listed := ",".join(ids):
+    if texts := [name for name in ids if columns[name].is_text]:
+        console.say(f"Rows with the same {' or '.join(texts)} stay in one split and one fold.")
+    if listed := ",".join(name for name in ids if name not in texts):
         console.say(
             f"Found a repeated ID that nearly fixes the label: {listed}. Rows with the same ID "
             "stay in one split and one fold.\n"

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from common.base import console
 from common.base.errors import UserError
 from common.data.catalogue import adult
 from common.data.files.delimited import Row
 from common.data.tables import numbers
+from common.data.tables.blocks import Block
 
 SAMPLE_ROWS = 200
 TITLE_ROWS = 30
@@ -25,12 +27,18 @@ _MISSING = frozenset(numbers.MISSING)
 
 
 def header_and_rows(
-    rows: Iterator[Row], width: int, path: str, plain: bool, keep_blank: bool = False
+    rows: Iterator[Row],
+    width: int,
+    path: str,
+    plain: bool,
+    keep_blank: bool = False,
+    second_headers: bool = True,
 ) -> tuple[list[str], Iterator[Row]]:
     """The header's cells, and the rows of data.
 
     If `plain`, the first full row is the header and every later one is data. With `keep_blank`,
     blank rows and repeats of the header come out as rows of empty cells, so no row changes place.
+    With `second_headers`, more rows of names below the header are left out.
     """
     skipped: list[Row] = []  # A heap, ordered by line number.
     skip = functools.partial(heapq.heappush, skipped)
@@ -42,7 +50,7 @@ def header_and_rows(
             elif keep_blank:
                 skip(row)
 
-    (line, header), data = _header_and_data(filled_rows(), width, path, plain, skip)
+    (line, header), data = _header_and_data(filled_rows(), width, path, plain, second_headers, skip)
 
     def with_blank_rows() -> Iterator[Row]:
         for row in data:
@@ -58,7 +66,12 @@ def header_and_rows(
 
 
 def _header_and_data(
-    rows: Iterator[Row], width: int, path: str, plain: bool, on_repeat: Callable[[Row], None]
+    rows: Iterator[Row],
+    width: int,
+    path: str,
+    plain: bool,
+    second_headers: bool,
+    on_repeat: Callable[[Row], None],
 ) -> tuple[Row, Iterator[Row]]:
     # A title is shorter than the table, or fills one cell of a row that a spreadsheet has padded.
     titles = 0
@@ -88,6 +101,11 @@ def _header_and_data(
         )
     if below and _holds_units(below[0], below[1:]):
         console.warn(f"{path}, line {below.pop(0)[0]}: leaving out this row of units.")
+    while second_headers and below and _continues_header(first, below[0], below[1:]):
+        console.warn(
+            f"{path}, line {below.pop(0)[0]}: leaving out this row, which continues the header. "
+            "If it is data, pass --table_layout=plain."
+        )
     return (first[0], header), _only_data(itertools.chain(below, rows), first, path, on_repeat)
 
 
@@ -161,23 +179,57 @@ def _holds_units(row: Row, below: list[Row]) -> bool:
     return words > 1 or words == sum(cell.lower() not in _MISSING for cell in row[1]) == 1
 
 
+def _continues_header(header: Row, row: Row, below: list[Row]) -> bool:
+    """Survey tools write the answer options, or the questions, in a second row of names."""
+    if len(below) < 15 or any(_NUMBER.fullmatch(cell) for cell in row[1]):
+        return False
+    odd = usual = 0
+    has_gap = any(cell and not name for name, cell in zip(header[1][1:], row[1][1:], strict=False))
+    for cell, values in _columns(row, below):
+        kinds = set(values)
+        is_closed = len(kinds) > 1 and min(collections.Counter(values).values()) > 1
+        if cell in _MISSING:
+            has_gap |= len(values) == len(below) and not cell
+        elif cell in kinds:
+            usual += len(kinds) > 1  # A column of check marks holds its own option.
+        else:
+            odd += _are_numbers(values) or (is_closed and len(kinds) <= len(values) / 4)
+    return not usual and odd >= (2 if has_gap else 3)
+
+
+def _unpacked(rows: Iterator[Row], header: Row) -> Iterator[Row]:
+    """Splits into rows each block that may hold a total or a repeat of the header."""
+    pattern = rf"(?i)^({_TOTAL.pattern})$"
+    for number, cells in rows:
+        if isinstance(cells, Block):
+            first = cells.columns[0]
+            has_gaps = not pc.min(first).as_py()
+            leading = cells.columns if has_gaps else [first]
+            has_total = any(pc.any(pc.match_substring_regex(c, pattern)).as_py() for c in leading)
+            named = zip(cells.columns, header[1], strict=False)
+            if has_total or all(pc.any(pc.equal(c, name)).as_py() for c, name in named):
+                yield from cells.rows(number)
+                continue
+        yield number, cells
+
+
 def _only_data(
     rows: Iterator[Row], header: Row, path: str, on_repeat: Callable[[Row], None]
 ) -> Iterator[Row]:
     """Leaves out the totals and notes at the end, and the header where files have been joined."""
     held: list[Row] = []  # These are a footer if no data follows.
     totals_are_data, repeats, last = False, 0, header[0]
-    for row in rows:
+    for row in _unpacked(rows, header):
         number, cells = row
         if cells == header[1]:
             repeats += 1
             on_repeat(row)
         elif _is_note(row, header, bool(held) or number > last + 1) or (
-            not totals_are_data and _is_total(cells)
+            not totals_are_data and is_total(cells)
         ):
             held.append(row)
         else:
-            totals_are_data |= any(_is_total(cells) for _, cells in held)
+            totals_are_data |= any(is_total(cells) for _, cells in held)
             yield from held
             yield row
             held, last = [], number
@@ -189,7 +241,7 @@ def _only_data(
         console.warn(f"{path}: leaving out {console.count(repeats, 'repeat')} of the header.")
 
 
-def _is_total(cells: list[str]) -> bool:
+def is_total(cells: list[str]) -> bool:
     if not _TOTAL.fullmatch(cells[0] or next(filter(None, cells))):
         return False
     return sum(cell not in _MISSING and not _NUMBER.fullmatch(cell) for cell in cells) == 1

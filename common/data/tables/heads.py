@@ -11,7 +11,7 @@ import numpy as np
 
 from common.base.backend import tf
 from common.data.tables.targets import Classes, Label, Quantity, Target
-from common.nn.metrics.binary import Scores, binary_metrics, log_loss
+from common.nn.metrics.binary import Scores, binary_metrics, log_losses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +20,7 @@ class BinaryClassHead:
 
     label: Label
     is_classifier: ClassVar[bool] = True
+    main_metric: ClassVar[str] = "loss"
     logits_dimension: ClassVar[int] = 1
 
     def _centered(self, logits: tf.Tensor) -> tf.Tensor:
@@ -39,6 +40,9 @@ class BinaryClassHead:
     def metrics(self, labels: np.ndarray, predictions: np.ndarray) -> Scores:
         return binary_metrics(labels, predictions)
 
+    def row_errors(self, labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+        return log_losses(np.where(labels == 1, predictions, 1 - predictions.astype(float)))
+
 
 @dataclasses.dataclass(frozen=True)
 class MultiClassHead:
@@ -46,6 +50,7 @@ class MultiClassHead:
 
     label: Classes
     is_classifier: ClassVar[bool] = True
+    main_metric: ClassVar[str] = "loss"
 
     @property
     def logits_dimension(self) -> int:
@@ -70,11 +75,13 @@ class MultiClassHead:
         }
 
     def metrics(self, labels: np.ndarray, predictions: np.ndarray) -> Scores:
-        """A label of -1 is a class that training never saw, which always counts as wrong."""
-        labels = labels.astype(int)
-        likelihoods = np.where(labels < 0, 0, predictions[np.arange(len(labels)), labels])
         accuracy = float((predictions.argmax(axis=1) == labels).mean())
-        return {"loss": log_loss(likelihoods), "accuracy": accuracy}
+        return {"loss": float(self.row_errors(labels, predictions).mean()), "accuracy": accuracy}
+
+    def row_errors(self, labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+        """A label of -1 is a class that training never saw, which always counts as wrong."""
+        likelihoods = predictions[np.arange(len(labels)), labels.astype(int)]
+        return log_losses(np.where(labels < 0, 0, likelihoods))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +90,7 @@ class RegressionHead:
 
     label: Quantity
     is_classifier: ClassVar[bool] = False
+    main_metric: ClassVar[str] = "rmse"
     logits_dimension: ClassVar[int] = 1
 
     def loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -105,6 +113,9 @@ class RegressionHead:
             "mae": float(np.abs(predicted - actual).mean()),
             "r2": float(1 - squared_error / variance) if variance else None,
         }
+
+    def row_errors(self, labels: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+        return (predictions.astype(float) - labels) ** 2
 
     def _losses(self, actual: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         return ((actual - predicted) / self.label.spread) ** 2 / 2

@@ -3,6 +3,7 @@
 import collections
 import re
 import unicodedata
+from collections.abc import Container
 from dataclasses import replace
 from statistics import NormalDist
 
@@ -12,17 +13,14 @@ import pyarrow.compute as pc
 
 from common.base.errors import UserError
 from common.data.catalogue import adult
-from common.data.tables import dates, labels, numbers, screening
+from common.data.tables import dates, labels, numbers, screening, units, words
+from common.data.tables.categories import by_frequency
 from common.data.tables.dates import Dates
-from common.data.tables.reading import (
-    CHUNK_ROWS,
-    Table,
-    column_name,
-    numbers_as_trained,
-    require_columns,
-)
-from common.data.tables.schema import Numeric, Schema, by_frequency
-from common.data.tables.settings import ColumnSettings, TaskSettings, names_in
+from common.data.tables.names import column_name, names_in
+from common.data.tables.reading import CHUNK_ROWS, Table, numbers_as_trained, require_columns
+from common.data.tables.schema import Numeric, Schema
+from common.data.tables.settings import ColumnSettings, PredictionSettings, TaskSettings
+from common.data.tables.targets import Classes
 
 MAX_KNOTS, QUANTILES = 256, 64
 ROWS_PER_KNOT = 120
@@ -39,54 +37,128 @@ ID_NAME = re.compile(rf"(^|_)({_THINGS})?id$|^id_|^(index|key|no)$")
 def infer_schema(table: Table, settings: ColumnSettings) -> Schema:
     """If the settings have no --task, the task is binary and dates are not split into parts."""
     task = settings.task if isinstance(settings, TaskSettings) else None
-    name, positive = column_name(settings.label), settings.positive_label
+    name, positive = column_name(settings.label, table.names), settings.positive_label
     label = labels.infer_label(table, name, positive, task or "binary", settings.na_label)
-    numeric, categorical = map(names_in, (settings.numeric_columns, settings.categorical_columns))
-    excluded = _excluded(table, settings.exclude_columns)
-    named = [*numeric, *categorical, *(name for name in excluded if name not in adult.NOT_INPUTS)]
+    numeric = names_in(settings.numeric_columns, table.names)
+    categorical = names_in(settings.categorical_columns, table.names)
+    texts, excluded = named_texts(settings, table.names), _excluded(table, settings.exclude_columns)
+    named = [*numeric, *categorical, *texts, *(n for n in excluded if n not in adult.NOT_INPUTS)]
     require_columns(table, named, "Correct the flag that names it.")
-    excluded |= dict.fromkeys(names_in(settings.split_by_group), "it is --split_by_group")
-    excluded |= dict.fromkeys(table.id_columns, "a repeated ID that nearly fixes the label")
+    excluded |= dict.fromkeys(
+        names_in(settings.split_by_group, table.names), "it is --split_by_group"
+    )
 
-    schema, overridden = Schema(label, {}, {}, {}, rows=len(table)), {*numeric, *categorical}
+    schema = Schema(label, {}, {}, {}, rows=len(table))
+    overridden = {*numeric, *categorical, *texts}
     found: dict[str, np.ndarray] = {}  # Each numeric input's values.
-    separators: dict[str, str] = {}
+    written: dict[str, tuple[str, str]] = {}  # The decimal separator and the unit of each.
+    as_text: list[str] = []
     for name in sorted(set(table.names) - {label.name}):  # So that their order does not matter.
         cells = table.cells[name].filter(~numbers.is_missing(table.cells[name]))
-        if name in excluded and name not in overridden:
+        is_free = name not in overridden
+        if is_free and name in excluded:
             schema.ignored[name] = excluded[name]
-        elif not len(cells) or pc.count_distinct(pc.utf8_lower(table.cells[name])).as_py() < 2:
+        elif not len(cells) or len(pc.unique(pc.utf8_lower(pc.unique(table.cells[name])))) < 2:
             schema.ignored[name] = "the same in every row"
-        elif task and name not in overridden and (dated := _dates(table, name, cells)):
+        elif task and is_free and (dated := _dates(table, name, cells)):
             schema.dates[name], parts = dated
             found |= parts
-        elif name in numeric or (name not in categorical and _looks_numeric(cells)):
-            values, separators[name] = _values(table, name)
-            if name not in overridden and is_serial_number(name, values):
+        elif name in texts or (is_free and reads_text(settings) and is_text(cells)):
+            as_text.append(name)
+        elif is_free and name in table.id_columns:
+            schema.ignored[name] = "a repeated ID that nearly fixes the label"
+        elif is_free and is_index(table, name):
+            schema.ignored[name] = "the index of the rows"
+        elif (unit := _unit_if_numeric(cells, name in numeric, name in categorical)) is not None:
+            values, separator = _values(table.without_unit(name, unit), name)
+            if is_free and not unit and is_serial_number(name, values):
                 schema.ignored[name] = "looks like an ID"
             else:
-                found[name] = values.astype(np.float32)
-        elif name not in overridden and mostly_distinct(cells):
-            schema.ignored[name] = "looks like an ID or free text"
+                found[name], written[name] = values.astype(np.float32), (separator, unit)
+        elif is_free and mostly_distinct(cells):
+            schema.ignored[name] = _why_unusable(cells)
         else:
             schema.categorical[name] = _categories(table.cells[name])
+    found |= _add_texts(schema, table, as_text)
     most = min(MAX_KNOTS, MAX_ALL_KNOTS // max(len(found), 1))
     if task:
         most = min(most, max(len(table) // ROWS_PER_KNOT, 24))
     for name, values in found.items():
         present = values[~np.isnan(values)]
         knots = _knots(present, most, min(QUANTILES, most - 1))
-        has_dashes = name in separators and bool(numbers.is_dash(table.cells[name]).any())
-        column = _numeric(present, separators.get(name, ""), knots)
-        schema.numeric[name] = replace(column, dash_is_missing=has_dashes)
+        has_dashes = name in written and bool(numbers.is_dash(table.cells[name]).any())
+        separator, unit = written.get(name, ("", ""))
+        column = _numeric(present, separator, knots)
+        schema.numeric[name] = replace(column, dash_is_missing=has_dashes, unit=unit)
     if not schema.numeric and not schema.categorical:
         raise UserError(
             f"No column is left to learn from:\n{schema.describe()}\n"
-            "Name some with --numeric_columns or --categorical_columns."
+            "Name some with --numeric_columns, --categorical_columns or --text_columns."
         )
     if task:
         schema.typical.update(screening.screen(table, schema, found))
     return schema
+
+
+def reads_text(settings: object) -> bool:
+    return isinstance(settings, PredictionSettings) and bool(settings.text_columns)
+
+
+def named_texts(settings: object, present: Container[str]) -> list[str]:
+    listed = settings.text_columns if isinstance(settings, PredictionSettings) else ""
+    return [] if listed == "auto" else names_in(listed, present)
+
+
+def is_text(cells: pa.ChunkedArray) -> bool:
+    return len(cells) > 0 and words.is_text(cells) and not units.unit_of(cells)
+
+
+def _add_texts(schema: Schema, table: Table, names: list[str]) -> dict[str, np.ndarray]:
+    """Adds these columns to the schema as text. Returns the number of words in each, as inputs."""
+    outputs = len(schema.label.values) if isinstance(schema.label, Classes) else 1
+    lengths = {}
+    for name in names:
+        most = words.MAX_TERM_WEIGHTS // (outputs * len(names))
+        text = words.infer(table.cells[name], f"{name} (words)", most)
+        if text.terms:
+            schema.text[name], lengths[text.length_feature] = text, words.lengths(table.cells[name])
+        else:
+            schema.ignored[name] = "text in which no word is repeated"
+    return lengths
+
+
+def is_index(table: Table, name: str) -> bool:
+    """Whether pandas has saved a column only to tell the rows apart."""
+    if name not in table.index_columns:
+        return False
+    is_distinct = pc.count_distinct(table.cells[name]).as_py() >= 0.95 * len(table)
+    return is_distinct or (
+        name.startswith(("index_level_", "column_", "unnamed_")) and _counts_rows(table, name)
+    )
+
+
+def _counts_rows(table: Table, name: str) -> bool:
+    """Joining DataFrames repeats the numbers of their rows."""
+    return pc.all(pc.ascii_is_decimal(table.cells[name])).as_py()
+
+
+def _unit_if_numeric(cells: pa.ChunkedArray, is_numeric: bool, is_categorical: bool) -> str | None:
+    """The unit of a numeric column, which may be empty. None for any other column."""
+    if is_categorical and not is_numeric:
+        return None
+    if _looks_numeric(cells):
+        return ""
+    return units.unit_of(cells) or ("" if is_numeric else None)
+
+
+def _why_unusable(cells: pa.ChunkedArray) -> str:
+    sample = cells.slice(0, CHUNK_ROWS)
+    commonest = units.units_in(sample)[:4]
+    if len(commonest) > 1 and sum(count for _, count in commonest) > len(sample) / 2:
+        return (
+            f"numbers in several units ({', '.join(u for u, _ in commonest)}); convert them to one"
+        )
+    return "looks like an ID or free text"
 
 
 def _dates(
@@ -109,7 +181,7 @@ def _dates(
 def _excluded(table: Table, listed: str) -> dict[str, str]:
     """The columns to leave out, and why."""
     if listed != "auto":
-        return dict.fromkeys(names_in(listed), "in --exclude_columns")
+        return dict.fromkeys(names_in(listed, table.names), "in --exclude_columns")
     names = adult.NOT_INPUTS if adult.has_its_columns(table.names) else ()
     return dict.fromkeys(names, "in --exclude_columns by default, for Adult")
 
@@ -121,14 +193,16 @@ def mostly_distinct(cells: pa.ChunkedArray) -> bool:
 def _looks_numeric(cells: pa.ChunkedArray) -> bool:
     """Whether nine cells in ten are numbers, or most cells differ and only a few are words."""
     sample = cells.slice(0, CHUNK_ROWS)
+    if not pc.any(pc.match_substring_regex(pc.unique(sample), r"\pN")).as_py():
+        return False
     if numbers.are_codes(sample):
         return False
-    if numbers.are_most(sample):
+    if numbers.are_most(sample) or numbers.are_durations(sample):
         return True
     if not mostly_distinct(cells):
         return False
-    words = (sample.filter(np.isnan(numbers.read(sample, separator))) for separator in ".,")
-    return any(pc.count_distinct(each).as_py() <= 3 for each in words)
+    others = (sample.filter(np.isnan(numbers.read(sample, separator))) for separator in ".,")
+    return any(pc.count_distinct(each).as_py() <= 3 for each in others)
 
 
 def _values(table: Table, name: str) -> tuple[np.ndarray, str]:

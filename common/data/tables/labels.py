@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from common.base import console
 from common.base.errors import UserError
-from common.data.tables import numbers
-from common.data.tables.reading import Table, column_name, require_columns
-from common.data.tables.schema import by_frequency
+from common.data.tables import numbers, units
+from common.data.tables.categories import by_frequency
+from common.data.tables.names import column_name
+from common.data.tables.reading import Table, require_columns
 from common.data.tables.targets import Classes, Label, Quantity, Target, spelled_alike
 
 MAX_CLASSES = 1000
@@ -25,7 +26,11 @@ _NEGATED = re.compile(r"(no|non|not|never|did not|didn't)[ _-]|<")
 
 def infer_label(table: Table, name: str, positive: str, task: str, na_label: str) -> Target:
     require_columns(table, [name], "Name the column to predict with --label.")
-    values = _present(_frequencies(table, name))
+    values, unit = _present(_frequencies(table, name)), ""
+    if task == "regression" or (task == "auto" and len(values) > MAX_WHOLE_NUMBER_CLASSES):
+        unit = units.unit_of(pa.chunked_array([values], pa.string()))
+        table = table.without_unit(name, unit)
+        values = _present(_frequencies(table, name)) if unit else values
     if len(values) > 1 and _numeric(values) and na_label != "class":
         table.refuse_ambiguous_dashes(name)
         table = dataclasses.replace(table, cells=pa.table({name: table.number_cells(name)}))
@@ -39,10 +44,14 @@ def infer_label(table: Table, name: str, positive: str, task: str, na_label: str
         task, why = _task(table, name, counts)
         console.say(f"The task is {task}, since {name} has {why}. --task overrides this.")
     if task == "binary":
-        return _binary(name, counts, positive)
+        label, spellings = _binary(name, counts, positive), _commonest_spellings(table, name)
+        classes = [spellings[label.negative], spellings[label.positive]]
+        return dataclasses.replace(label, spellings=classes)
     if positive:
         raise UserError(f"--positive_label is for two classes, and this task is {task}. Drop it.")
-    return _classes(table, name, counts) if task == "multiclass" else _quantity(table, name)
+    if task == "multiclass":
+        return _classes(table, name, counts)
+    return dataclasses.replace(_quantity(table, name), unit=unit)
 
 
 def _frequencies(table: Table, name: str) -> dict[str, int]:
@@ -133,10 +142,14 @@ def _classes(table: Table, name: str, counts: dict[str, int]) -> Classes:
         )
     values = sorted(counts)
     values = [values[i] for i in np.argsort(_as_numbers(values), kind="stable")]
+    commonest = _commonest_spellings(table, name)
+    return Classes(name, [commonest[v] for v in values], [counts[v] / rows for v in values])
+
+
+def _commonest_spellings(table: Table, name: str) -> dict[str, str]:
     spellings = [value for value, _ in reversed(by_frequency(table.cells[name]))]
     alike = spelled_alike(pa.chunked_array([spellings])).to_pylist()
-    commonest = dict(zip(alike, spellings, strict=True))
-    return Classes(name, [commonest[v] for v in values], [counts[v] / rows for v in values])
+    return dict(zip(alike, spellings, strict=True))
 
 
 def _quantity(table: Table, name: str) -> Quantity:

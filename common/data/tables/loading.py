@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,9 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from common.base.errors import UserError
+from common.base.flags import InMemory
 from common.data.catalogue import adult, standard
+from common.data.files import progress
 from common.data.files.archives import File, files_in, report_skipped
-from common.data.splits import Examples, Splits, fingerprint, loads
+from common.data.splits import NAMES, Examples, Splits, fingerprint, loads
 from common.data.tables import groups, overlap, reading, splitting
 from common.data.tables.reading import Table
 from common.data.tables.settings import TableSettings
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 
 BUILTIN = "built-in data (a synthetic table with Adult's columns)"
 FEWEST_ROWS = 20
+MEMORY_GROWTH = 5  # Training takes about this many times the memory of the cells.
 
 
 ROWS: Examples[Table] = Examples(
@@ -38,7 +42,9 @@ ROWS: Examples[Table] = Examples(
 def load_tables(settings: TableSettings) -> Splits[Table]:
     data = settings.data
     test: Table | None = None
-    if not data and settings.data_dir and Path(settings.data_dir, "adult.data").exists():
+    if isinstance(data, InMemory):
+        name, table = str(data), read_file(data, settings)
+    elif not data and settings.data_dir and Path(settings.data_dir, "adult.data").exists():
         # tensorflow/models kept Adult's raw files in --data_dir.
         names = (Path(settings.data_dir, name) for name in standard.ADULT.files)
         name, (table, test) = standard.ADULT.title, (read_file(path, settings) for path in names)
@@ -51,26 +57,40 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
         name = data
         table, test = _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
     else:
+        _refuse_absent_frame(data)
         name = data = os.path.abspath(os.path.expanduser(data))
         files = files_in(data, settings.encoding)
         if pair := adult.find(files):
             table, test = map(reading.read_table, pair)
         else:
-            table = reading.joined(list(_chunks(_table_among(files, data), settings)))
+            (file,) = progress.watched([_table_among(files, data)], name, MEMORY_GROWTH)
+            table = reading.joined(list(_chunks(file, settings)))
     if len(table) < FEWEST_ROWS:
         raise UserError(f"{name} has {len(table)} rows. Training needs at least {FEWEST_ROWS}.")
 
     contents = fingerprint(_contents(table))
     test = read_file(settings.eval_data, settings) if settings.eval_data else test
     table, test = _with_flags(table, settings), test and _with_flags(test, settings)
-    columns = {name: groups.Column.of(table, name) for name in table.names}
+    columns, lines = {name: groups.Column.of(table, name) for name in table.names}, table.lines
     if settings.group_duplicates:
         table = groups.grouped(table, columns, settings)
     train, validation, *rest = splitting.split(
         table, test is None, settings.split_by_time, settings.split_by_group
     )
     basis = overlap.basis_of(columns, table.id_columns, settings)
-    return Splits(train, validation, test or rest[0], name, data, contents, basis=basis)
+    all_keys = overlap.keys_of_columns(columns, len(lines), basis)
+    keys = [all_keys[np.searchsorted(lines, part.lines)] for part in (train, validation, *rest)]
+    by_split = dict(zip(NAMES, [*keys, overlap.keys(test, basis)] if test else keys, strict=True))
+    test = test or rest[0]
+    return Splits(train, validation, test, name, str(data), contents, basis=basis, keys=by_split)
+
+
+def _refuse_absent_frame(source: str | Path) -> None:
+    if re.fullmatch(r"<\w+>", str(source)):
+        raise UserError(
+            f"This run was trained on a table in memory, {source}, which is not stored.\n"
+            "Pass that table again, as in recipe.run(data=frame), or give --eval_data new rows."
+        )
 
 
 def one_file(source: str | Path, encoding: str = "") -> File:
@@ -96,11 +116,17 @@ def read_file(source: str | Path, settings: TableSettings) -> Table:
 def read_file_in_chunks(
     source: str | Path, settings: TableSettings, keep_blank: bool = False
 ) -> Iterator[Table]:
+    if isinstance(source, InMemory):
+        chunks = reading.frame_chunks(source.table, str(source), settings.reader_version)
+        return (_with_flags(chunk, settings) for chunk in chunks)
+    _refuse_absent_frame(source)
     return _chunks(one_file(source, settings.encoding), settings, keep_blank)
 
 
 def _chunks(file: File, settings: TableSettings, keep_blank: bool = False) -> Iterator[Table]:
-    chunks = reading.read_chunks(file, settings.plain, settings.sheet, keep_blank)
+    chunks = reading.read_chunks(
+        file, settings.plain, settings.sheet, keep_blank, settings.reader_version
+    )
     return (_with_flags(chunk, settings) for chunk in chunks)
 
 

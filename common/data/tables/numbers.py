@@ -5,6 +5,7 @@ Arrow converts plain numbers. For the others, Babel reads 1,5 as 15 (or, if stri
 """
 
 import contextlib
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +16,19 @@ DASHES = [
     form.format(dash, currency)
     for form in ("{0}", "{1}{0}", "{1} {0}", "{0} {1}")
     for dash in ("-", "--", "\u2013", "\u2014", "\u2212")
-    for currency in "$€£¥"
+    for currency in "$€£¥₹"
 ]
 # Spellings of a missing value, in lower case. The first ones can also be the name of a class.
 MISSING_OR_CLASS = ["na", "n/a", "null", "none", "nil", "missing"]
 MISSING = [*MISSING_OR_CLASS, *DASHES, "", "?", ".", "n.a.", "nan", "<na>", "#n/a", "#na"]
 MISSING += ["#value!", "#div/0!", "\\n", "(blank)"]
 
+TRUE = ["true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"]
+FALSE = ["false", "falsch", "faux", "falso", "onwaar"]
+
 OTHER_SEPARATOR = {".": ",", ",": "."}
 _BOUND = r"(?i)^[<>≤≥~≈]=? *| *(\+|or more|or less|or over|and over|and above)$"
+_DURATION = re.compile(r"(?:(-?\d+) days?,? \+?)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 
@@ -34,7 +39,7 @@ def _pattern(separator: str) -> str:
 
 
 def is_missing(cells: pa.ChunkedArray) -> np.ndarray:
-    return np.asarray(pc.is_in(pc.utf8_lower(_single_spaced(cells)), pa.array(MISSING)))
+    return _is_among(cells, MISSING)
 
 
 def may_be_a_class(cells: pa.ChunkedArray) -> np.ndarray:
@@ -42,14 +47,23 @@ def may_be_a_class(cells: pa.ChunkedArray) -> np.ndarray:
 
 
 def is_dash(cells: pa.ChunkedArray) -> np.ndarray:
-    return np.asarray(pc.is_in(_single_spaced(cells), pa.array(DASHES)))
+    return _is_among(cells, DASHES)
 
 
-def _single_spaced(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+def _is_among(cells: pa.ChunkedArray, spellings: list[str]) -> np.ndarray:
     """Excel's accounting format pads the space between a currency sign and its dash."""
-    if not pc.any(pc.match_substring_regex(cells, r"  |\x{a0}")).as_py():
-        return cells
-    return pc.replace_substring_regex(cells, r"[ \x{a0}]+", " ")
+    distinct = pc.unique(cells)
+    plain = pc.utf8_lower(distinct)
+    if pc.any(pc.match_substring_regex(plain, r"  |\x{a0}")).as_py():
+        plain = pc.replace_substring_regex(plain, r"[ \x{a0}]+", " ")
+    found = distinct.filter(pc.is_in(plain, pa.array(spellings)))
+    return np.asarray(pc.is_in(cells, found)) if len(found) else np.zeros(len(cells), bool)
+
+
+def with_booleans_as_numbers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    lower = pc.ascii_lower(cells)
+    cells = pc.if_else(pc.is_in(lower, pa.array(TRUE)), "1", cells)
+    return pc.if_else(pc.is_in(lower, pa.array(FALSE)), "0", cells)
 
 
 def are_codes(cells: pa.ChunkedArray) -> bool:
@@ -65,7 +79,7 @@ def _plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
         ("[\u00a0\u202f\u2009]", " "),
         ("\u2212", "-"),
         ("\u2019", "'"),
-        (" ?[$€£¥%] ?", ""),
+        (r" ?[\p{Sc}%] ?", ""),
         (r"^\((.*)\)$", r"-\1"),  # Accountants' negatives.
     ):
         cells = pc.replace_substring_regex(cells, pattern, replacement)
@@ -81,6 +95,8 @@ def parse(cells: pa.ChunkedArray, separator: str) -> np.ndarray:
 def _converted(cells: pa.ChunkedArray, separator: str) -> np.ndarray:
     if separator == ".":
         with contextlib.suppress(pa.ArrowInvalid):
+            return np.asarray(pc.cast(cells, pa.float64()))
+        with contextlib.suppress(pa.ArrowInvalid):
             return np.asarray(pc.cast(pc.if_else(is_missing(cells), "nan", cells), pa.float64()))
     cells = _plain(cells)
     cells = pc.if_else(pc.match_substring_regex(cells, _pattern(separator)), cells, "nan")
@@ -90,14 +106,25 @@ def _converted(cells: pa.ChunkedArray, separator: str) -> np.ndarray:
 
 
 def read(cells: pa.ChunkedArray, separator: str) -> np.ndarray:
-    """Like `parse`, but also reads a bound, such as 3+ or <0.5, as its number."""
+    """Like `parse`, but also reads a bound, such as 3+ or <0.5, and a duration, in hours."""
     values = parse(cells, separator)
     if len(rows := unreadable(cells, values)):
-        rest = [[cell.translate(_FULL_WIDTH) for cell in cells.take(rows).to_pylist()]]
-        values[rows] = parse(
-            pc.replace_substring_regex(pa.chunked_array(rest), _BOUND, ""), separator
-        )
+        rest = [cell.translate(_FULL_WIDTH) for cell in cells.take(rows).to_pylist()]
+        bare = pc.replace_substring_regex(pa.chunked_array([rest]), _BOUND, "")
+        values[rows] = np.fmax(parse(bare, separator), list(map(_hours, rest)))
     return values
+
+
+def _hours(cell: str) -> float:
+    """Reads a duration as Excel and pandas write it: 26:30:00, or 1 days 02:30:00."""
+    if not (match := _DURATION.fullmatch(cell)):
+        return np.nan
+    days, hours, minutes, seconds = map(float, match.groups("0"))
+    return 24 * days + hours + minutes / 60 + seconds / 3600
+
+
+def are_durations(cells: pa.ChunkedArray) -> bool:
+    return pc.mean(pc.match_substring_regex(cells, f"^{_DURATION.pattern}$")).as_py() >= 0.9
 
 
 def unreadable(cells: pa.ChunkedArray, values: np.ndarray) -> np.ndarray:

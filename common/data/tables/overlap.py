@@ -13,15 +13,16 @@ import numpy as np
 from common.base import console
 from common.data.tables import groups
 from common.data.tables.groups import MISSING, Column
+from common.data.tables.names import names_in
 from common.data.tables.reading import Table
-from common.data.tables.settings import TableSettings, names_in
+from common.data.tables.settings import TableSettings
 
 NEGLIGIBLE = 0.02  # A chance that a new row equals a trained one.
 
 
 def basis_of(columns: Mapping[str, Column], ids: tuple[str, ...], settings: TableSettings) -> str:
     inputs = groups.compared_columns(columns, ids, settings)
-    label = {groups.label_of(settings)} & columns.keys()
+    label = {groups.label_of(settings, columns)} & columns.keys()
     chance = 1.0
     if inputs:
         compared = [columns[name] for name in inputs]
@@ -30,7 +31,7 @@ def basis_of(columns: Mapping[str, Column], ids: tuple[str, ...], settings: Tabl
         chance = np.where(groups.natural_repeats(compared), 1, 1 - np.exp(-expected)).mean()
     basis = {
         "ids": ids,
-        "group": names_in(settings.split_by_group),
+        "group": names_in(settings.split_by_group, columns),
         "contents": sorted({*inputs, *label}),
         "styles": {name: column.style for name, column in sorted(columns.items())},
         "chance": round(float(chance), 4),
@@ -39,11 +40,16 @@ def basis_of(columns: Mapping[str, Column], ids: tuple[str, ...], settings: Tabl
 
 
 def keys(table: Table, basis: str) -> np.ndarray:
+    styles = json.loads(basis)["styles"]
+    columns = {name: Column.of(table, name, styles[name]) for name in table.names if name in styles}
+    return keys_of_columns(columns, len(table), basis)
+
+
+def keys_of_columns(columns: Mapping[str, Column], rows: int, basis: str) -> np.ndarray:
     """The keys of each row, as [rows, keys]. A key is `MISSING` if the file lacks its columns."""
     stored = json.loads(basis)
     styles, ids = stored["styles"], [*stored["ids"], *stored["group"]]
-    columns = {name: Column.of(table, name, styles[name]) for name in table.names if name in styles}
-    found = np.full((len(table), len(ids) + 2), MISSING, np.uint64)
+    found = np.full((rows, len(ids) + 2), MISSING, np.uint64)
     for i, names in enumerate([*([name] for name in ids), list(styles), stored["contents"]]):
         if names and columns.keys() >= set(names):
             found[:, i] = groups.row_keys(columns[name] for name in names)

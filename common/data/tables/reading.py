@@ -1,11 +1,10 @@
 """Tables from CSV, TSV, Excel and Parquet, as cells of text that remember where they came from."""
 
-import collections
 import dataclasses
 import functools
 import itertools
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,18 +12,13 @@ import pyarrow.compute as pc
 
 from common.base import console
 from common.base.errors import UserError
-from common.data.files import delimited
+from common.data.files import delimited, parquet
 from common.data.files.archives import File
-from common.data.tables import header_detection, numbers, workbooks
+from common.data.tables import blocks, header_detection, numbers, typed, units, workbooks
+from common.data.tables.names import column_name, names_of
 
-MAX_COLUMNS = 2000
 CHUNK_ROWS = 16_384
 CHUNK_CELLS = 2_000_000  # As Python strings, they take ten times the memory that they do in Arrow.
-
-
-def column_name(header: str) -> str:
-    """`Hours-per-Week` and `hours per week` are both `hours_per_week`."""
-    return re.sub(r"[\W_]+", "_", header.lower()).strip("_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +36,8 @@ class Table:
     # Rows with the same number here stay in one split and one fold.
     groups: np.ndarray | None = None
     id_columns: tuple[str, ...] = ()  # The repeated IDs that these groups come from.
+    headers: tuple[str, ...] = ()  # The names as the file spells them.
+    index_columns: tuple[str, ...] = ()  # Those that may hold the index of a pandas DataFrame.
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -50,9 +46,29 @@ class Table:
     def names(self) -> list[str]:
         return self.cells.column_names
 
+    @functools.cached_property
+    def is_blank(self) -> np.ndarray:
+        lengths = (pc.binary_length(column) for column in self.cells.columns)
+        return np.asarray(functools.reduce(pc.add, lengths)) == 0
+
     def take(self, rows: np.ndarray) -> "Table":
         cells, groups = self.cells.take(rows), None if self.groups is None else self.groups[rows]
         return dataclasses.replace(self, cells=cells, lines=self.lines[rows], groups=groups)
+
+    def with_column(self, name: str, cells: pa.ChunkedArray) -> "Table":
+        replaced = self.cells.set_column(self.names.index(name), name, cells)
+        return dataclasses.replace(self, cells=replaced)
+
+    def without_unit(self, name: str, unit: str) -> "Table":
+        return self.with_column(name, units.without(self.cells[name], unit)) if unit else self
+
+    def named_as(self, wanted: Collection[str]) -> "Table":
+        """`Goals %` is `goals_percent` if training had to name it so, even with no `Goals` here."""
+        pairs = zip(self.names, self.headers or self.names, strict=True)
+        names = [new if (new := column_name(h, wanted)) in wanted else old for old, h in pairs]
+        if len(set(names)) < len(names):
+            return self
+        return dataclasses.replace(self, cells=self.cells.rename_columns(names))
 
     def where(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
@@ -137,6 +153,9 @@ def numbers_as_trained(
     cells, usual = table.number_cells(name), {",": ".", ";": ","}.get(table.delimiter)
     separator = table.decimal_separator or saved_mark or usual or "."
     values = numbers.read(cells, separator)
+    if len(numbers.unreadable(cells, values)):
+        cells = numbers.with_booleans_as_numbers(cells)
+        values = numbers.read(cells, separator)
     foreign = not table.decimal_separator and saved_mark != usual
     if foreign or len(numbers.unreadable(cells, values)):
         other = numbers.read(cells, numbers.OTHER_SEPARATOR[separator])
@@ -164,37 +183,60 @@ def _near(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def from_columns(
-    columns: Mapping[str, Sequence[object] | np.ndarray] | pa.Table, path: str, first: int = 1
+    columns: Mapping[str, Sequence[object] | np.ndarray] | pa.Table,
+    path: str,
+    first: int = 1,
+    version: int = 2,
 ) -> Table:
     """A table of typed data, whose decimal separator is always a point."""
-    table = pa.table(columns)
-    texts = []
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        try:
-            texts.append(pc.utf8_trim_whitespace(column.cast(pa.string()).fill_null("")))
-        except pa.ArrowException:
-            raise UserError(f"{path}: {name} holds {column.type}. Drop that column.") from None
-    cells = pa.table(texts, _names(table.column_names, path))
-    return Table(cells, first + np.arange(len(cells)), path, decimal_separator=".")
+    table = columns if isinstance(columns, pa.Table) else pa.table(columns)
+    headers = table.column_names
+    names = dict(zip(headers, names_of(headers, path), strict=True))
+    texts = [typed.as_text(table[name], f"{path}: {name}", version > 1) for name in headers]
+    return Table(
+        pa.table(texts, list(names.values())),
+        first + np.arange(len(table)),
+        path,
+        decimal_separator=".",
+        headers=tuple(headers),
+        index_columns=tuple(names[header] for header in typed.index_columns(table)),
+    )
+
+
+def frame_chunks(frame: object, name: str, version: int = 2) -> Iterator[Table]:
+    """Streams a pandas DataFrame or an Arrow table."""
+    try:
+        table = typed.as_arrow(frame)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise UserError(f"{name} cannot be read as a table: {error}.") from None
+    starts = range(0, len(table), CHUNK_ROWS)
+    chunks = (from_columns(table.slice(i, CHUNK_ROWS), name, i + 1, version) for i in starts)
+    return _not_empty(chunks, name)
 
 
 def read_chunks(
-    file: File, plain: bool = False, sheet: str = "", keep_blank: bool = False
+    file: File, plain: bool = False, sheet: str = "", keep_blank: bool = False, version: int = 2
 ) -> Iterator[Table]:
-    """Streams a table of any length. `header_detection.header_and_rows` explains the options."""
+    """Streams a table of any length. `header_detection.header_and_rows` explains the options.
+
+    Stored runs of `version` 1 read percentages, durations, merged cells and second headers as they
+    always have.
+    """
     if (magic := file.head(4)) == b"PAR1":
-        chunks = _parquet(file)
+        return _not_empty(_parquet(file, version), file.path)
+    if magic == b"PK\x03\x04":
+        delimiter, (rows, width) = "", workbooks.table_rows(file, sheet, as_shown=version > 1)
     else:
-        if magic == b"PK\x03\x04":
-            delimiter, (rows, width) = "", workbooks.table_rows(file, sheet)
-        else:
-            layout = delimited.find_layout(file)
-            delimiter, width = layout.delimiter, layout.width
-            rows = delimited.rows(file, layout, keep_blank)
-        found = header_detection.header_and_rows(rows, width, file.path, plain, keep_blank)
-        chunks = _chunks(*found, file.path, delimiter)
+        layout = delimited.find_layout(file)
+        delimiter, width = layout.delimiter, layout.width
+        rows = blocks.rows(file, layout, keep_blank)
+    found = header_detection.header_and_rows(rows, width, file.path, plain, keep_blank, version > 1)
+    return _not_empty(_chunks(*found, file.path, delimiter), file.path)
+
+
+def _not_empty(chunks: Iterator[Table], path: str) -> Iterator[Table]:
     if (first := next(chunks, None)) is None:
-        raise UserError(f"{file.path} has no rows. Check that it is the right file.")
+        raise UserError(f"{path} has no rows. Check that it is the right file.")
     return itertools.chain([first], chunks)
 
 
@@ -215,17 +257,11 @@ def joined(parts: Sequence[Table]) -> Table:
     )
 
 
-def _parquet(file: File) -> Iterator[Table]:
-    import pyarrow.parquet as pq
-
-    with file.open() as stream:
-        try:
-            first = 1
-            for batch in pq.ParquetFile(stream).iter_batches(CHUNK_ROWS):
-                yield from_columns(pa.table(batch), file.path, first)
-                first += len(batch)
-        except pa.ArrowException as error:
-            raise UserError(f"{file.path} is damaged ({error}). Get another copy.") from None
+def _parquet(file: File, version: int) -> Iterator[Table]:
+    first = 1
+    for batch in parquet.batches(file, CHUNK_ROWS):
+        yield from_columns(pa.Table.from_batches([batch]), file.path, first, version)
+        first += len(batch)
 
 
 def _chunks(
@@ -234,29 +270,47 @@ def _chunks(
     """A sheet has no `delimiter`."""
     if not header:
         return
-    names = _names(header, path)
-    while chunk := list(itertools.islice(rows, min(CHUNK_ROWS, CHUNK_CELLS // len(names)))):
-        for number, cells in chunk:
-            if len(cells) < len(names) or any(cells[len(names) :]):
-                fix = f"Correct or remove that line. Quote any cell that has {delimiter!r} in it."
-                raise UserError(
-                    f"{path}, line {number}: {len(cells)} cells, but {len(names)} columns.\n"
-                    + (fix if delimiter else "Name every column, or clear the cells beside them.")
-                )
-        columns = itertools.islice(zip(*(cells for _, cells in chunk), strict=False), len(names))
-        cells = pa.table([pa.array(column, pa.string()) for column in columns], names)
-        lines = np.array([number for number, _ in chunk])
-        yield Table(cells, lines, path, delimiter or ",")
+    names = names_of(header, path)
+    # pandas leaves the name of its index empty, and calls that column Unnamed: 0 when it reads it.
+    index = tuple(names[:1]) if column_name(header[0]) in ("", "unnamed_0") else ()
+
+    def table(columns: list[pa.ChunkedArray], lines: np.ndarray) -> Table:
+        cells = pa.table(columns, names)
+        return Table(
+            cells, lines, path, delimiter or ",", headers=tuple(header), index_columns=index
+        )
+
+    def is_block(row: delimited.Row) -> bool:
+        return isinstance(row[1], blocks.Block)
+
+    def from_rows(rows: Iterator[delimited.Row]) -> Iterator[Table]:
+        while chunk := list(itertools.islice(rows, min(CHUNK_ROWS, CHUNK_CELLS // len(names)))):
+            for row in chunk:
+                _check_length(row, len(names), path, delimiter)
+            columns = list(zip(*(cells for _, cells in chunk), strict=False))[: len(names)]
+            lines = np.array([number for number, _ in chunk])
+            yield table([pa.array(column, pa.string()) for column in columns], lines)
+
+    for are_blocks, group in itertools.groupby(rows, is_block):
+        if not are_blocks:
+            yield from from_rows(group)
+            continue
+        for last, block in cast(Iterator[tuple[int, blocks.Block]], group):
+            extra = block.columns[len(names) :]
+            if len(block) < len(names) or any(pc.max(column).as_py() for column in extra):
+                yield from from_rows(block.rows(last))  # It names the line that is wrong.
+            else:
+                yield table(block.columns[: len(names)], np.arange(-block.size, 0) + last + 1)
 
 
-def _names(header: Sequence[str], path: str) -> list[str]:
-    if len(header) > MAX_COLUMNS:
-        raise UserError(f"{path} has {len(header):,} columns. Keep at most {MAX_COLUMNS:,}.")
-    names = [column_name(cell) or f"column_{i}" for i, cell in enumerate(header, 1)]
-    name, uses = collections.Counter(names).most_common(1)[0]
-    if uses > 1:
-        raise UserError(f"{path} has {uses} columns named {name}. Give each its own name.")
-    return names
+def _check_length(row: delimited.Row, columns: int, path: str, delimiter: str) -> None:
+    number, cells = row
+    if len(cells) < columns or any(cells[columns:]):
+        fix = f"Correct or remove that line. Quote any cell that has {delimiter!r} in it."
+        raise UserError(
+            f"{path}, line {number}: {len(cells)} cells, but {columns} columns.\n"
+            + (fix if delimiter else "Name every column, or clear the cells beside them.")
+        )
 
 
 def require_columns(table: Table, names: list[str], hint: str = "") -> None:

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.base import console
 from common.data.tables import dates, numbers
+from common.data.tables.categories import by_frequency, category_ids
 from common.data.tables.dates import Dates
 from common.data.tables.reading import Table, numbers_as_trained, require_columns
 from common.data.tables.targets import TARGETS, Target
+from common.data.tables.words import Text
 
 MAX_DESCRIBED = 60  # Columns.
 MAX_WARNINGS = 5  # Per table.
@@ -30,8 +31,10 @@ class Numeric:
     # For each gap, how much a smooth transform of the number, with variance 1, rises across it.
     rises: list[float] = dataclasses.field(default_factory=list)
     dash_is_missing: bool = True  # If not, --dash must say what a dash means.
+    unit: str = ""  # It may be written beside each number, as in 40 kW.
 
     def read(self, table: Table, name: str, warn: Callable[[str], None]) -> np.ndarray:
+        table = table.without_unit(name, self.unit)
         if not self.dash_is_missing:
             table.refuse_ambiguous_dashes(name)
         if self.decimal_mark is None:
@@ -48,6 +51,20 @@ class Features(NamedTuple):
         return Features(self.numbers[rows], self.categories[rows])
 
 
+class FeaturesWithText(NamedTuple):
+    """The `Features` of a table that has columns of text."""
+
+    numbers: np.ndarray
+    categories: np.ndarray
+    words: np.ndarray  # int32 [rows, the widths of all text columns]. 0 is padding.
+
+    def take(self, rows: np.ndarray | slice) -> "FeaturesWithText":
+        return FeaturesWithText(*(values[rows] for values in self))
+
+
+AnyFeatures = Features | FeaturesWithText
+
+
 @dataclasses.dataclass(frozen=True)
 class Schema:
     label: Target
@@ -58,6 +75,7 @@ class Schema:
     # A few typical encoded values of each input that explanations consider.
     typical: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     rows: int = 0  # The number of training rows. 0 if it is unknown.
+    text: dict[str, Text] = dataclasses.field(default_factory=dict)
 
     def dump(self) -> bytes:
         return json.dumps({"task": self.label.task, **dataclasses.asdict(self)}).encode()
@@ -73,17 +91,28 @@ class Schema:
             {name: Dates(**column) for name, column in fields.get("dates", {}).items()},
             fields.get("typical", {}),
             fields.get("rows", 0),
+            {name: Text(**column) for name, column in fields.get("text", {}).items()},
         )
 
     @property
     def columns(self) -> dict[str, list[str]]:
         """Each column that the model reads, and the inputs that it gives."""
-        dated = {name: list(column.features.values()) for name, column in self.dates.items()}
-        parts = {part for each in dated.values() for part in each}
+        derived = {name: list(column.features.values()) for name, column in self.dates.items()}
+        derived |= {name: [column.length_feature, name] for name, column in self.text.items()}
+        parts = {part for each in derived.values() for part in each}
         plain = (name for name in (*self.numeric, *self.categorical) if name not in parts)
-        return {name: [name] for name in plain} | dated
+        return {name: [name] for name in plain} | derived
 
-    def encode(self, table: Table) -> Features:
+    def view(self, features: AnyFeatures, name: str) -> np.ndarray:
+        """The values of one input in `features`. Writing to the result changes `features`."""
+        if name in self.numeric:
+            return features.numbers[:, list(self.numeric).index(name)]
+        if name in self.categorical:
+            return features.categories[:, list(self.categorical).index(name)]
+        start = sum(text.width for text in list(self.text.values())[: list(self.text).index(name)])
+        return features[-1][:, start : start + self.text[name].width]
+
+    def encode(self, table: Table) -> AnyFeatures:
         """Finds the columns by name, so their order and any extra ones make no difference."""
         require_columns(table, list(self.columns))
         values = np.empty((len(table), len(self.numeric)), np.float32)
@@ -93,6 +122,9 @@ class Schema:
         for name, dated in self.dates.items():
             read = dict(zip(dates.PARTS, dated.read(table, name, warnings.append).T, strict=True))
             parts |= {feature: read[part] for part, feature in dated.features.items()}
+        words = {}
+        for name, text in self.text.items():
+            words[name], parts[text.length_feature] = text.encode(table.cells[name])
         for i, (name, column) in enumerate(self.numeric.items()):
             is_part = name in parts
             values[:, i] = parts[name] if is_part else column.read(table, name, warnings.append)
@@ -102,10 +134,18 @@ class Schema:
             console.warn(warning)
         if len(warnings) > MAX_WARNINGS:
             console.warn(f"{len(warnings) - MAX_WARNINGS:,} more columns have such cells.")
+        if words:
+            return FeaturesWithText(values, ids, np.hstack(list(words.values())))
         return Features(values, ids)
 
+    def warn_about_unknown(self, table: Table) -> None:
+        if unknown := self.unknown_in_words(table):
+            console.warn(
+                f"the --init_from run never saw these, so they count as unknown:\n{unknown}"
+            )
+
     def unknown_in_words(self, table: Table) -> str:
-        """The columns and categories of `table` that this schema lacks, one column per line."""
+        """Names the columns and categories of `table` that this schema lacks."""
         require_columns(table, list(self.categorical))
         names = {self.label.name, *self.columns, *self.ignored}
         lines = [f"  {name}: the whole column" for name in table.names if name not in names]
@@ -122,9 +162,11 @@ class Schema:
         for name, features in self.columns.items():
             if name in self.dates:
                 inputs[name] = f"dates, as {', '.join(features)}"
+            elif name in self.text:
+                inputs[name] = f"text, {len(self.text[name].terms):,} words and word pairs"
             elif name in self.numeric:
-                knots = self.numeric[name].knots
-                inputs[name] = f"numeric, {knots[0]:g} to {knots[-1]:g}"
+                knots, unit = self.numeric[name].knots, self.numeric[name].unit
+                inputs[name] = f"numeric, {knots[0]:g} to {knots[-1]:g} {unit}".rstrip()
             else:
                 inputs[name] = f"categorical, {len(self.categorical[name]):,} values"
         ignored = {name: f"ignored: {why}" for name, why in self.ignored.items()}
@@ -138,18 +180,3 @@ def _shortened(lines: list[str]) -> str:
     more = len(lines) - MAX_DESCRIBED
     rest = [f"  and {console.count(more, 'more column')}"] if more > 0 else []
     return "\n".join(lines[:MAX_DESCRIBED] + rest)
-
-
-def by_frequency(cells: pa.ChunkedArray) -> list[tuple[str, int]]:
-    counts = [(row["values"], row["counts"]) for row in pc.value_counts(cells).to_pylist()]
-    return sorted(counts, key=lambda pair: (-pair[1], pair[0]))
-
-
-def category_ids(cells: pa.ChunkedArray, known: list[str]) -> np.ndarray:
-    """Ids from 1, and 0 for an unknown value. Unicode forms of one text are one category."""
-    cells, vocabulary = pc.utf8_lower(cells), pa.array(known, pa.string())
-    found = pc.index_in(cells, vocabulary)
-    if found.null_count:
-        plain = (pc.utf8_normalize(words, "NFKD") for words in (cells, vocabulary))
-        found = pc.coalesce(found, pc.index_in(*plain))
-    return np.asarray(found.fill_null(-1)) + 1

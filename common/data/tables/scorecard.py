@@ -1,43 +1,99 @@
 """Reports how well a model of a table does, as scores, text and charts, for any task."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from common.data.tables import synthetic
+from common.base import atomic, console
+from common.data.tables import decisions, drift, explanations, synthetic
+from common.data.tables.decisions import DecisionRule, Threshold, decision_rule
+from common.data.tables.drift import DriftCheck
+from common.data.tables.folds import TrainingRows, labelled
 from common.data.tables.heads import head_for
+from common.data.tables.names import names_in
 from common.data.tables.reading import Table
-from common.data.tables.schema import Features
-from common.data.tables.settings import names_in
+from common.data.tables.schema import Schema
+from common.data.tables.settings import PredictionSettings
 from common.data.tables.targets import Classes, Label, Target
 from common.nn.metrics import pictures
 from common.nn.metrics.binary import Scores, by_group, groups_in_words
 
 MAX_DRAWN = 30  # Classes or columns in a chart.
 MAX_LISTED = 10  # Columns in the printed importances.
+MAX_GROUPS = 100  # Of one column, in the scores. Smaller groups are reported together.
 
 Groups = dict[str, dict[str, Scores]]  # By column, then by value.
+Predict = Callable[..., np.ndarray]
 
 
-class Report(NamedTuple):
-    scores: dict[str, object]  # The metrics, with `groups` under the key "groups".
-    groups: Groups
+class ValidationReport(NamedTuple):
+    scores: Scores
+    charts: dict[str, np.ndarray]  # For TensorBoard.
+    details: dict[str, object]  # For results.json.
+    text: str
+
+
+class TestReport(NamedTuple):
+    scores: dict[str, object]  # The metrics, and "groups", and "drift" if a column has drifted.
     baseline: Scores  # The metrics of the trivial guess.
+    text: str
 
 
-def report(
-    label: Target,
-    rows: tuple[Table, Features, np.ndarray],
-    predict: Callable[[Features], np.ndarray],
-    group_columns: str,
-) -> Report:
-    """Scores the `rows` that `labelled` returns: overall, by group, and for the trivial guess."""
-    table, features, labels = rows
-    answers = predict(features)
-    groups = of_groups(label, table, labels, answers, group_columns)
-    scores = with_groups(label, labels, answers, groups)
-    return Report(scores, groups, of_trivial_guess(label, labels))
+def validate(
+    schema: Schema, rows: TrainingRows, predict: Predict, settings: PredictionSettings, folder: Path
+) -> ValidationReport:
+    """Scores the trained model on the held-out rows, and measures the importance of each column.
+
+    It saves what predictions will need in the run folder: the held-out predictions, for the
+    decision threshold and the intervals, and the ranges of the columns, for the drift check.
+    """
+    label, head, held_out = schema.label, head_for(schema.label), rows.held_out
+    answers = predict(held_out.features, held_out.held_out)
+    decisions.save_held_out(folder, held_out.labels, answers)
+    _save_row_losses(folder, label, rows, answers)
+
+    labels, answers = rows.validation.labels, answers[rows.validated]
+    scores = head.metrics(labels, answers)
+    importance = explanations.importance(schema, rows.validation, predict)
+    errors = (each.get(head.main_metric) or 0 for each in (scores, of_trivial_guess(label, labels)))
+    checked = drift.columns_that_matter(importance, *errors)
+    check = DriftCheck.fit(schema, rows.table, rows.train.features, checked, settings.split_by_time)
+    check.save(folder)
+
+    rule = decision_rule(label, settings, folder)
+    threshold = rule.value if isinstance(rule, Threshold) else 0.5
+    return ValidationReport(
+        scores | rule.metrics(labels, answers),
+        charts(label, labels, answers, importance, threshold),
+        {"task": label.task, "importance": importance, **rows.validation.identity()},
+        in_words(label, {}, importance),
+    )
+
+
+def test(
+    schema: Schema, table: Table, predict: Predict, settings: PredictionSettings, folder: Path
+) -> TestReport:
+    """Scores a table overall, by group, and for the trivial guess. It warns about drift."""
+    label, (table, features, labels) = schema.label, labelled(table, schema)
+    answers, rule = predict(features), decision_rule(label, settings, folder)
+    groups = of_groups(label, table, labels, answers, settings.group_columns, rule)
+    scores = with_groups(label, labels, answers, groups) | rule.metrics(labels, answers)
+
+    check = DriftCheck.load(folder, schema)
+    check.count(table, features)
+    if problem := check.describe(table.path):
+        console.warn(problem)
+        scores["drift"] = check.drifted()
+    elif check.has_marks:
+        marks = check.marks(table, features)
+        if (rows := np.flatnonzero(marks != "")).size > len(table) / 100:
+            console.warn(
+                f"{console.count(len(rows), 'row')} of the {len(table):,} scored are unlike the "
+                f"training data. The first is {table.where(rows[0])}: {marks[rows[0]]}."
+            )
+    return TestReport(scores, of_trivial_guess(label, labels), groups_in_words(groups))
 
 
 def metrics(label: Target, labels: np.ndarray, answers: np.ndarray) -> Scores:
@@ -52,28 +108,36 @@ def of_trivial_guess(label: Target, labels: np.ndarray) -> Scores:
 
 
 def of_groups(
-    label: Target, table: Table, labels: np.ndarray, answers: np.ndarray, columns: str
+    label: Target,
+    table: Table,
+    labels: np.ndarray,
+    answers: np.ndarray,
+    columns: str,
+    rule: DecisionRule | None = None,
 ) -> Groups:
     """Scores each value of the `columns`, as in "race,sex", that the table has.
 
     The synthetic table gets no such report, because its rows say nothing about real people.
     """
-    if table.path == synthetic.NAME:
-        return {}
 
-    def within(groups: np.ndarray) -> dict[str, Scores]:
-        if isinstance(label, Label):
-            return by_group(groups, labels, answers)
-        names, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        rows_of_each = np.split(np.argsort(members), sizes.cumsum()[:-1])
-        return {
-            name: {"rows": len(rows), **metrics(label, labels[rows], answers[rows])}
-            for name, rows in zip(names, rows_of_each, strict=True)
-        }
+    def within(values: np.ndarray) -> dict[str, Scores]:
+        names, members, sizes = np.unique(values, return_inverse=True, return_counts=True)
+        if len(smallest := np.argsort(-sizes, kind="stable")[MAX_GROUPS:]):
+            names[smallest] = f"({len(smallest):,} smaller groups)"
+        values, found = names[members], {}
+        for name in np.unique(names):
+            rows = values == name
+            outcome = labels[rows], answers[rows]
+            if isinstance(label, Label):
+                found |= by_group(values[rows], *outcome)
+            else:
+                found[name] = {"rows": int(rows.sum()), **metrics(label, *outcome)}
+            found[name] |= rule.metrics(*outcome) if rule else {}
+            found[name].pop("threshold", None)
+        return found
 
-    return {
-        name: within(table.categories(name)) for name in names_in(columns) if name in table.names
-    }
+    names = [] if table.path == synthetic.NAME else names_in(columns, table.names)
+    return {name: within(table.categories(name)) for name in names if name in table.names}
 
 
 def with_groups(
@@ -84,44 +148,42 @@ def with_groups(
 
 
 def in_words(label: Target, groups: Groups, importance: Mapping[str, float]) -> str:
-    metric = main_metric(label)
+    metric = head_for(label).main_metric
     lines = [f"Columns that matter most (increase in validation {metric} when shuffled):"]
     lines += [f"  {name:24}{value:12.4f}" for name, value in list(importance.items())[:MAX_LISTED]]
-    if isinstance(label, Label):
-        return "\n\n".join(filter(None, ["\n".join(lines), groups_in_words(groups)]))
-    for column, values in groups.items():
-        lines.append("")
-        for value, scores in values.items():
-            rows, error = scores["rows"], scores[metric]
-            lines.append(f"{f'{column}: {value}':30}{rows:8,} rows, {metric} {error:.4f}")
-    return "\n".join(lines)
+    return "\n".join([*lines, "", groups_in_words(groups)]).rstrip()
 
 
-def main_metric(label: Target) -> str:
-    return "rmse" if label.task == "regression" else "loss"
+def _save_row_losses(folder: Path, label: Target, rows: TrainingRows, answers: np.ndarray) -> None:
+    """Saves each row's loss, or NaN if no member held it out. The validation split comes last.
+
+    A sweep uses this to compare runs with different folds on the rows that all of them held out.
+    """
+    losses = np.full(len(rows.is_held_out), np.nan)
+    losses[rows.is_held_out] = head_for(label).row_errors(rows.held_out.labels, answers)
+    metric = "mse" if label.task == "regression" else "loss"
+    with atomic.replacing(folder / "row_losses.npz") as file:
+        np.savez_compressed(file, losses=losses, metric=metric, target=f"{label.task} {label.name}")
 
 
 def charts(
-    label: Target, labels: np.ndarray, answers: np.ndarray, importance: Mapping[str, float]
+    label: Target,
+    labels: np.ndarray,
+    answers: np.ndarray,
+    importance: Mapping[str, float],
+    threshold: float = 0.5,
 ) -> dict[str, np.ndarray]:
     """The importances, and either the confusion matrix or predicted against actual values."""
-    bars = dict(list(importance.items())[:MAX_DRAWN])
-    drawn = {"importance": pictures.bars(bars, f"increase in {main_metric(label)} when shuffled")}
+    bars, metric = dict(list(importance.items())[:MAX_DRAWN]), head_for(label).main_metric
+    drawn = {"importance": pictures.bars(bars, f"increase in {metric} when shuffled")}
     if isinstance(label, Label):
-        names, predicted = [label.negative, label.positive], (answers > 0.5).astype(int)
+        names, predicted = label.classes, (answers >= threshold).astype(int)
     elif isinstance(label, Classes):
         names, predicted = label.values, answers.argmax(axis=1)
     else:
         return drawn | {"predicted_against_actual": pictures.against_actual(labels, answers)}
-    return drawn | {"confusion_matrix": _confusion_chart(labels.astype(int), predicted, names)}
-
-
-def _confusion_chart(labels: np.ndarray, predicted: np.ndarray, names: list[str]) -> np.ndarray:
-    """Shows the most frequent classes."""
-    from sklearn.metrics import confusion_matrix  # Too slow an import for --help.
-
-    counts = np.zeros((len(names), len(names)), int)
-    if (labels >= 0).any():  # A label of -1 is a class that training never saw.
-        counts = confusion_matrix(labels, predicted, labels=np.arange(len(names)))
-    shown = np.sort(np.argsort(-counts.sum(axis=1), kind="stable")[:MAX_DRAWN])
-    return pictures.confusion_matrix(counts[np.ix_(shown, shown)], [names[i] for i in shown])
+    counts, known = np.zeros((len(names), len(names)), int), labels >= 0
+    np.add.at(counts, (labels[known].astype(int), predicted[known]), 1)
+    shown = np.sort(np.argsort(-counts.sum(axis=1), kind="stable")[:MAX_DRAWN])  # The commonest.
+    matrix = pictures.confusion_matrix(counts[np.ix_(shown, shown)], [names[i] for i in shown])
+    return drawn | {"confusion_matrix": matrix}

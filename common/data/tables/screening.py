@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from common.base import console
+from common.data.tables.categories import category_ids
 from common.data.tables.reading import Table
-from common.data.tables.schema import Schema, category_ids
+from common.data.tables.schema import Schema
 from common.data.tables.targets import Quantity
 
 SAMPLE_ROWS = 10_000
@@ -38,6 +39,7 @@ def screen(
         ids = category_ids(table.cells[name].take(rows), known)
         strengths[name] = [variance_explained(ids, labels, regression)]
         typical[name] = np.quantile(ids, TYPICAL, method="nearest").tolist()
+    strengths |= {name: [0.0] for name in schema.text}
 
     columns = schema.columns
     threshold = LEAK - 4 / len(rows)  # The label changes inside a pair or two.
@@ -49,7 +51,9 @@ def screen(
             f"is, leave it out with --exclude_columns={','.join(leaks[:10])}."
         )
     ranked = sorted(columns, key=lambda c: -max(strengths[name][-1] for name in columns[c]))
-    return {name: typical[name] for column in ranked[:MOST_EXPLAINED] for name in columns[column]}
+    explained = [*schema.text, *(name for name in ranked if name not in schema.text)]
+    inputs = [name for column in explained[:MOST_EXPLAINED] for name in columns[column]]
+    return {name: typical[name] for name in inputs if name in typical}
 
 
 def ranks(values: np.ndarray) -> np.ndarray:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from common.base.backend import tf
-from common.data.tables import dates
-from common.data.tables.schema import Features, Schema
+from common.data.tables import categories, dates
+from common.data.tables.schema import AnyFeatures, Features, FeaturesWithText, Schema
 
 Tensors = dict[str, tf.Tensor]
 
 
 class RawColumns:
-    """The inputs of an exported model. Numbers are float32; categories and dates are strings."""
+    """The inputs of an exported model. Numbers are float32; all others are strings."""
 
     def __init__(self, schema: Schema):
         self._schema, known = schema, schema.categorical
@@ -21,14 +21,20 @@ class RawColumns:
         text = tf.io.FixedLenFeature([], tf.string, "")
         self.fields = {name: number if name in schema.numeric else text for name in schema.columns}
         self.specs = {name: tf.TensorSpec([None], f.dtype, name) for name, f in self.fields.items()}
-        # All columns share one lookup table, with keys such as "city:porto".
-        keys = ["", *(f"{name}:{value}" for name in known for value in known[name])]
-        ids = [0, *(i + 1 for values in known.values() for i in range(len(values)))]
-        entries = tf.lookup.KeyValueTensorInitializer(keys, np.array(ids, np.int32))
+        # All columns share one lookup table, with keys such as "city:porto". The keys of respelled
+        # categories have an equals sign instead of the colon.
+        ids = {"": 0}
+        for name, values in (known | {n: text.terms for n, text in schema.text.items()}).items():
+            ids |= {f"{name}:{value}": i for i, value in enumerate(values, 1)}
+        for name, values in known.items():
+            ids |= {f"{name}={value}": i for value, i in categories.respelled_ids(values).items()}
+        entries = tf.lookup.KeyValueTensorInitializer(
+            list(ids), np.array([*ids.values()], np.int32)
+        )
         self.vocabulary = tf.lookup.StaticHashTable(entries, 0)
 
     def signatures(
-        self, outputs: Callable[[Features], Tensors]
+        self, outputs: Callable[[AnyFeatures], Tensors]
     ) -> dict[str, Callable[..., Tensors]]:
         """For `export.save`: one function takes raw `columns`, the other serialized `examples`."""
 
@@ -44,18 +50,29 @@ class RawColumns:
 
         return {"columns": columns, "examples": examples}
 
-    def encode(self, raw: dict[str, tf.Tensor]) -> Features:
+    def encode(self, raw: dict[str, tf.Tensor]) -> AnyFeatures:
         schema, inputs = self._schema, dict(raw)
         for name, column in schema.dates.items():
             parts = column.read_in_graph(raw[name])
             inputs |= {new: parts[:, dates.PARTS.index(p)] for p, new in column.features.items()}
+        words = {}
+        for name, text in schema.text.items():
+            encoded = text.encode_in_graph(raw[name], f"{name}:", self.vocabulary)
+            words[name], inputs[text.length_feature] = encoded
 
         def stacked(names: list[str], dtype: tf.DType) -> tf.Tensor:
             if not names:
                 return tf.zeros([tf.shape(raw[min(raw)])[0], 0], dtype)
             return tf.stack([inputs[name] for name in names], axis=1)  # [batch, columns]
 
-        words = tf.strings.strip(stacked(list(schema.categorical), tf.string))
-        prefixes = tf.constant([f"{name}:" for name in schema.categorical], tf.string)
-        ids = self.vocabulary.lookup(prefixes + tf.strings.lower(words, "utf-8"))
-        return Features(stacked(list(schema.numeric), tf.float32), ids)
+        names = tf.constant(list(schema.categorical), tf.string)
+        values = tf.strings.strip(stacked(list(schema.categorical), tf.string))
+        values = tf.strings.lower(values, "utf-8")
+        ids = self.vocabulary.lookup(names + ":" + values)
+        for pattern, replacement in categories.RESPELLING:
+            values = tf.strings.regex_replace(values, pattern, replacement)
+        ids = tf.where(ids > 0, ids, self.vocabulary.lookup(names + "=" + values))
+        numbers = stacked(list(schema.numeric), tf.float32)
+        if words:
+            return FeaturesWithText(numbers, ids, tf.concat(list(words.values()), axis=1))
+        return Features(numbers, ids)

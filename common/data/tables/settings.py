@@ -2,18 +2,54 @@
 
 import re
 from dataclasses import dataclass
+from typing import TypeVar
 
 from common.base.errors import UserError
 from common.base.flags import flag
 from common.base.settings.run import RunSettings
 from common.data.catalogue import adult
-from common.data.tables.reading import column_name
+
+Number = TypeVar("Number", int, float)
+
+
+class Automatic:
+    """The type of a default that `automatic` has marked."""
+
+    is_automatic = True
+
+    def __repr__(self) -> str:  # --help shows this as the default.
+        return repr("auto")
+
+    def __str__(self) -> str:
+        return super().__repr__()
+
+
+class _AutomaticInt(Automatic, int):
+    pass
+
+
+class _AutomaticFloat(Automatic, float):
+    pass
+
+
+def automatic(value: Number) -> Number:
+    """Makes `auto` the default of a numeric flag. `value` applies if no rule chooses another.
+
+    The result is otherwise an ordinary number. A value that the user gives never has this mark.
+    """
+    return _AutomaticInt(value) if isinstance(value, int) else _AutomaticFloat(value)
 
 
 @dataclass(frozen=True)
 class TableSettings(RunSettings):
     """Reading and splitting a table."""
 
+    unlisted = (*RunSettings.unlisted, "reader_version")
+
+    reader_version: int = flag(
+        2, "Version of the rules that read a table. A stored run keeps the version it began with.",
+        low=1, high=2, fixed=True,
+    )  # fmt: skip
     table_layout: str = flag(
         "auto",
         "auto finds the header, and skips rows of units and totals. "
@@ -36,8 +72,8 @@ class TableSettings(RunSettings):
         choices=("auto", "dmy", "mdy", "ymd"), inherited=False, reading=True,
     )  # fmt: skip
     first_year: int = flag(
-        0,
-        "Read a two-digit year as this year or one of the next 99. 0 infers it from the column.",
+        automatic(0),
+        "Read a two-digit year as this year or one of the next 99. auto infers it from the column.",
         low=0, high=2100, inherited=False, reading=True,
     )  # fmt: skip
     time_zone: str = flag(
@@ -121,6 +157,42 @@ class TaskSettings(ColumnSettings):
     )  # fmt: skip
 
 
-def names_in(listed: str) -> list[str]:
-    """The column names in a comma-separated flag."""
-    return [column_name(name) for name in listed.split(",") if name.strip()]
+@dataclass(frozen=True)
+class PredictionSettings(TaskSettings):
+    """Text columns and predictions."""
+
+    text_columns: str = flag(
+        "auto", "Columns to read as free text, besides those that auto detects. "
+        "An empty value uses no text.", fixed=True,
+    )  # fmt: skip
+    threshold: str = flag(
+        "auto",
+        "With two classes, the lowest probability that gives a positive decision. "
+        "auto chooses the one with the best F1 score on the validation rows.",
+        inherited=False,
+    )
+    interval: float = flag(
+        0.0, "In a regression, add bounds that contain this share of the labels, such as 0.9.",
+        low=0, high=0.999, inherited=False,
+    )  # fmt: skip
+    allow_drift: bool = flag(
+        False, "Predict even though a column is unlike the training data.", saved=False
+    )
+    group_columns: str = flag("race,gender,sex", "Also report test scores by these columns.")
+
+    def __post_init__(self) -> None:
+        for name, former in {"dropout": -1, "epochs_between_evals": 0}.items():
+            if getattr(self, name, None) == former:  # Stored runs spell `auto` in these ways.
+                object.__setattr__(self, name, getattr(type(self), name))
+        super().__post_init__()
+        if not re.fullmatch(r"auto|0*\.\d+|0\.?|1(\.0*)?|\d(\.\d+)?e-0*[1-9]\d*", self.threshold):
+            raise UserError(f"--threshold={self.threshold} must be auto, or a number from 0 to 1.")
+
+    def check_task(self, task: str) -> None:
+        """Refuses the flags that this task cannot use."""
+        if self.threshold != "auto" and task != "binary":
+            raise UserError(f"--threshold is for two classes, and this task is {task}. Drop it.")
+        if self.interval and task != "regression":
+            raise UserError(f"--interval is for a regression, and this task is {task}. Drop it.")
+        if getattr(self, "stop_threshold", 0) and task == "regression":
+            raise UserError("--stop_threshold is an accuracy, and a regression has none. Drop it.")

@@ -6,7 +6,8 @@ import pyarrow.compute as pc
 from common.base import console
 from common.base.errors import UserError
 from common.data.tables import dates, numbers
-from common.data.tables.reading import Table, column_name, require_columns
+from common.data.tables.names import column_name
+from common.data.tables.reading import Table, require_columns
 
 ENOUGH_GROUPS = 25  # A score on fewer independent groups of rows is mostly noise.
 
@@ -15,9 +16,11 @@ def split(table: Table, with_test: bool, by_time: str = "", by_group: str = "") 
     """The training split, and a tenth of the rows each for validation and, if wanted, testing."""
     sizes = [len(table) // 10] * (1 + with_test)
     if by_time:  # The latest rows have the lowest keys, and are the test split.
-        held = _held_out(_ages(table, column_name(by_time)), sizes, "--split_by_time")[::-1]
+        held = _held_out(_ages(table, column_name(by_time, table.names)), sizes, "--split_by_time")[
+            ::-1
+        ]
     elif by_group:
-        keys = _shuffled_groups(table, column_name(by_group))
+        keys = _shuffled_groups(table, column_name(by_group, table.names))
         held = _held_out(_shared_in_groups(table, keys), sizes, "--split_by_group")
     else:
         keys = np.argsort(np.random.default_rng(0).permutation(len(table)))
@@ -31,7 +34,11 @@ def split(table: Table, with_test: bool, by_time: str = "", by_group: str = "") 
 
 def folds_of(table: Table, labels: np.ndarray, count: int, by_group: str = "") -> np.ndarray:
     """Each row's fold. Whole groups are dealt out in order of size, and then of label."""
-    keys = _shuffled_groups(table, column_name(by_group)) if by_group else np.arange(len(table))
+    keys = (
+        _shuffled_groups(table, column_name(by_group, table.names))
+        if by_group
+        else np.arange(len(table))
+    )
     first, groups, sizes = _unique(_shared_in_groups(table, keys))
     ties = () if by_group else (np.random.default_rng(0).random(len(first)), labels[first])
     return (np.argsort(np.lexsort((*ties, -sizes))) % count)[groups]

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from common.base import console
 from common.base.errors import UserError
 from common.data.tables import numbers
+from common.data.tables.categories import category_ids
 from common.data.tables.reading import Table, numbers_as_trained, require_columns
 
 Warn = Callable[[str], None]
@@ -27,6 +28,11 @@ class Label:
     negative: str
     positive: str
     guess: float | None = None  # The share of positive rows. None if it is unknown.
+    spellings: list[str] = dataclasses.field(default_factory=list)  # As the table has them.
+
+    @property
+    def classes(self) -> list[str]:
+        return self.spellings or [self.negative, self.positive]
 
     def encode(self, table: Table, warn: Warn = console.warn) -> np.ndarray:
         """0 or 1 for each row, and NaN where the label is missing."""
@@ -86,6 +92,7 @@ class Quantity:
     high: float
     skewed: bool  # Never negative, and with a long tail.
     decimal_mark: str
+    unit: str = ""
 
     @property
     def log_spread(self) -> float:
@@ -94,6 +101,7 @@ class Quantity:
 
     def encode(self, table: Table, warn: Warn = console.warn) -> np.ndarray:
         require_columns(table, [self.name])
+        table = table.without_unit(self.name, self.unit)
         table.refuse_ambiguous_dashes(self.name)
         values = numbers_as_trained(
             table, self.name, self.decimal_mark, (self.low, self.high), warn
@@ -120,9 +128,12 @@ def _class_indices(table: Table, name: str, known: list[str]) -> tuple[pa.Chunke
         table.refuse_ambiguous_dashes(name)
         cells = table.number_cells(name)
     cells = spelled_alike(cells)
-    return cells, np.array(pc.index_in(cells, pa.array(known)), np.float32)
+    ids = category_ids(cells, known)
+    return cells, np.where(ids > 0, ids - 1, np.nan).astype(np.float32)
 
 
 def spelled_alike(labels: pa.ChunkedArray) -> pa.ChunkedArray:
     """`>50K.` is `>50k`, and `1.0` is `1`."""
-    return pc.replace_substring_regex(pc.utf8_lower(labels), r"(.)(\.|[.,]0{1,2})$", r"\1")
+    distinct = pc.unique(labels)
+    alike = pc.replace_substring_regex(pc.utf8_lower(distinct), r"(.)(\.|[.,]0{1,2})$", r"\1")
+    return pa.chunked_array([alike]).take(pc.index_in(labels, distinct))

@@ -7,6 +7,8 @@ from pathlib import Path
 from common.base.flags import Value
 
 FORMER_FLAGS: dict[str, Value] = {
+    "reader_version": 1,
+    "text_columns": "",
     "table_layout": "plain",
     "task": "auto",
     "split_by_time": "",

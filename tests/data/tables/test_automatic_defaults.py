@@ -18,7 +18,7 @@ def table_of(task, rows):
 
 
 def resolved(task, rows, **flags):
-    return with_automatic_defaults(census.Settings(**flags), *table_of(task, rows), curves=True)
+    return with_automatic_defaults(census.Settings(**flags), *table_of(task, rows))
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_the_defaults_follow_the_task_and_the_number_of_rows(task, rows, expecte
     got = resolved(task, rows)
     assert (got.train_steps, got.dropout, got.learning_rate, got.column_rate_scale) == expected
     assert resolved(task, rows, dropout=-1.0, train_steps=0) == got
-    assert with_automatic_defaults(got, *table_of(task, rows), curves=True) == got
+    assert with_automatic_defaults(got, *table_of(task, rows)) == got
 
 
 def test_a_given_value_is_kept_even_if_it_equals_the_plain_default():
@@ -49,5 +49,5 @@ def test_only_the_default_embedding_size_shrinks_for_very_many_columns():
     schema, table = table_of("binary", 100)
     schema = dataclasses.replace(schema, categorical={f"c{i}": ["a"] for i in range(999)})
     for flags, width in (({}, 2), ({"embedding_dim": 8}, 8)):
-        settings = with_automatic_defaults(census.Settings(**flags), schema, table, curves=True)
+        settings = with_automatic_defaults(census.Settings(**flags), schema, table)
         assert settings.embedding_dim == width
