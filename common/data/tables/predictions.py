@@ -50,6 +50,8 @@ def print_checked_predictions(
     Under `recipe.run`, the flags alone decide whether the result is an array or a dict.
     """
     schema, marked = drift.schema, []
+    # A run of the first version keeps the columns that it has always printed.
+    shows_marks = settings.allow_drift or settings.reader_version > 1
     # The rows wait in a file that has no name, so the table may be larger than memory.
     with tempfile.TemporaryFile(buffering=0) as waiting:
         progress, chunks = _Progress("Checked"), 0
@@ -76,7 +78,8 @@ def print_checked_predictions(
             for table, features in (pickle.load(waiting) for _ in range(chunks)):
                 added = predict(table, features)
                 if drift.has_marks or settings.allow_drift:
-                    added["drift"] = marks = drift.marks(table, features)
+                    marks = drift.marks(table, features)
+                    added |= {"drift": marks} if shows_marks else {}
                     rows = np.flatnonzero(marks != "")
                     marked.extend((len(rows), f"{table.where(i)}: {marks[i]}") for i in rows[:1])
                 yield table, added
@@ -86,10 +89,11 @@ def print_checked_predictions(
     is_array = columns and not (asks_for_more or settings.threshold != "auto")
     is_array = is_array and schema.label.task != "multiclass"
     if marked:
+        is_shown = shows_marks and not (is_array and command.is_call())
         console.warn(
-            f"the column drift marks {console.count(sum(n for n, _ in marked), 'row')} as unlike "
-            f"the training data. The first is {marked[0][1]}."
-            + (" Pass allow_drift=True to get that column." if is_array else "")
+            f"found {console.count(sum(n for n, _ in marked), 'row')} unlike the training data. "
+            f"The first is {marked[0][1]}.\n"
+            + ("The column drift marks them." if is_shown else "--allow_drift would mark them.")
         )
     return next(iter(columns.values())) if is_array else columns
 

@@ -140,9 +140,7 @@ class Schema:
 
     def warn_about_unknown(self, table: Table) -> None:
         if unknown := self.unknown_in_words(table):
-            console.warn(
-                f"the --init_from run never saw these, so they count as unknown:\n{unknown}"
-            )
+            console.warn(f"these are new to the --init_from run and count as unknown:\n{unknown}")
 
     def unknown_in_words(self, table: Table) -> str:
         """Names the columns and categories of `table` that this schema lacks."""
