@@ -19,6 +19,14 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.slow
+KILLS = int(os.environ.get("KILLS", "5"))
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+@pytest.fixture(autouse=True)
+def compile_cache(monkeypatch, tmp_path):
+    """XLA is on, as it is for users. The unbroken run goes first, and compiles for the others."""
+    monkeypatch.setenv("RECIPES_CACHE_DIR", str(tmp_path / "cache"))
 
 
 @pytest.mark.parametrize("module", ["recipes.census", "recipes.finetune", "examples.images"])
@@ -28,7 +36,7 @@ def test_no_kill_loses_a_run(module, tmp_path, monkeypatch):
         "recipes.finetune": tiny_llama.flags(tmp_path / "llama"),
         "examples.images": ["--filters=2"],
     }
-    kills, chance = int(os.environ.get("KILLS", "5")), random.Random(0)
+    chance = random.Random(0)
     rows = [", ".join(map(str, row)) for row in zip(*synthetic_census(3000).values(), strict=True)]
     (tmp_path / "census").mkdir()
     for name in ("adult.data", "adult.test"):
@@ -36,22 +44,23 @@ def test_no_kill_loses_a_run(module, tmp_path, monkeypatch):
     monkeypatch.setenv("RECIPES_RAW_DATA", str(tmp_path))
 
     def start(folder, *flags):
-        flags = (
-            f"--model_dir={tmp_path / folder}",
-            f"--train_steps={80 * kills}",
-            "--noxla",
-            *flags,
-        )
+        flags = f"--model_dir={tmp_path / folder}", f"--train_steps={80 * KILLS}", *flags
         words = [sys.executable, "-m", module, *own_flags[module], *flags]
-        return subprocess.Popen(words, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        return subprocess.Popen(words, **PIPES)
 
+    def finish(folder):
+        process = start(folder)
+        log = process.communicate()[1]
+        assert process.returncode == 0, log
+
+    finish("unbroken")
     newest = []
-    for kill in range(kills):
+    for kill in range(KILLS):
         with start("killed", "--checkpoint_secs=0") as process:
             # A fifth of the kills fall in the data's preparation, the rest in training.
             early = "Preparing" if module == "recipes.census" else "Computing"
-            log = read_until(process.stderr, early if kill < kills / 5 else " loss ")
-            if kill >= kills * 2 / 5:  # The first save is slow, because it traces the probe.
+            log = read_until(process.stderr, early if kill < KILLS / 5 else " loss ")
+            if kill >= KILLS * 2 / 5:  # The first save is slow, because it traces the probe.
                 wait_until(lambda: checkpoints(tmp_path / "killed"))
             time.sleep(chance.uniform(0, 0.4))
             process.kill()
@@ -60,35 +69,36 @@ def test_no_kill_loses_a_run(module, tmp_path, monkeypatch):
         assert checkpoints(tmp_path / "killed")[-1:] >= newest
         newest = checkpoints(tmp_path / "killed")[-1:]
     assert newest
-    for folder in ("killed", "unbroken"):
-        process = start(folder)
-        log = process.communicate()[1]
-        assert process.returncode == 0, log
+    finish("killed")
     assert_same_values(tmp_path / "killed", tmp_path / "unbroken")
 
 
 def test_no_kill_loses_the_run_of_a_launched_script(tmp_path):
-    kills, chance = int(os.environ.get("KILLS", "5")), random.Random(0)
+    chance, steps_per_fit = random.Random(0), 10 * KILLS
 
     def start(folder, *flags):
         (tmp_path / folder).mkdir(exist_ok=True)
         script = ROOT / "tests/launch/scripts/two_phases.py"
-        words = [sys.executable, "-m", "common.launch", "--resume", *flags, script, "pipeline"]
-        pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-        environ = os.environ | {"EPOCHS": str(2 * kills)}
-        return subprocess.Popen(words, cwd=tmp_path / folder, env=environ, text=True, **pipes)
+        words = [sys.executable, "-m", "common.launch", "--resume", *flags, script, "pipeline-xla"]
+        environ = os.environ | {"EPOCHS": str(steps_per_fit // 5)}
+        return subprocess.Popen(words, cwd=tmp_path / folder, env=environ, **PIPES)
 
-    def newest():
-        return sorted(tmp_path.glob("killed/runs/*/checkpoints/fit-*/step-*.npz"))[-1:]
+    def saved_steps():
+        paths = tmp_path.glob("killed/runs/*/checkpoints/fit-*/step-*.npz")
+        steps = [(int(p.parent.name[4:]) - 1) * steps_per_fit + int(p.stem[5:]) for p in paths]
+        return max(steps, default=0)
 
-    for _ in range(kills):
-        before = newest()
+    unbroken, log = start("unbroken").communicate()
+    assert "val_loss" in unbroken, log
+    for step in sorted(chance.sample(range(2 * steps_per_fit - 10), KILLS)):
+        before = saved_steps()
         with start("killed", "--checkpoint_secs=0") as process:
-            wait_until(lambda: newest() > before or process.poll() is not None)  # noqa: B023
-            time.sleep(chance.uniform(0, 0.4))
+            last = max(step, before)
+            wait_until(lambda: saved_steps() > last or process.poll() is not None, 300)  # noqa: B023
+            time.sleep(chance.uniform(0, 0.03))
             process.kill()
             log = process.stderr.read()
         assert "damaged" not in log and "Error" not in log
         assert ("Resuming" in log) == bool(before)
-    (resumed, log), (unbroken, _) = (start(name).communicate() for name in ("killed", "unbroken"))
-    assert "val_loss" in resumed and resumed == unbroken, log
+    resumed, log = start("killed").communicate()
+    assert resumed == unbroken, log

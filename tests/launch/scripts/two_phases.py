@@ -1,6 +1,7 @@
 """A frozen phase and then fine-tuning, on the kind of data that the argument names.
 
 It prints what a resumed run must reproduce. STOP=FIT,STEP,SIGNAL sends a signal after that step.
+EPOCHS=N gives each fit that many epochs, with no early stop.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-kind = sys.argv[1]
+kind, epochs = sys.argv[1], int(os.environ.get("EPOCHS", "0"))
 if "unseeded" not in kind:
     keras.utils.set_random_seed(0)
 if "long" in kind:
@@ -92,10 +93,13 @@ for number, rate in ((1, 0.05), (2, 0.3)):
         keras.optimizers.Adam(rate),
         "binary_crossentropy",
         metrics=["accuracy"],
+        jit_compile="xla" in kind,
         steps_per_execution=2 if "grouped" in kind else 1,
     )
     callbacks = [
-        keras.callbacks.EarlyStopping(patience=3, min_delta=0.02, restore_best_weights=True),
+        keras.callbacks.EarlyStopping(
+            patience=epochs or 3, min_delta=0.02, restore_best_weights=True
+        ),
         keras.callbacks.ReduceLROnPlateau(patience=2, min_delta=0.5),
         keras.callbacks.LearningRateScheduler(lambda epoch, rate: 0.9 * rate),
         keras.callbacks.CSVLogger("log.csv", append=number == 2),
@@ -106,7 +110,7 @@ for number, rate in ((1, 0.05), (2, 0.3)):
         **data,
         validation_data=validation,
         validation_steps=3,
-        epochs=int(os.environ.get("EPOCHS", 2 if number == 1 else 6)),
+        epochs=epochs or (2 if number == 1 else 6),
         callbacks=callbacks,
         verbose=0,
     )
