@@ -178,6 +178,13 @@ FOR_KERAS_ON_A_WORKER = (
 
 FOR_WATCHING_FIT = (
     TRACE := Private("tensorflow.python.framework.func_graph:func_graph_from_py_func", "name"),
+    OWNED_ITERATOR := Private("tensorflow.python.data.ops.iterator_ops:OwnedIterator"),
+    OP_SEED := Private("tensorflow.python.framework.random_seed:get_seed", "op_seed"),
+    DATASET_SEED := Private("tensorflow.python.data.util.random_seed:get_seed", "seed"),
+    EAGER_CONTEXT := Private("tensorflow.python.eager.context:context"),
+    EAGER_SEEDS := Private(
+        f"{_CONTEXT}._rng", used_by=f"{_CONTEXT}._internal_operation_seed", on_instance=True
+    ),
     DATASET_FUNCTIONS := Private("tensorflow:data.Dataset._functions"),
     DATASET_CACHE := Private("tensorflow.python.data.ops.cache_op:CacheDataset"),
     IS_DETERMINISTIC := Private(

@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -54,6 +55,7 @@ class ScriptRun:
         seed = os.environ.get("RECIPES_DEFAULT_SEED", identity)  # A sweep's runs share one.
         self._record = Record(identity, title, arguments, seed, checksum)
         self._results: dict[str, object] = {}
+        self.started = time.time()
         self.fits = 0  # How many calls of `fit` have begun.
         self.stop: SystemExit | None = None  # Set once a signal or the time limit has ended a fit.
 

@@ -12,15 +12,19 @@ from types import ModuleType
 from common.launch import imports
 from common.launch.patching import wrap
 
+SEEDED_OPS = 1000  # TensorFlow keeps a kernel for each seed, so only the first eager ops get one.
+GENERATORS = {"default_rng": random.Random(), "tf.data": random.Random()}  # Of the default seeds.
+
 
 def set_defaults(run_seed: str) -> None:
     random.seed(run_seed)
-    imports.after_import("numpy.random", lambda module: _seed_numpy(module, run_seed))
-    imports.after_import("tensorflow", lambda module: _seed_shuffles(module, run_seed))
+    for name, generator in GENERATORS.items():
+        generator.seed(f"{run_seed} {name}")
+    imports.after_import("numpy.random", _seed_numpy)
 
 
-def _seed_numpy(numpy_random: ModuleType, run_seed: str) -> None:
-    seeds, process = random.Random(f"{run_seed} NumPy"), os.getpid()
+def _seed_numpy(numpy_random: ModuleType) -> None:
+    seeds, process = GENERATORS["default_rng"], os.getpid()
 
     def default_rng(original: Callable, seed: object = None) -> object:
         is_ours = seed is None and os.getpid() == process  # Forked workers must not all agree.
@@ -30,21 +34,30 @@ def _seed_numpy(numpy_random: ModuleType, run_seed: str) -> None:
     wrap(numpy_random, "default_rng", default_rng)
 
 
-def _seed_shuffles(tf: ModuleType, run_seed: str) -> None:
-    """`tf.random.set_seed` would do more: random ops in `map` would repeat in every epoch."""
-    seeds = random.Random(f"{run_seed} tf.data")
+def seed_tensorflow(is_preparing: Callable[[], bool]) -> None:
+    """Seeds each pipeline, and the eager ops that run while the script prepares its first `fit`.
 
-    def shuffle(
-        original: Callable,
-        dataset: object,
-        buffer_size: object,
-        seed: object = None,
-        *arguments: object,
-        **keywords: object,
-    ) -> object:
+    `tf.random.set_seed` would do more: random ops in `map` would repeat in every epoch.
+    """
+    from common.base.backend import tf
+    from common.launch import internals
+
+    seeds, process = GENERATORS["tf.data"], os.getpid()
+    op_seeds = random.Random(seeds.getrandbits(64))
+    remaining = iter(range(SEEDED_OPS))
+
+    def op_seed(original: Callable, op_seed: object) -> object:
+        pair = original(op_seed)
+        is_ours = pair[0] is None and tf.executing_eagerly() and os.getpid() == process
+        if is_ours and is_preparing() and next(remaining, None) is not None:
+            return original(op_seeds.getrandbits(31))
+        return pair
+
+    def dataset_seed(original: Callable, seed: object) -> object:
         if seed is None and tf.executing_eagerly():
             seed = tf.compat.v1.get_seed(None)[1]  # What the script's global seed gives, if any.
             seed = seeds.getrandbits(31) if seed is None else seed
-        return original(dataset, buffer_size, seed, *arguments, **keywords)
+        return original(seed)
 
-    wrap(tf.data.Dataset, "shuffle", shuffle)
+    internals.OP_SEED.wrap(op_seed)
+    internals.DATASET_SEED.wrap(dataset_seed)

@@ -18,6 +18,7 @@ SLOW_INPUT = """
 model.compile("sgd", "mse")
 model.fit(Batches(), verbose=0)
 """
+IN_GROUPS = SLOW_INPUT.replace('"mse"', '"mse", steps_per_execution=5')
 NEW_SHAPES = """
     def __len__(self): return 40
     def __getitem__(self, index): return np.ones((4, 1 + index, 2)), np.ones(4)
@@ -39,12 +40,13 @@ def advice_in(text):
     ("source", "figure", "advice"),
     [
         (SLOW_INPUT, r"10 steps, at .* [6-9]\d% of|100% of", ["Input is the bottleneck"]),
+        pytest.param(IN_GROUPS, "10 steps", ["Input is the bottleneck"], marks=pytest.mark.slow),
         pytest.param(
             NEW_SHAPES, "39 retraces", ["Retracing is the bottleneck"], marks=pytest.mark.slow
         ),
         (HEALTHY, r"27 steps, at .*\n.* compiling, with [01] retrace", []),
     ],
-    ids=["input", "shapes", "healthy"],
+    ids=["input", "grouped", "shapes", "healthy"],
 )
 def test_the_report_names_the_bottleneck(launched, tmp_path, source, figure, advice):
     (tmp_path / "train.py").write_text(HEAD + source)

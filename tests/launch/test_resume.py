@@ -18,7 +18,8 @@ import helper
 env = os.environ.get
 x = np.arange(24.0).reshape(12, 2) / 24 + float(env("SHIFT", 0))
 model = keras.Sequential([keras.layers.Dense(2, env("ACTIVATION")), keras.layers.Dense(1)])
-model.compile("sgd", "mse", metrics=["mae"])
+rate = keras.optimizers.schedules.CosineDecay(0.01, int(env("DECAY", 6)))
+model.compile(keras.optimizers.SGD(rate), "mse", metrics=["mae"])
 print(model.fit(x, x[:, 0], batch_size=3, epochs=2, validation_split=0.25, verbose=0).history)
 """
 
@@ -110,7 +111,7 @@ print(model.fit(np.eye(2, dtype="f4"), batch_size=1, epochs=2, verbose=0).histor
     unbroken = launched("--resume", "--model_dir=unbroken", "gan.py")
     for _ in range(2):
         assert not launched("--resume", "--max_minutes=1e-9", "gan.py").stdout
-        assert not (tmp_path / "runs/gan/results.json").exists()
+        assert not results(tmp_path / "runs/gan")["finished"]
     resumed = launched("--resume", "gan.py")
     assert "from step 2" in resumed.stderr and not warnings_in(resumed)
     assert resumed.stdout == unbroken.stdout
@@ -134,7 +135,8 @@ def test_whatever_has_changed_is_refused_and_clean_starts_over(launched, small, 
     assert "arguments have changed" in refusal("--resume", small, "--rate=2")
     assert "lacks --resume" in refusal(f"--model_dir={run}", small)
     assert "activation in layer 1" in refusal("--resume", small, ACTIVATION="relu")
-    assert "the data of fit 1" in refusal("--resume", small, SHIFT="0.1")
+    assert "in fit 1, the data has changed" in refusal("--resume", small, SHIFT="0.1")
+    assert "decay_steps in the learning rate" in refusal("--resume", small, DECAY="9")
     (tmp_path / "helper.py").write_text("RATE = 2")
     assert "helper.py" in refusal("--resume", small)
     (tmp_path / small).write_text("import sys; sys.exit(0)")
@@ -172,24 +174,100 @@ for step in range(2):
 
 
 @slow
-def test_keras_2_repeats_the_interrupted_epoch(tmp_path):
+def test_keras_2_continues_in_the_middle_of_an_epoch_and_has_a_report(tmp_path):
     pytest.importorskip("tf_keras")
     (tmp_path / "old.py").write_text("""
 import os; os.environ["TF_USE_LEGACY_KERAS"] = "1"
 import keras, numpy as np
+def fit(log, stop):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    def end(batch, logs):
+        if model.optimizer.iterations == stop: os.kill(os.getpid(), 15)
+    callbacks = [keras.callbacks.LambdaCallback(on_batch_end=end), keras.callbacks.CSVLogger(log)]
+    history = model.fit(np.eye(4), np.ones(4), 1, 3, 0, callbacks, shuffle=False)
+    print(history.history, model.get_weights()[0].tolist(), repr(open(log).read()))
+fit("unbroken.csv", -1)
+fit("stopped.csv", 6)
+""")
+    command = ("-m", "common.launch", "--resume", "old.py")
+    first, second = (python(*command, cwd=tmp_path) for _ in range(2))
+    assert first.returncode == 143 and "state of Keras 2" in first.stderr, first.stderr
+    assert second.stdout == 2 * first.stdout, second.stderr
+    assert "6 steps, at" in second.stderr and "waiting for input" in second.stderr
+
+
+@slow
+def test_each_fold_gets_its_own_model_back_from_a_file_that_all_folds_share(launched, tmp_path):
+    (tmp_path / "folds.py").write_text("""
+import keras, numpy as np
+x = np.random.normal(size=(3, 4, 2))
+for fold in range(2):
+    model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(x[fold], x[2], verbose=0, callbacks=[keras.callbacks.ModelCheckpoint("best.keras")])
+    print(keras.models.load_model("best.keras").get_weights())
+""")
+    assert launched("--resume", "folds.py").stdout == launched("--resume", "folds.py").stdout
+
+
+@slow
+def test_a_script_that_loads_its_own_checkpoints_is_not_refused(launched, tmp_path):
+    (tmp_path / "own.py").write_text("""
+import glob, keras, numpy as np
+keras.utils.set_random_seed(0)
+if saved := sorted(glob.glob("*.keras")):
+    model = keras.models.load_model(saved[-1])
+else:
+    model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+callbacks = [
+    keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
+    keras.callbacks.ModelCheckpoint("{epoch}.keras"),
+]
+print(model.fit(np.eye(2), np.ones(2), 2, 3, 0, callbacks, initial_epoch=len(saved)).history)
+""")
+    script = tmp_path / "own.py"
+    unbroken = launched("--resume", script, cwd=tmp_path / "unbroken").stdout
+    for _ in range(2):
+        assert not launched("--resume", "--max_minutes=1e-9", script).stdout
+    assert (tmp_path / "1.keras").exists() and launched("--resume", script).stdout == unbroken
+
+
+@slow
+def test_a_changed_data_file_is_refused_unless_the_script_has_just_written_it(launched, tmp_path):
+    (tmp_path / "lines.py").write_text("""
+import os, keras, tensorflow as tf
+if text := os.environ.get("WRITE"):
+    with open("rows.txt", "w") as file: file.write(text)
+lines = tf.data.Dataset.from_tensors("rows.txt").flat_map(tf.data.TextLineDataset)
+rows = lines.map(tf.strings.to_number).batch(1).batch(1)
+noise = tf.data.Dataset.from_tensors(tf.random.normal([1, 1])).repeat().shuffle(2)
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+model.fit(tf.data.Dataset.zip((rows, noise)), verbose=0)
+""")
+    launched("--resume", "lines.py", WRITE="1\n2\n")
+    assert "Resuming" in launched("--resume", "lines.py", WRITE="1\n2.0\n").stderr
+    (tmp_path / "rows.txt").write_text("1\n3\n")
+    assert "file rows.txt has changed" in launched("--resume", "lines.py", status=1).stderr
+
+
+@slow
+def test_a_loop_of_quick_fits_does_not_fill_the_disk(launched, tmp_path):
+    (tmp_path / "loop.py").write_text("""
+import keras, numpy as np
+from common.launch.fits import resume
+resume.MANY_FITS, resume.QUICK_SECONDS = 2, 1000
+keras.utils.set_random_seed(0)
 model = keras.Sequential([keras.layers.Dense(1)])
 model.compile("adam", "mse")
-def stop(epoch, logs):
-    if epoch == 1: os.kill(os.getpid(), 15)
-callback = keras.callbacks.LambdaCallback(on_epoch_end=stop)
-history = model.fit(np.eye(4), np.ones(4), 2, 3, 0, callback)
-print(history.epoch, model.optimizer.iterations.numpy())
+print([model.fit(np.eye(2), np.ones(2), verbose=0).history for _ in range(4)])
 """)
-    first, second = (
-        python("-m", "common.launch", "--resume", "old.py", cwd=tmp_path) for _ in "12"
-    )
-    assert first.returncode == 143 and "with Keras 2" in first.stderr, first.stderr
-    assert second.stdout == "[0, 1, 2] 6\n", second.stderr
+    first, again = (launched("--resume", "loop.py") for _ in range(2))
+    assert len(list(tmp_path.glob("runs/loop/checkpoints/*/*"))) == 2
+    assert "a quick one is not saved" in first.stderr and again.stdout == first.stdout
 
 
 def test_submit_turns_resume_on_unless_told_otherwise():

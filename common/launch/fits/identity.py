@@ -8,29 +8,42 @@ from __future__ import annotations  # Keras 2 lacks some of these types.
 
 import json
 import math
+import os
+import textwrap
 
 import numpy as np
 
 from common.base import internals
 from common.base.backend import Nest, tf
+from common.data import sources
 from common.launch.fits.fit import Fit
 from common.launch.fits.position import TOLERANCE
 from common.training import probes
+from common.training.iterators import parts_of
 
-SAMPLED_VALUES = 10**6  # Of each array of data.
-_ARGUMENTS = ("batch_size", "epochs", "initial_epoch", "steps_per_epoch", "shuffle")
-_ARGUMENTS += ("validation_split", "validation_steps", "validation_freq")  # type: ignore[assignment]
+SAMPLED_VALUES, SAMPLED_FILES = 10**6, 1000  # Of each array of data, and each list of files.
+# Not `initial_epoch`, which a script that loads its own checkpoints computes from them.
+_ARGUMENTS = (
+    *("batch_size", "epochs", "steps_per_epoch", "shuffle", "class_weight"),
+    *("validation_split", "validation_steps", "validation_freq"),
+)
+_NOT_SETTINGS = ("name", "seed", "learning_rate", "vocabulary_size", "function")
 
 
 def settings_of(fit: Fit) -> dict[str, str]:
     """The keys complete the sentence "... has changed"."""
-    model = fit.model
+    model, optimizer = fit.model, getattr(fit.model, "optimizer", None)
     inputs = fit.keras.layers.InputLayer
-    layers = [each for each in internals.all_layers(model)[1:] if not isinstance(each, inputs)]
+    _, *parts = internals.all_layers(model)
+    layers = [each for each in parts if not isinstance(each, inputs)]
     described = {f"fit's {name}": _describe(fit.arguments[name]) for name in _ARGUMENTS}
     described["the model's number of layers"] = len(layers)
     described |= {f"layer {i} of the model": _describe(each) for i, each in enumerate(layers, 1)}
-    described["the optimizer"] = _describe(getattr(model, "optimizer", None))
+    described["the optimizer"] = _describe(optimizer)
+    if optimizer is not None and not int(np.asarray(optimizer.iterations.numpy())):
+        # Once the optimizer has trained, as in a model that was loaded, its rate is state.
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        described["the learning rate"] = _describe(_config_of(inner).get("learning_rate"))
     described["the loss"] = _describe(getattr(model, "loss", None))
     described["steps_per_execution"] = _describe(getattr(model, "steps_per_execution", None))
     given = getattr(fit.arguments["callbacks"], "callbacks", fit.arguments["callbacks"]) or []
@@ -39,52 +52,94 @@ def settings_of(fit: Fit) -> dict[str, str]:
 
 
 def _describe(value: Nest) -> Nest:
-    """Its class and, for one of Keras's own, the plain values in its config."""
+    """Its class and, for one of Keras's own, its config. Only plain values are kept."""
+    if isinstance(value, float | np.floating):
+        return float(f"{value:.6g}")  # A config holds float32, and may come from other hardware.
     if isinstance(value, np.generic):
         return value.item()
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, list | tuple):
         return list(map(_describe, value))
-    kind = getattr(value, "__name__", type(value).__name__)
+    if not isinstance(value, dict):
+        kind, config = getattr(value, "__name__", type(value).__name__), _config_of(value)
+    elif "class_name" in value:  # An object in another's config, such as a regularizer.
+        kind, config = value["class_name"], value.get("config")
+    else:
+        return {str(name): _describe(each) for name, each in value.items()}
+    if not (config and isinstance(config, dict)) or kind.startswith("__"):  # A lambda or an array.
+        return kind
+    return {"class": kind} | _describe({n: v for n, v in config.items() if n not in _NOT_SETTINGS})
+
+
+def _config_of(value: Nest) -> dict[str, Nest]:
     is_standard = type(value).__module__.startswith(("keras.", "tf_keras."))
     if not (is_standard and hasattr(value, "get_config")) or hasattr(value, "layers"):
-        return kind
+        return {}
     try:
-        config = value.get_config()
+        return value.get_config()
     except (NotImplementedError, TypeError, ValueError):  # It holds an object of the script's.
-        return kind
-    plain = {
-        name: each
-        for name, each in config.items()
-        if name not in ("name", "seed") and isinstance(each, bool | int | float | str | tuple)
-    }
-    return {"class": kind} | {name: _describe(each) for name, each in plain.items()}
+        return {}
 
 
 def change_in(now: dict[str, str], before: dict[str, str]) -> str:
-    for name, text in now.items():
-        if text != before.get(name):
-            old, new = json.loads(before.get(name, "null")), json.loads(text)
-            if isinstance(old, dict) and isinstance(new, dict) and old["class"] == new["class"]:
-                key = next(key for key in old | new if old.get(key) != new.get(key))
-                return f"{key} in {name} has changed from {old.get(key)} to {new.get(key)}"
-            old, new = (each["class"] if isinstance(each, dict) else each for each in (old, new))
-            return f"{name} has changed from {old} to {new}"
+    for name in [name for name in now if now[name] != before.get(name, now[name])][:1]:
+        old, new = json.loads(before[name]), json.loads(now[name])
+        while isinstance(old, dict) and isinstance(new, dict):
+            key = next(key for key in ("class", *old, *new) if old.get(key) != new.get(key))
+            name = name if key == "class" else f"{key} in {name}"
+            old, new = old.get(key), new.get(key)
+        return f"{name} has changed from {_short(old)} to {_short(new)}"
     return ""
 
 
-def data_of(fit: Fit, first_batch: np.ndarray | None) -> np.ndarray:
-    """A digest of the data's size and first batch, and of evenly spaced rows of each array."""
+def _short(value: Nest) -> str:
+    shown = value.get("class", value) if isinstance(value, dict) else value
+    return textwrap.shorten(str(shown), 80)
+
+
+class Data:
+    """The data's size and first batch, and samples of its arrays and of the files that it reads."""
+
+    def __init__(self, fit: Fit, first_batch: np.ndarray | None):
+        sizes, samples, self._paths = [fit.callbacks.params.get("steps") or 0], [], []
+        for array in _arrays_of(fit):
+            sizes.append(array.shape[0])
+            sample = np.asarray(array[:: math.ceil((math.prod(array.shape) + 1) / SAMPLED_VALUES)])
+            first = sample.flat[0] if sample.size else None
+            if isinstance(first, bytes | str) and os.path.isfile(first):
+                paths = sample.ravel()[:: math.ceil(sample.size / SAMPLED_FILES)]
+                self._paths += map(os.fsdecode, paths)
+            else:
+                samples.append(sample)
+        self.record = {
+            "sizes": list(map(int, sizes)),
+            "samples": probes.digest(samples),
+            "files": sources.of_files(self._paths),
+            "first_batch": first_batch,
+        }
+
+    def change_from(self, before: dict[str, Nest], started: float) -> str:
+        """Names what differs. `started` is the time at which this process began."""
+        now = self.record
+        if now["sizes"] != before["sizes"]:
+            return "the size of the data"
+        for path, new, old in zip(self._paths, now["files"], before["files"], strict=False):
+            # A file that the script has just written again, such as a TFRecord, may differ in form.
+            if new != old and not (os.path.isfile(path) and os.path.getmtime(path) >= started):
+                return f"the data file {path}"
+        pairs = [(now[name], before[name]) for name in ("samples", "first_batch")]
+        known = [(new, old) for new, old in pairs if new is not None and old is not None]
+        return "" if all(probes.agree(*pair, TOLERANCE) for pair in known) else "the data"
+
+
+def _arrays_of(fit: Fit) -> list[Nest]:
+    """NumPy's, TensorFlow's and pandas's, including those that a tf.data pipeline starts from."""
     given = [fit.arguments[name] for name in ("x", "y", "sample_weight", "validation_data")]
-    arrays = [each for each in tf.nest.flatten(given) if isinstance(each, np.ndarray) and each.ndim]
-    samples = [each[:: math.ceil((each.size + 1) / SAMPLED_VALUES)] for each in arrays]
-    sizes = [fit.callbacks.params.get("steps") or 0, *map(len, arrays)]
-    digits = np.frombuffer(np.array(sizes).tobytes(), np.uint8)  # So that any change is large.
-    return np.vstack(
-        [probes.digest([digits, *samples]), *([] if first_batch is None else first_batch)]
-    )
-
-
-def is_same_data(now: np.ndarray, before: np.ndarray) -> bool:
-    return probes.agree(now[:1], before[:1], 0) and probes.agree(now, before, TOLERANCE)
+    found = tf.nest.flatten(given)
+    stages = [s for each in found if isinstance(each, tf.data.Dataset) for s in parts_of(each)]
+    starts = [tensor for stage in stages for tensor in internals.dataset_tensors(stage)]
+    readable = [each for each in starts if each.dtype != tf.variant]
+    found += [each if len(each.shape) else each[None] for each in readable]
+    dense = [each for each in found if not isinstance(each, tf.RaggedTensor)]
+    return [each for each in dense if hasattr(each, "__array__") and len(each.shape)]

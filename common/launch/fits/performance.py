@@ -10,6 +10,7 @@ from common.base import console
 from common.base.backend import Nest, tf
 from common.hardware.gpus.inventory import read_inventory
 from common.launch.claim import ignoring_children, label
+from common.launch.fits import waiting
 from common.launch.fits.fit import Fit
 from common.launch.fits.report import GpuUse, Timings
 from common.launch.script_devices import ScriptDevices
@@ -26,10 +27,14 @@ class Meter:
         self._shapes: set[tuple[object, ...]] = set()
         self._traced: set[str] = set()  # Outside the steps.
         self._started, self._last_batch, self._is_first = 0.0, -1, True
+        self._graph_seconds: float | None = None  # Its value when the epoch's timed steps began.
         self._gpus = _GpuSampler(devices)
+        fit.cleanup.callback(self._end_steps)
         fit.cleanup.callback(lambda: self.timings.gpus.update(self._gpus.close()))
         fit.after("on_epoch_begin", self._begin_epoch)
         fit.after("on_train_batch_end", self._end_step)
+        fit.before("on_test_begin", self._end_steps)
+        fit.before("on_epoch_end", self._end_steps)
         fit.after("on_epoch_end", self._count_other_traces)
 
     @contextlib.contextmanager
@@ -41,14 +46,17 @@ class Meter:
     def restart(self, last_batch: int) -> None:
         """The next step starts now, and follows that batch of the epoch."""
         self._fit.traces.clear()
-        self._started, self._last_batch, self._fit.input_seconds = (
-            time.perf_counter(),
-            last_batch,
-            0,
-        )
+        self._fit.input_seconds = 0
+        self._started, self._last_batch = time.perf_counter(), last_batch
 
     def _begin_epoch(self, epoch: int, logs: Nest = None) -> None:
+        self._graph_seconds = waiting.graph_seconds()
         self.restart(-1)
+
+    def _end_steps(self, *event: Nest) -> None:
+        if self._graph_seconds is not None:
+            self.timings.input_seconds += waiting.graph_seconds() - self._graph_seconds
+        self._graph_seconds = None
 
     def _end_step(self, batch: int, logs: Nest = None) -> None:
         fit, timings = self._fit, self.timings
@@ -62,7 +70,9 @@ class Meter:
         if self._is_first:
             self._is_first = False
             timings.first_compile_seconds = timings.compile_seconds
-            timings.knows_input = fit.last_batch is not None
+            before, self._graph_seconds = self._graph_seconds, waiting.graph_seconds()
+            timings.knows_input = fit.last_batch is not None or before != self._graph_seconds
+            timings.has_grouped_steps = steps > 1
             self._gpus.start()
         else:
             timings.retraces += has_compiled

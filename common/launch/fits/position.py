@@ -1,4 +1,4 @@
-"""The position of a Keras 3 `fit` in its data, and how a resumed one gets back to it.
+"""The position of a `fit` in its data, and how a resumed one gets back to it.
 
 Keras's own loop over the steps is run again without reading any data. That repeats its bookkeeping,
 and a PyDataset's `on_epoch_end`. Only the interrupted pass over the data is read again, from the
@@ -91,10 +91,10 @@ class Position:
                 "stateless_ ops, with seeds from Dataset.random, resume exactly)"
             ), None
         first, draws = self.preview(_first_digest)
+        if not np.array_equal(first, self.preview(_first_digest)[0]):
+            return "the data has state or random numbers that cannot be saved", None
         if not self._is_py_dataset:
             return "", first
-        if not np.array_equal(first, self.preview(_first_digest)[0]):
-            return "the PyDataset has state or random numbers that cannot be saved", None
         steps = self._fit.arguments["steps_per_epoch"]
         if self._adapter.enqueuer and (draws or steps):
             return "the PyDataset has workers, and uses random numbers or steps_per_epoch", first
@@ -235,6 +235,24 @@ class Position:
             saved["whole"] = []
             if saved["seconds"] > LONG_PASS_SECONDS:
                 console.say("Reading the data again, up to the position of the checkpoint.")
+
+
+def skip_in_keras_2(fit: Fit, last_batch: int, logs: dict[str, Nest]) -> None:
+    """Up to `last_batch`, the steps of this epoch only read their data, and tell no callback."""
+    skipping = fit.cleanup.enter_context(contextlib.ExitStack())
+    batches = iter(range(last_batch + 1))
+
+    def read(iterator: Iterator[Nest]) -> dict[str, Nest]:
+        collections.deque(zip(batches, iterator, strict=False), maxlen=0)
+        return logs
+
+    def end(batch: int, logs: Nest = None) -> None:
+        if batch >= last_batch:
+            skipping.close()
+
+    skipping.enter_context(temporarily(fit.model, "train_function", read))
+    skipping.enter_context(temporarily(fit.callbacks, "on_train_batch_begin", lambda batch: None))
+    skipping.enter_context(temporarily(fit.callbacks, "on_train_batch_end", end))
 
 
 class _Rereader:

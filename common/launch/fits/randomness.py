@@ -7,7 +7,7 @@ import numpy as np
 
 from common.base import internals as core
 from common.base.backend import Nest, tf
-from common.launch import internals
+from common.launch import internals, seeds
 from common.training.iterators import parts_of
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -31,7 +31,9 @@ class PythonState:
             for name, value in list(values.items())
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
         }
-        return {"random": random, "numpy": np.random, **named}
+        if eager := vars(internals.EAGER_CONTEXT.get()()).get(internals.EAGER_SEEDS.name):
+            named["tensorflow"] = eager  # After `set_seed`, it seeds each new op and pipeline.
+        return {"random": random, "numpy": np.random, **seeds.GENERATORS, **named}
 
     def get(self) -> dict[str, Nest]:
         counters = {name: v for name, v in self._own.items() if isinstance(v, int | float)}
@@ -98,10 +100,9 @@ def _fill_if_random(cache: tf.data.Dataset) -> None:
 
 def is_repeatable(dataset: tf.data.Dataset) -> bool:
     """Whether `PipelineState` is certain to decide what the next pass gives."""
-    stages, order = list(parts_of(dataset)), internals.IS_DETERMINISTIC.name
-    if dataset.options().deterministic is False or any(
-        vars(s).get(order) == "false" for s in stages
-    ):
+    stages = list(parts_of(dataset))
+    orders = [vars(stage).get(internals.IS_DETERMINISTIC.name) for stage in stages]
+    if dataset.options().deterministic is False or "false" in orders:
         return False
     return not any(_has_op(graph, _RANDOM_OPS + _OTHER_STATE) for graph in _graphs(stages))
 

@@ -10,6 +10,7 @@ from common.base import console
 
 MOST_FITS = 4  # With more, the fits of one model are added up, and only the last models are shown.
 BOTTLENECK = 0.3  # A cost is a bottleneck above this share of the time.
+OVERLAPPED = 0.6  # The same for input, if grouped steps let it overlap with computing.
 NOTICEABLE_SECONDS = 0.5  # A smaller total cost is not worth a change.
 READ_SECONDS = 0.001  # Reading a batch that is ready can take this long.
 SLOW_COMPILE_SECONDS = 30
@@ -29,7 +30,8 @@ class Timings:
     name: str
     model_id: int
     is_eager: bool = False
-    knows_input: bool = True  # The wait cannot be seen if a graph reads the batches.
+    knows_input: bool = True  # The wait cannot be seen if a graph reads a distributed dataset.
+    has_grouped_steps: bool = False  # By steps_per_execution.
     steps: int = 0
     timed_steps: int = 0  # All but the first.
     seconds: float = 0.0  # Of those steps, with their input and their callbacks.
@@ -71,9 +73,10 @@ def _figures(fit: Timings) -> Iterator[str]:
     if fit.timed_steps:
         speed += f", at {fit.timed_steps / fit.seconds:,.1f} steps per second"
         if fit.knows_input:
-            speed += f", with {fit.input_seconds / fit.seconds:.0%} of the time waiting for input"
+            share = min(fit.input_seconds / fit.seconds, 1)
+            speed += f", with {share:.0%} of the time waiting for input"
         else:
-            speed += ". The wait for input is not measured with steps_per_execution or Keras 2"
+            speed += ". The wait for input could not be measured"
     yield f"{speed}."
     yield f"{fit.compile_seconds:.1f} s compiling, with {console.count(fit.retraces, 'retrace')}."
     for name, gpu in fit.gpus.items():
@@ -88,6 +91,7 @@ def advice(fit: Timings) -> Iterator[str]:
     enough = max(BOTTLENECK * fit.seconds, NOTICEABLE_SECONDS)
     # A GPU can work on one step while the host waits for the next batch.
     is_starved = fit.input_seconds > max(enough, READ_SECONDS * fit.timed_steps)
+    is_starved &= not fit.has_grouped_steps or fit.input_seconds > OVERLAPPED * fit.seconds
     is_starved &= (utilization or 0) < BUSY
     recompiling = fit.compile_seconds - fit.first_compile_seconds
     is_retracing = fit.retraces > USUAL_RETRACES and recompiling > enough
@@ -110,7 +114,8 @@ def advice(fit: Timings) -> Iterator[str]:
     if fit.is_eager and fit.seconds > NOTICEABLE_SECONDS:
         yield "The model runs eagerly. Remove run_eagerly=True, unless you are debugging."
     elif len(readings) > 1 and (utilization or 0) < IDLE and not (is_starved or is_retracing):
-        cure = "steps_per_execution=32 in compile" if fit.knows_input else "a faster input pipeline"
+        may_group = fit.knows_input and not fit.has_grouped_steps
+        cure = "steps_per_execution=32 in compile" if may_group else "a faster input pipeline"
         yield f"The GPU is mostly idle. Try a larger batch size, or {cure}."
     if any(
         gpu.total_bytes and gpu.peak_bytes > FULL * gpu.total_bytes for gpu in fit.gpus.values()

@@ -15,13 +15,17 @@ from collections.abc import Callable
 from common.base import console
 from common.base.backend import Nest
 from common.hardware.saver import Saver
-from common.launch.fits import identity, randomness, state
+from common.launch.fits import identity, randomness, results, state
+from common.launch.fits.callbacks import Callbacks
 from common.launch.fits.fit import Fit
 from common.launch.fits.performance import Meter
-from common.launch.fits.position import Position
+from common.launch.fits.position import Position, skip_in_keras_2
 from common.launch.script_run import ScriptRun
 from common.training import signals
 from common.training.checkpoints import Checkpoint, Checkpoints
+
+# After this many fits, one that is quick is not saved. Otherwise a loop would fill the disk.
+MANY_FITS, QUICK_SECONDS = 100, 2
 
 # A PyDataset's workers inherit our signal handlers. So they outlive a scheduler's SIGTERM to the
 # whole job, which lets the current step finish. Their pool then needs SIGKILL to end them.
@@ -56,18 +60,16 @@ class Resumable:
             fit.callbacks.callbacks.remove(backup)
             self._warn("--resume takes the place of the script's BackupAndRestore callback.")
         self._position = position = Position(fit) if fit.epoch_iterator else None
-        self._data = identity.data_of(fit, position.first_batch if position else None)
-        if self._saved and not identity.is_same_data(self._data, self._saved["data"]):
+        self._data = identity.Data(fit, position.first_batch if position else None)
+        if self._saved and (what := self._data.change_from(self._saved["data"], self._run.started)):
             raise self._run.refusal(
-                f"the data of {self._name} has changed",
+                f"in {self._name}, {what} has changed",
                 "give the script the same data in the same order (sort any set or list of files)",
             )
         begin_callbacks()
-        self._callbacks = state.Callbacks(fit)
+        self._callbacks = Callbacks(fit)
         if not position:
-            self._may_differ(
-                "with Keras 2, it repeats the interrupted epoch with new random numbers"
-            )
+            self._may_differ("the random state of Keras 2 cannot be saved")
         elif position.doubt:
             self._may_differ(position.doubt)
         if custom := self._callbacks.custom():
@@ -115,7 +117,7 @@ class Resumable:
         fit.step, fit.epoch_logs[:], self._logs = saved["step"], saved["epoch_logs"], saved["logs"]
         fit.model.stop_training = saved["stop_training"]
         next_epoch = None if saved["is_finished"] else saved["epoch"]
-        self._callbacks.restore_logs(saved["callbacks"], next_epoch)
+        self._callbacks.restore_files(saved["callbacks"], next_epoch)
         if self._position:
             self._position.restore(saved["position"], is_inside_epoch=saved["batch"] >= 0)
         if saved["is_finished"]:
@@ -140,10 +142,14 @@ class Resumable:
 
     def _begin_epoch(self, epoch: int, logs: Nest = None) -> None:
         self._epoch = epoch
-        if self._position and self._saved.get("batch", -1) >= 0:
+        if self._saved.get("batch", -1) >= 0:
             # Keras has just reset the metrics, and the callbacks have begun this epoch once more.
             self._restore_variables()
             self._meter.restart(self._saved["batch"])
+            if not self._position:
+                skip_in_keras_2(self._fit, self._saved["batch"], self._logs)
+            elif (metrics := self._fit.model.get_metrics_result()).keys() == self._logs.keys():
+                self._logs = metrics  # As Keras prefers them, for the epoch's logs.
         self._saved, self._values = {}, {}
 
     def _end_step(self, batch: int, logs: Nest = None) -> None:
@@ -166,10 +172,16 @@ class Resumable:
 
     def _save_if_due(self, is_finished: bool) -> None:
         request = self._requests.take()
-        is_due = time.monotonic() - self._saved_at >= self._run.settings.checkpoint_secs
-        if not (request or is_due or is_finished):
+        seconds = time.monotonic() - self._saved_at
+        if not (request or seconds >= self._run.settings.checkpoint_secs or is_finished):
+            return
+        is_quick = seconds < QUICK_SECONDS and not (request or self._checkpoints.paths())
+        if is_finished and is_quick and self._run.fits > MANY_FITS:
+            self._warn(f"after {MANY_FITS} calls of fit, a quick one is not saved, but run again.")
             return
         self._save(is_finished)
+        if not is_finished:
+            self._run.write_results(results.of(self._fit))
         self._saved_at = time.monotonic()
         self._meter.restart(self._batch)
         if is_finished:
@@ -196,7 +208,7 @@ class Resumable:
             "logs": {name: _as_logged(value) for name, value in (self._logs or {}).items()},
             "epoch_logs": fit.epoch_logs,
             "settings": self._settings,
-            "data": self._data,
+            "data": self._data.record,
             "callbacks": self._callbacks.save(),
             "position": self._position and self._position.save(is_finished),
         }

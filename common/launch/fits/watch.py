@@ -3,6 +3,7 @@
 from __future__ import annotations  # Keras 2 lacks some of these types.
 
 import atexit
+import contextlib
 import functools
 import inspect
 import os
@@ -14,10 +15,10 @@ from typing import TYPE_CHECKING
 
 from common.base import console
 from common.base.backend import Nest, keras, tf
-from common.launch import imports, internals
-from common.launch.fits import performance, report, results
+from common.launch import imports, internals, seeds
+from common.launch.fits import performance, report, results, waiting
 from common.launch.fits.fit import Fit, Trace
-from common.launch.patching import preceded_by, wrap
+from common.launch.patching import preceded_by, temporarily, wrap
 from common.launch.script_devices import ScriptDevices
 from common.launch.script_run import ScriptRun
 from common.training import signals
@@ -42,6 +43,7 @@ class Fits:
         internals.TRACE.wrap(self._trace)
         atexit.register(self._report)
         if self._run.settings.resume:
+            seeds.seed_tensorflow(is_preparing=lambda: not self._run.fits)
             wrap(tf.GradientTape, "gradient", preceded_by(self._note_own_loop))
             wrap(tf.compat.v1.train.Optimizer, "apply_gradients", preceded_by(self._note_own_loop))
 
@@ -100,18 +102,18 @@ class Fits:
         if self._run.settings.profile and not self._timings:
             performance.profile(fit, self._run.events)
         self._timings.append(meter.timings)
-        fit.watch_input()
+        waiting.watch_python(fit)
         fit.after("on_train_end", lambda logs=None: self._run.write_results(results.of(fit)))
 
-    def _trace(self, original: Callable, *arguments: Nest, **keywords: Nest) -> tf.Graph:
+    def _trace(self, original: Callable, name: str, *arguments: Nest, **keywords: Nest) -> tf.Graph:
         fit = self._fit
         if not fit or self._is_tracing:
-            return original(*arguments, **keywords)
-        self._is_tracing, started = True, time.perf_counter()
-        try:
-            graph = original(*arguments, **keywords)
-        finally:
-            self._is_tracing = False
+            return original(name, *arguments, **keywords)
+        is_reading = name in waiting.READING_FUNCTIONS and not self._devices.remote
+        timing = waiting.timing_graph() if is_reading else contextlib.nullcontext()
+        started = time.perf_counter()
+        with temporarily(self, "_is_tracing", True), timing:
+            graph = original(name, *arguments, **keywords)
         if not graph.name.startswith("Dataset_"):  # Each new pipeline traces its functions.
             fit.traces.append(Trace(graph, time.perf_counter() - started))
         return graph
@@ -120,8 +122,8 @@ class Fits:
         if not self._fit:
             self._warn_once(
                 "the script computes gradients outside Keras's fit, and --resume cannot save such "
-                "a loop. If it trains, it will start over after an interruption. Move the step "
-                "into a model's train_step, or write a recipe (`make new-recipe`)."
+                "a loop. Unless it saves itself, as an Estimator does, it will start over after an "
+                "interruption. Move the step into a model's train_step, or write a recipe."
             )
 
     def _report(self) -> None:
