@@ -10,7 +10,7 @@ import numpy as np
 from common.base import row_keys
 from common.base.backend import Nest, tf
 from common.base.internals import local_cpu
-from common.hardware import graphs, split_check
+from common.hardware import batch_statistics, graphs, split_check
 from common.hardware.gradients import Loss
 from common.hardware.shards import rows_in, take
 from common.hardware.strategy import Replicas
@@ -62,6 +62,7 @@ class Scorer:
             with row_keys.keyed_by(keys):
                 return _without_scalars(fn(*arguments))
 
+        self._keyed = graphs.with_control_flow(keyed)
         self._graph, self._replicas = graphs.graph_of(keyed), replicas
         self._may_split = None if replicas.splits_batches else False
 
@@ -69,28 +70,31 @@ class Scorer:
         """Takes the rows' random keys, and then the function's own arguments."""
         size, replicas = rows_in(arguments), self._replicas
         if self._may_split is None and size > 1:
-            few = take(arguments, np.arange(min(size, split_check.ROWS)))
+            few = take(arguments, np.arange(min(size, split_check.ROWS) // 2 * 2))
             self._may_split = self._splits_exactly(few)
         parts = len(replicas.devices) * replicas.accumulate if self._may_split else 1
-        return self._in_parts(arguments, parts)
+        return self._in_parts(self._graph, arguments, parts)
 
-    def _in_parts(self, arguments: Nest, count: int) -> Nest:
+    def _in_parts(self, graph: Callable[..., Nest], arguments: Nest, count: int) -> Nest:
         devices, size = self._replicas.devices, rows_in(arguments)
         each = math.ceil(size / count)
         parts = [np.arange(first, min(first + each, size)) for first in range(0, size, each)]
         outputs: list[Nest] = []
         for turn in range(0, len(parts), len(devices)):
             shares = zip(devices, parts[turn:], strict=False)
-            outputs += fetch([start(self._graph, on, take(arguments, rows)) for on, rows in shares])
+            outputs += fetch([start(graph, on, take(arguments, rows)) for on, rows in shares])
         return joined(outputs)
 
     def _splits_exactly(self, few: Nest) -> bool:
+        trial = tf.function(self._keyed, autograph=False)  # It leaves our graph's shapes alone.
         try:
-            graph = start(self._graph.get_concrete_function, self._replicas.devices[0], few)
+            graph = start(trial.get_concrete_function, self._replicas.devices[0], few)
             if graphs.has_op(graph, graphs.RANDOM_OPS + graphs.ASSIGNING_OPS):
                 return False
+            if batch_statistics.find(lambda rows: self._keyed(*rows), few):
+                return False
             with split_check.in_float32():
-                split, whole = (tf.nest.flatten(self._in_parts(few, count)) for count in (3, 1))
+                split, whole = (tf.nest.flatten(self._in_parts(trial, few, n)) for n in (2, 1))
         except split_check.SHAPE_ERRORS:
             return False
         pairs = [pair for pair in zip(split, whole, strict=True) if pair[1] is not None]

@@ -85,6 +85,15 @@ class Gradients:
         placed = [tf.scatter_nd(shard.rows[:, None], each, size) for each in sums]
         return [*placed, *self._recurrent_state.scatter(loss.state, shard)]
 
+    def row_outputs(self, shard: Shard) -> list[tf.Tensor]:
+        """Every tensor that must have one row for each of the shard's rows."""
+        loss = self._loss(shard, is_split=True)
+        return [
+            loss.values,
+            loss.mask,
+            *(() if loss.state is None else tf.nest.flatten(loss.state)),
+        ]
+
     def _loss(self, shard: Shard, is_split: bool) -> Loss:
         """The loss in float32, with the model's regularizers. Its mask leaves out padding."""
         keys = shard.keys + tf.constant(self._salt << 16, tf.uint32) if self._salt else shard.keys

@@ -1,4 +1,8 @@
-"""Checks that splitting a batch changes nothing, by computing a few rows both whole and split."""
+"""Checks that splitting a batch changes nothing.
+
+A few rows are computed both whole and split. They can agree by luck, as when a masked mean has no
+padding yet, so the graph is also searched for statistics of the whole batch.
+"""
 
 import contextlib
 import functools
@@ -9,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.base.backend import Nest, tf
-from common.hardware import graphs, shards
+from common.hardware import batch_statistics, graphs, shards, split_layers
 from common.hardware.gradients import Gradients
 from common.hardware.shards import Batch, Shard
 from common.hardware.strategy import Replicas
@@ -48,9 +52,13 @@ def obstacle(gradients: Gradients, replicas: Replicas, batch: Batch) -> str:
                 return "it draws from tf.random, not from common.nn's normal_noise or Dropout"
             with tf.device(replicas.devices[0] if replicas.alone else None):
                 parts = _outcome(split, shards.place(few, replicas, is_split=True).shards)
+            if difference := _difference(whole, parts):
+                return difference
+            with tf.device(replicas.devices[0]), split_layers.left_out():
+                op = batch_statistics.find(gradients.row_outputs, undivided)
+            return op and f"the op {op} computes a statistic of the whole batch"
     except SHAPE_ERRORS as error:
         return f"it fails on a part of a batch ({str(error).strip().splitlines()[0][:200]})"
-    return _difference(whole, parts)
 
 
 def _outcome(fn: Callable[[Nest], list[tf.Tensor]], shard: Nest) -> _Outcome:

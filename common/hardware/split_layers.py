@@ -20,6 +20,7 @@ Moments = tuple[tf.Tensor, tf.Tensor]
 
 # Replicas are traced in threads that take turns, so the wrappers are shared and the shard is not.
 _shard: contextvars.ContextVar[Shard | None] = contextvars.ContextVar("shard", default=None)
+_is_left_out = contextvars.ContextVar("is_left_out", default=False)
 
 
 @contextlib.contextmanager
@@ -43,12 +44,24 @@ def computing(shard: Shard | None) -> Iterator[None]:
         _shard.reset(token)
 
 
+@contextlib.contextmanager
+def left_out() -> Iterator[None]:
+    """Leaves the whole batch's noise and statistics out of a graph, to analyse the rest of it."""
+    token = _is_left_out.set(True)
+    try:
+        yield
+    finally:
+        _is_left_out.reset(token)
+
+
 def _is_per_row(shape: Shape, shard: Shard) -> bool:
     """A first size that is not known yet is taken to be the number of rows."""
     return len(shape) > 0 and (not isinstance(shape[0], int) or shape[0] == shard.rows.shape[0])
 
 
 def _our_rows(draw: Callable[[tf.Tensor], tf.Tensor], shape: Shape, shard: Shard) -> tf.Tensor:
+    if _is_left_out.get():
+        return tf.ones(shape, draw(tf.constant([1])).dtype)
     rest = [tf.cast(shape[axis], tf.int32) for axis in range(1, len(shape))]
     return tf.gather(draw(tf.stack([tf.shape(shard.whole)[0], *rest])), shard.rows)
 
@@ -90,6 +103,8 @@ def _moments(
 ) -> Moments:
     if (shard := _shard.get()) is None:
         return usual(layer, inputs, mask)
+    if _is_left_out.get():
+        return layer.moving_mean.value, layer.moving_variance.value
     weights = by_row(tf.ones_like(inputs), shard.weights)
     if mask is not None:
         weights *= tf.cast(mask, inputs.dtype)[..., None]

@@ -120,7 +120,7 @@ class TrainStep:
             lost = [] if self.hardware.alone else ["several devices are no faster than one"]
             lost += ["--accumulate saves no memory"] if self.hardware.accumulate > 1 else []
             console.warn(
-                f"splitting a batch would change how {self.model.name} trains, because {reason}. "
+                f"splitting a batch could change how {self.model.name} trains, because {reason}. "
                 f"Each batch is computed whole to keep the result, so {' and '.join(lost)}."
             )
             self._compile(self._xla)

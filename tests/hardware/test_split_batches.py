@@ -9,6 +9,7 @@ from tests.support.toys import cpus
 layers = keras.layers
 X = np.random.default_rng(0).normal(1, 2, size=(3, 11, 4, 3)).astype(np.float32)
 X[:, ::3, 2:] = 0  # Padding, for Masking.
+X[1:, :4, -1, 0] = 9
 
 
 class RunningMean(layers.Layer):
@@ -42,6 +43,15 @@ def centred(outputs, x):
     return squared(outputs - tf.reduce_mean(outputs, 0), x)
 
 
+def over_the_mean_length(outputs, x):
+    """Every row of the first batch has the same length, so that batch agrees by luck."""
+    return squared(outputs, x) / tf.reduce_mean(tf.cast(x[:, -1, 0] != 9, tf.float32))
+
+
+def with_a_known_size(outputs, x):
+    return squared(tf.reshape(outputs, [x.shape[0], 3]), x)
+
+
 def of_eleven_rows(outputs, x):
     return squared(tf.reshape(outputs, [11, 3]), x)
 
@@ -55,7 +65,8 @@ def trained(hardware, make_layers, loss):
     step = hardware.train_step(lambda x: loss(model(x, training=True), x), model, optimizer)
     for i, batch in enumerate(X):
         step(step.place(batch, 0, i))
-    score = hardware.evaluate(lambda x: loss(model(x), x), X[0])["loss"]
+    rows = X[0, :10] if loss is with_a_known_size else X[0]  # All parts need the same size.
+    score = hardware.evaluate(lambda x: loss(model(x), x), rows)["loss"]
     return step, [step.collect(), score, *(each.numpy() for each in model.variables)]
 
 
@@ -90,7 +101,9 @@ MODELS = {
         ("batch norm", squared, PARTS, "moving_mean"),
         ("plain", in_batch_negatives, PARTS, "other rows"),
         ("plain", in_batch_negatives, DEVICES, "other rows"),
+        ("plain", over_the_mean_length, DEVICES, "statistic of the whole batch"),
         slow("dropout", squared, DEVICES | {"xla": True}, ""),
+        slow("plain", with_a_known_size, DEVICES, ""),
         slow("noise", squared, BOTH, ""),
         slow("attention", squared, DEVICES, ""),
         slow("recurrent", squared, DEVICES, ""),
