@@ -97,8 +97,3 @@ def _trim(root: Path) -> None:
         size += status.st_size
         if size > MAX_BYTES:
             path.unlink(missing_ok=True)
-
-
-def drop_damaged(error: tf.errors.OpError) -> bool:
-    """Damaged entries are now removed before TensorFlow can read them."""
-    return False

@@ -14,7 +14,7 @@ import numpy as np
 
 from common.base import console, internals
 from common.base.backend import Nest, keras, tf
-from common.hardware import compiled, models, shards, split_check, tally
+from common.hardware import models, shards, split_check, tally
 from common.hardware.gpus.diagnosis import diagnose
 from common.hardware.gradients import Gradients, Loss, Sums
 from common.hardware.recurrent_state import RecurrentState
@@ -172,9 +172,7 @@ class TrainStep:
             ):
                 return self._graph(*arguments)
         except tf.errors.OpError as error:
-            if compiled.drop_damaged(error):
-                self._compile(self._xla)
-            elif self._xla and _is_from_xla(error):
+            if self._xla and _is_from_xla(error):
                 reason = diagnose(error) or _xla_reason(error)
                 console.warn(f"XLA cannot compile this step, so it runs uncompiled. {reason}")
                 self._compile(xla=False)

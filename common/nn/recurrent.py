@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
 
-from common.base import internals
+from common.base import internals, weight_memory
 from common.base.backend import Nest, keras, tf
 from common.nn import cudnn, scans
 from common.nn.dropout import Dropout
@@ -192,6 +192,8 @@ class Stack(keras.layers.Layer):
         **kwargs: object,
     ):
         super().__init__(**kwargs)
+        gates = 4 if cell == "lstm" else 3 if cell == "gru" else 1
+        weight_memory.expect((2 * depth - 1) * gates * units**2)
         self.levels = [_layer_of(cell, units) for _ in range(depth)]
         self.dropout = Dropout(dropout)
         self.state_size = depth * self.levels[0].state_size

@@ -61,7 +61,8 @@ def to_score(loader: Loader[RunSettings, T], settings: RunSettings, folder: RunF
         if not stored:
             raise UserError(
                 f"{source or 'The standard data set'} is not the data that {folder.path} was "
-                "trained on and split, and that run has no record of the examples it used.\n"
+                "trained on and split, or this release reads it differently. That run has no "
+                "record of the examples it used.\n"
                 f"Give --eval_data a file of new {examples.noun}s, or --data the original file."
             )
         split = examples.read(source, settings) if is_file else data.test

@@ -1,6 +1,7 @@
 """A run's identity, which `run.json` records: its flags, its data, its split and its assets."""
 
 import hashlib
+import itertools
 import os
 import uuid
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from common.base.settings.devices import DeviceSettings
 from common.base.settings.run import RunSettings
 from common.data.splits import Splits, Used
 from common.hardware.hosts import Hosts
-from common.training import flag_sources, held_out
+from common.training import flag_sources, held_out, migrations
 from common.training.folder import Record, RunFolder
 
 T = TypeVar("T")
@@ -126,6 +127,8 @@ def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings)
         "weights."
     )
     if record.fingerprint != data.fingerprint:
+        if not record.id and folder.recipe in migrations.READER_CHANGES:
+            raise _read_differently(folder, name, settings)
         now = "that data has changed" if record.data == name else f"this is {name}"
         flag = f"--data={record.settings['data']}" if record.settings["data"] else "that data"
         raise UserError(
@@ -142,6 +145,19 @@ def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings)
             f"{cause}.\nTo score another file, use --mode=eval --eval_data=FILE. To resume, give "
             f"the flags that the run began with, {new_run}"
         )
+
+
+def _read_differently(folder: RunFolder, name: str, settings: RunSettings) -> UserError:
+    reading = ("data", "eval_data", "encoding", "dialogue_format")
+    given = {n: value for n in reading if (value := getattr(settings, n)) not in ("", "auto")}
+    new = next(path for n in itertools.count(2) if not os.path.exists(path := f"{folder.path}-{n}"))
+    new_run = command.to_resume(**given, model_dir=new, init_from=str(folder.path))
+    return UserError(
+        f"{folder.path} cannot be resumed, because {name} does not give the examples that it was "
+        f"trained on.\nIf the data has not changed, this is the cause: "
+        f"{migrations.READER_CHANGES[folder.recipe]}\n"
+        f"The run's other modes still work. To train a new run from its weights, use:\n  {new_run}"
+    )
 
 
 def read_asset(

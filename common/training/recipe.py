@@ -9,7 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
-from common.base import command, console, errors, flags, locations, privacy, scheduler
+from common.base import (
+    command,
+    console,
+    errors,
+    flags,
+    locations,
+    privacy,
+    scheduler,
+    weight_memory,
+)
 from common.base.backend import keras, tf
 from common.base.errors import UserError
 from common.base.flags import Value, Values
@@ -135,8 +144,10 @@ class Recipe(Generic[S]):
 
     def _call(self, settings: S, hardware: Hardware, run: Run) -> object:
         keras.utils.set_random_seed(settings.seed)
+        in_host_memory = isinstance(hardware, Hardware) and not (hardware.on_gpu or hardware.remote)
+        checks = settings.mode == "train" and in_host_memory
         try:
-            with run.guarding():
+            with run.guarding(), weight_memory.checked() if checks else contextlib.nullcontext():
                 result = self.modes[settings.mode](settings, hardware, run)
             if settings.mode != "train":
                 return result

@@ -16,6 +16,8 @@ Weights = Mapping[str, np.ndarray]
 # The value of each flag in runs that were saved before it existed.
 FORMER_FLAGS: dict[str, Value] = {"init_from": "", "dialogue_format": "1.0", "split_version": 1}
 PATH_FLAGS = ["data", "eval_data", "data_dir", "init_from", "pretrained"]  # In formats 1 and 2.
+# Why a recipe may now get other examples from the same file than in formats 1 and 2.
+READER_CHANGES = dict.fromkeys(("chatbot", "finetune"), chatbot.READER_CHANGES)
 _RECIPES = {"census": census, "chatbot": chatbot, "finetune": finetune, "shakespeare": shakespeare}
 
 
