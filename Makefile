@@ -71,6 +71,8 @@ fetch-data: $(ENV) ## Download and prepare the standard data, for nodes with no 
 
 # The names go through the environment, so that neither make nor the shell runs anything in them.
 unexport NAME FROM
+# The names reach the tool as text, which neither make nor the shell expands.
+unexport NAME FROM
 new-recipe: export NEW_NAME := $(value NAME)
 new-recipe: export NEW_FROM := $(value FROM)
 new-recipe: $(ENV) ## Start a recipe and its test: NAME=mine [FROM=chatbot]

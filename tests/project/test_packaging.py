@@ -90,3 +90,12 @@ def test_a_new_recipe_has_a_target_and_passes_its_test(checkout):
     )
     tests = [f"tests/recipes/test_{name}.py" for name in ("mine", "yours")]
     assert "2 passed" in python("-m", "pytest", *tests, cwd=checkout).stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["`touch ran`", "$(touch ran)", "$(shell touch ran)", '"; touch ran; "']
+)
+def test_a_recipe_name_stays_text(checkout, name):
+    command = ["make", "new-recipe", f"NAME={name}", f"PY={sys.executable}", "ENV="]
+    done = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+    assert "Python can import" in done.stderr and not (checkout / "ran").exists()

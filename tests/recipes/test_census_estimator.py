@@ -173,3 +173,11 @@ def test_a_run_that_reached_the_threshold_trains_no_further(tmp_path):
     stopped_at = results(tmp_path)["step"]
     run(tmp_path)
     assert results(tmp_path)["step"] == stopped_at
+
+
+def test_patience_ends_a_run_and_holds_on_a_rerun(tmp_path):
+    flags = ["--patience=1", "-ebe", "1", "-te", "40"]
+    assert "no longer improves" in run(tmp_path, *flags)[1]
+    stopped_at = results(tmp_path)["step"]
+    assert "no longer improves" in run(tmp_path, *flags)[1]
+    assert results(tmp_path)["step"] == stopped_at and results(tmp_path)["finished"]
