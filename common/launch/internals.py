@@ -1,7 +1,7 @@
 """Every private TensorFlow and Keras name that the launcher uses.
 
-A new release may rename one, or stop calling one that the launcher replaces. Gradients could then
-be summed twice with no error. So each feature calls `require` on its names before it uses any.
+A new release may rename one, or stop calling one that the launcher replaces. A feature could then
+fail with no error. So each feature calls `require` on its names before it uses any.
 """
 
 import inspect
@@ -73,8 +73,6 @@ _OPS = "tensorflow.python.ops"
 _FUNCTION = "tensorflow.python.eager.polymorphic_function"
 _TRAINER_MODULE = "keras.src.backend.tensorflow.trainer"
 _TRAINER = f"{_TRAINER_MODULE}:Trainer"
-_OPTIMIZER = "keras.src.backend.tensorflow.optimizer:TFOptimizer"
-_LOSS = "keras.src.losses.loss"
 
 FOR_EVERY_SCRIPT = (
     LIST_DEVICES := Private(f"{_CONTEXT}._initialize_physical_devices"),
@@ -105,56 +103,24 @@ FOR_KERAS_STEPS = (
     ),
     MAKE_PREDICT_FUNCTION := Private(f"{_TRAINER}.make_predict_function", "self force"),
     CONVERT_OPTIONALS := Private(f"{_TRAINER}._autoconvert_optionals", "self step_func"),
-    SYMBOLIC_BUILD := Private(f"{_TRAINER}._maybe_symbolic_build", "self", f"{_TRAINER}.fit"),
-    NEW_EPOCH_ITERATOR := Private(
-        f"{_TRAINER_MODULE}:TFEpochIterator.__init__", "self distribute_strategy"
-    ),
     CONCAT := Private(f"{_TRAINER_MODULE}:concat", "tensors"),
-    INITIALIZE_VARIABLE := Private("keras:Variable._initialize_with_initializer"),
-    APPLY_GRADIENTS := Private(
-        "keras.src.optimizers.base_optimizer:BaseOptimizer.apply", "self grads trainable_variables"
-    ),
 )
 
 FOR_SEVERAL_DEVICES = (
     *FOR_KERAS_STEPS,
-    SUM_GRADIENTS := Private(
-        f"{_OPTIMIZER}._all_reduce_sum_gradients",
-        "self grads_and_vars",
-        f"{_OPTIMIZER}._backend_update_step",
+    ADD_FUNCTION := Private("tensorflow:Graph._add_function_recursive", "self function"),
+    FUNCTIONS := Private(
+        "tensorflow:Graph._functions", used_by="tensorflow:Graph._add_function", on_instance=True
     ),
-    REDUCE_LOSS := Private(
-        f"{_LOSS}:reduce_weighted_values",
-        "values sample_weight mask reduction dtype",
-        f"{_LOSS}:Loss.__call__",
-    ),
-    SCALE_LOSS := Private(
-        f"{_LOSS}:scale_loss_for_distribution", "value", f"{_LOSS}:reduce_values"
-    ),
-    UNSCALE_LOSS := Private(
-        f"{_LOSS}:unscale_loss_for_distribution", "value", f"{_TRAINER}.train_step"
-    ),
-    APPLY_MASK := Private(f"{_LOSS}:apply_mask", "sample_weight mask dtype reduction"),
-    DROPOUT := Private(
-        "keras.src.backend:random.dropout",
-        "inputs rate noise_shape seed",
-        "keras:layers.Dropout.call",
-    ),
-    ADDED_LOSSES := Private(
-        "keras:Layer._losses", used_by="keras:Layer.add_loss", on_instance=True
-    ),
-    VARIABLE_HANDLE := Private("tensorflow.python.distribute.values:DistributedVariable.handle"),
-    PRIMARY_COPY := Private(
-        "tensorflow.python.distribute.values:DistributedVariable._primary",
-        used_by="tensorflow.python.distribute.values:DistributedVariable.__init__",
-        on_instance=True,
-    ),
-    REPLICA_ID := Private(f"{_DISTRIBUTE}:ReplicaContextBase._replica_id"),
-    UPDATE_REPLICA_ID := Private(f"{_DISTRIBUTE}:get_update_replica_id"),
-    PUSH_MODE := Private(f"{_DISTRIBUTE}:_push_per_thread_mode"),
-    POP_MODE := Private(f"{_DISTRIBUTE}:_pop_per_thread_mode"),
-    DEFAULT_MODE := Private(f"{_DISTRIBUTE}:_get_default_replica_mode"),
+    ANONYMOUS_NAME := Private("tensorflow.python.eager.context:anonymous_name"),
 )
+
+
+def copy_functions(graph: tf.Graph) -> None:
+    """Lets the graph that is being traced call the functions of `graph`, such as its loops."""
+    for function in FUNCTIONS.of(graph).values():
+        ADD_FUNCTION.of(tf.compat.v1.get_default_graph())(function)
+
 
 FOR_A_WORKER = (
     CONTEXT := Private("tensorflow.python.eager.context:context"),
@@ -172,6 +138,10 @@ FOR_A_WORKER = (
 
 FOR_KERAS_ON_A_WORKER = (
     *FOR_KERAS_STEPS,
+    INITIALIZE_VARIABLE := Private("keras:Variable._initialize_with_initializer"),
+    APPLY_GRADIENTS := Private(
+        "keras.src.optimizers.base_optimizer:BaseOptimizer.apply", "self grads trainable_variables"
+    ),
     DATA_LAYER := Private("keras.src.layers.preprocessing.data_layer:DataLayer"),
     REINITIALIZE := Private("keras:Variable._initialize", "self value"),
 )

@@ -51,6 +51,7 @@ class Placement:
         plain = tf.distribute.get_strategy()
         steps.take_over(lambda strategy: strategy is plain, self._runner)
         internals.APPLY_GRADIENTS.wrap(self._there)
+        internals.INITIALIZE_VARIABLE.wrap(_outside_the_trace)
         self._data_layers = (internals.DATA_LAYER.get(),)
         wrap(internals.DATA_LAYER.get(), "__setattr__", self._keep_seed_here)
 
@@ -144,6 +145,12 @@ class Placement:
 
         graph = there_and_back if model.run_eagerly else steps.graph_of(there_and_back)
         return lambda batch: self._here(graph, batch)
+
+
+def _outside_the_trace(original: Callable, variable: keras.Variable, initializer: Callable) -> None:
+    """Weights that are built inside a trace are placed like all others."""
+    with tf.init_scope():
+        original(variable, initializer)
 
 
 def _reads_a_dataset(graph: tf.Graph) -> bool:

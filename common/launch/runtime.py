@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -98,15 +97,13 @@ class Runtime:
             self._placement.adapt_keras(module, _is_keras_3(module))
 
     def _before_weights(self) -> None:
-        """Makes our strategy the default just before the script creates its first layer or weight.
+        """Starts to share batches just before the script creates its first layer or weight.
 
-        A strategy starts TensorFlow, so the script must have had its chance to configure it.
+        That starts TensorFlow, so the script must have had its chance to configure it.
         """
         if self._has_chosen_strategy or self.devices.is_configuring or not tf.executing_eagerly():
             return
         self.devices.start()
-        if threading.current_thread() is not threading.main_thread():
-            return  # A strategy's scope belongs to one thread.
         self._has_chosen_strategy = True
         keras_modules = list(filter(_runs_on_tensorflow, self._adapted))
         several = len(self.devices.labels()) > 1 and not self.devices.remote
@@ -115,7 +112,7 @@ class Runtime:
                 from common.launch.sharing import Sharing
 
                 if not tf.distribute.has_strategy():  # One from before `devices.setup`.
-                    self._sharing = Sharing(self.devices.hardware().strategy)
+                    self._sharing = Sharing(self.devices.hardware().devices)
                     self._sharing.install()
         elif not several and self.devices.settings.asked_precision != "auto":
             self.devices.hardware()  # It warns if the device lacks that precision.
@@ -166,6 +163,7 @@ class Runtime:
             strategy=type(self._own_strategy).__name__ if self._own_strategy else "",
             doubt="its session ran on a server of its own" if self._sessions.is_unknown else "",
             hint=hint,
+            steps=self._sharing.steps if self._sharing else (),
         )
 
     def _ran_eagerly_on(self, name: str) -> bool:

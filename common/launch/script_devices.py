@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from common.base import console, internals as core
-from common.base.backend import quiet, tf
+from common.base.backend import tf
 from common.base.errors import UserError
 from common.base.settings.devices import DeviceSettings
 from common.hardware import connect, local, precision
@@ -23,10 +23,18 @@ from common.hardware.gpus.inventory import Gpu
 from common.hardware.hardware import Hardware
 from common.hardware.membership import remote_address
 from common.hardware.remote.client import Connection
-from common.hardware.strategy import mirrored
 from common.launch import imports, internals
 from common.launch.claim import Claim, ignoring_children, label
 from common.launch.patching import preceded_by, wrap
+
+
+class _ScriptHardware(Hardware):
+    """A script's weights stay on the first device, from where `sharing` splits each step."""
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with Hardware.scope(dataclasses.replace(self, names=self.names[:1])):
+            yield
 
 
 class ScriptDevices:
@@ -117,16 +125,17 @@ class ScriptDevices:
         return labels or {"CPU:0": "CPU:0"}
 
     def hardware(self) -> Hardware:
-        """With several devices this creates their strategy, and so starts TensorFlow."""
+        """With several devices this starts TensorFlow, so that they cannot change later."""
         self.start()
         if not self._hardware:
             with self.configuring():
                 names = tuple(self.labels())
                 devices = tuple(f"/job:localhost/replica:0/task:0/device:{name}" for name in names)
-                with quiet():
-                    strategy = mirrored(devices) if names[1:] else tf.distribute.get_strategy()
+                if names[1:]:
+                    tf.config.list_logical_devices()
+                strategy = tf.distribute.get_strategy()
                 native = precision.is_bfloat16_native(devices)
-                self._hardware = Hardware(strategy, devices, names, native_bfloat16=native)
+                self._hardware = _ScriptHardware(strategy, devices, names, native_bfloat16=native)
                 if self.settings.asked_precision != "auto":
                     self._hardware = precision.chosen(self._hardware, self.settings.asked_precision)
         return self._hardware

@@ -1,211 +1,237 @@
 """Data parallelism for a Keras 3 script that was written for one device.
 
-Our strategy becomes the default, so the weights are mirrored. Keras's own steps split each batch
-between the devices. Other code computes on the first device, and updates every copy of the weights.
+The script builds its models as it does on one device. Each step is traced as Keras traces it, and
+then analyzed (`row_independence`), split between the devices (`splitting`) and checked against
+one device (`comparison`). A step that fails any of these runs on the first device alone.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from common.base import console
+from common.base import console, internals as core
 from common.base.backend import Nest, keras, tf
-from common.base.internals import all_layers
-from common.launch import internals, parts, steps, survey
-from common.launch.patching import temporarily, wrap
+from common.hardware.row_independence import Analysis
+from common.launch import comparison, internals, splitting, steps
+from common.launch.patching import wrap
+from common.launch.traced import TracedStep
+from common.launch.usage import StepUsage
 
 
 class Sharing:
-    def __init__(self, strategy: tf.distribute.Strategy):
-        self.strategy = strategy
-        self.used = False  # Whether a device other than the first has computed.
-        self.in_step = False  # Whether Keras is running a step, rather than the script's own loop.
-        self._warned: set[str] = set()
+    def __init__(self, devices: Sequence[str]):
+        self.devices = devices
+        self.is_active = True
+        self.steps: list[StepUsage] = []  # Where each step has run, for the closing line.
+        self._loop_steps: dict[Callable[..., Nest], _SharedStep] = {}
+
+    @property
+    def used(self) -> bool:
+        """Whether a device other than the first has computed."""
+        return any(step.shared for step in self.steps)
 
     def install(self) -> None:
         internals.require(internals.FOR_SEVERAL_DEVICES, "split batches between devices")
-        tf.distribute.experimental_set_strategy(self.strategy)
-        steps.take_over(lambda strategy: strategy is self.strategy, self._runner)
-        parts.install()
-        wrap(self.strategy, "run", self._run)
-        wrap(tf.compat.v1, "reset_default_graph", self._reset)
-        internals.SCALE_LOSS.wrap(self._scale)
-        internals.UNSCALE_LOSS.wrap(self._scale)
-        internals.APPLY_GRADIENTS.wrap(self._apply)
-        wrap(keras.optimizers.LossScaleOptimizer, "apply", self._apply)
-        usual_handle = internals.VARIABLE_HANDLE.get().fget
-
-        def handle(variable: tf.Variable) -> tf.Tensor:  # A tape asks for it outside a replica too.
-            if _in_a_replica():
-                return usual_handle(variable)
-            return internals.PRIMARY_COPY.of(variable).handle
-
-        internals.VARIABLE_HANDLE.set(property(handle))
+        plain = tf.distribute.get_strategy()
+        steps.take_over(lambda strategy: self.is_active and strategy is plain, self._keras_step)
+        wrap(plain, "run", self._run)
+        wrap(keras.layers.TextVectorization, "call", _vectorize)
 
     def withdraw(self) -> None:
-        if self._is_default():
-            tf.distribute.experimental_set_strategy(None)
+        self.is_active = False
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            console.warn(message)
+    def _keras_step(self, model: keras.Model, step: steps.Step, kind: str) -> steps.Step:
+        return _SharedStep(self, step, StepUsage(model.name, kind), model)
 
-    def _is_default(self) -> bool:
-        return tf.distribute.get_strategy() is self.strategy
-
-    def _on_first_device(self) -> bool:
-        return self._is_default() and tf.distribute.in_cross_replica_context()
-
-    def _runner(self, model: keras.Model, step: steps.Step, kind: str) -> steps.Step:
-        return _SharedStep(self, model, step, kind)
-
-    def _run(self, original: Callable, *arguments: Nest, **keywords: Nest) -> Nest:
-        outputs = original(*arguments, **keywords)
-        self.used = True
-        return outputs
-
-    def _reset(self, original: Callable) -> None:
-        """`keras.utils.clear_session` drops the graph that holds the scope."""
-        was_default = self._is_default()
-        self.withdraw()
-        original()
-        if was_default:
-            tf.distribute.experimental_set_strategy(self.strategy)
-
-    def _scale(self, original: Callable, loss: tf.Tensor) -> tf.Tensor:
-        """Only a script that calls `strategy.run` itself expects its losses to be divided."""
-        return loss if parts.current() or self._on_first_device() else original(loss)
-
-    def _apply(
+    def _run(
         self,
         original: Callable,
-        optimizer: keras.optimizers.Optimizer,
-        grads: list[tf.Tensor],
-        trainable_variables: list[keras.Variable] | None = None,
-    ) -> None:
-        """Keras refuses to apply gradients outside a replica, though nothing needs summing."""
-        if not self._on_first_device():
-            return original(optimizer, grads, trainable_variables)
-        if not self.in_step:
-            self.warn_once("a GradientTape loop trains on one device, unless it uses strategy.run.")
-        if not optimizer.built and trainable_variables is not None:
-            with keras.name_scope(optimizer.name, caller=optimizer):
-                optimizer.build(list(trainable_variables))
-            optimizer.built = True
-        with _no_strategy():
-            return original(optimizer, grads, trainable_variables)
+        fn: Callable[..., Nest],
+        args: Sequence[Nest] = (),
+        kwargs: Mapping[str, Nest] | None = None,
+        options: tf.distribute.RunOptions | None = None,
+    ) -> Nest:
+        """Shares the step of a script's own loop, which it gives to `get_strategy().run`."""
+        is_graph = isinstance(fn, tf.types.experimental.PolymorphicFunction)
+        if not self.is_active or kwargs or (tf.executing_eagerly() and not is_graph):
+            return original(fn, args, kwargs, options)
+        if fn not in self._loop_steps:
+            usage = StepUsage(getattr(fn, "__name__", "strategy.run"), "run")
+            self._loop_steps[fn] = _SharedStep(self, lambda batch: original(fn, batch), usage)
+        return self._loop_steps[fn](tuple(args))
 
 
-def _in_a_replica() -> bool:
-    updating = internals.UPDATE_REPLICA_ID.get()() is not None
-    return updating or not tf.distribute.in_cross_replica_context()
+def _vectorize(original: Callable, layer: keras.Layer, inputs: Nest) -> Nest:
+    """States that the tokens have one row per text, which the ragged ops inside do not show."""
+    tokens = original(layer, inputs)
+    is_dense = all(isinstance(x, tf.Tensor) and x.shape.rank for x in (inputs, tokens))
+    if not is_dense or inputs.shape[0] is not None or tokens.shape.rank != 2:
+        return tokens
+    reshaped = tf.reshape(tokens, [tf.shape(inputs)[0], tf.shape(tokens)[1]])
+    return tf.ensure_shape(reshaped, tokens.shape)
 
 
-@contextlib.contextmanager
-def _no_strategy() -> Iterator[None]:
-    internals.PUSH_MODE.get()(internals.DEFAULT_MODE.get()())
-    try:
-        yield
-    finally:
-        internals.POP_MODE.get()()
+class _Obstacle(Exception):
+    """Its message says why a step must run on one device."""
 
 
 class _SharedStep:
-    """Runs a model's step on all the devices if the result is the same, or else on the first."""
+    """Runs a step on all the devices if that gives the same result, and otherwise on the first."""
 
-    def __init__(self, sharing: Sharing, model: keras.Model, step: steps.Step, kind: str):
-        self._sharing, self._model, self._step, self._kind = sharing, model, step, kind
-        self._strategy = sharing.strategy
-        self._alone = step if model.run_eagerly else steps.graph_of(step)
-        self._shared = steps.graph_of(self._share)
-        self._obstacle: str | None = None
+    def __init__(
+        self, sharing: Sharing, step: steps.Step, usage: StepUsage, model: keras.Model | None = None
+    ):
+        self._sharing, self._step, self._usage, self._model = sharing, step, usage, model
+        self._is_eager = bool(model and model.run_eagerly)
+        self._xla = bool(model and model.jit_compile)
+        self._alone = step if self._is_eager else steps.graph_of(step, self._xla)
+        # For each structure of batch, the shapes that the split step takes, and that step.
+        self._shared: dict[str, tuple[list[tf.TensorSpec], Callable[..., Nest]]] = {}
+        self._has_obstacle = False
 
     def __call__(self, batch: Nest) -> Nest:
-        batch = keras.tree.map_structure(self._whole, batch)
-        with self._strategy.scope(), temporarily(self._sharing, "in_step", True):
-            return (self._shared if self._can_share(batch) else self._alone)(batch)
+        batch = tf.nest.map_structure(_as_tensor, batch)
+        if self._usage not in self._sharing.steps:
+            self._sharing.steps.append(self._usage)
+        shared = None if self._has_obstacle else self._shared_step(batch)
+        if shared is None:
+            return self._alone(batch)
+        self._usage.shared, arrays = True, _arrays(batch)
+        if _rows(arrays) is None:  # The script's own tf.function reads the batches.
+            rows = tf.stack([tf.shape(x)[0] for x in arrays if _has_rows(x, None)])
+            fits = tf.reduce_all((rows == rows[0]) & (rows >= len(self._sharing.devices)))
+            return tf.cond(fits, lambda: shared(*arrays), lambda: self._alone(batch))
+        is_compiled = self._xla and "GPU" in self._sharing.devices[0]
+        with core.auto_clustering() if is_compiled else contextlib.nullcontext():
+            return shared(*arrays)
 
-    def _can_share(self, batch: Nest) -> bool:
-        if _rows(batch) < self._strategy.num_replicas_in_sync:
-            return False
-        if self._obstacle is None:
-            self._obstacle = self._find_obstacle(batch)
-            if self._obstacle:
-                name = self._model.name
-                self._sharing.warn_once(
-                    f"{name} will {self._kind} on one device: {self._obstacle}."
-                )
-        return not self._obstacle
-
-    def _whole(self, array: Nest) -> Nest:
-        if isinstance(array, tf.distribute.DistributedValues):  # The script has split it itself.
-            return tf.concat(self._strategy.experimental_local_results(array), 0)
-        return tf.convert_to_tensor(array) if isinstance(array, np.ndarray) else array
-
-    def _find_obstacle(self, batch: Nest) -> str:
-        """The first trace also builds the model, and raises what the script would on one device."""
-        if self._model.run_eagerly or tf.config.functions_run_eagerly():
-            return "it runs eagerly"
-        surveys = []
-
-        def surveyed(batch: Nest) -> Nest:
-            with survey.taken() as seen:
-                surveys.append(seen)
-                return self._step(batch)
-
-        graph = steps.graph_of(surveyed).get_concrete_function(batch).graph
-        if obstacle := surveys[-1].obstacle(self._model, graph, self._kind):
-            return obstacle
+    def _shared_step(self, batch: Nest) -> Callable[..., Nest] | None:
         try:
-            self._shared.get_concrete_function(batch)
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:160]
-            return f"its step fails on a part of a batch ({type(error).__name__}: {cause})"
-        return ""
+            if self._is_eager or tf.config.functions_run_eagerly():
+                raise _Obstacle("it runs eagerly")
+            specs, rows = _specs(_arrays(batch)), _rows(_arrays(batch))
+            if rows is not None and rows < len(self._sharing.devices):
+                return None
+            structure = _structure(batch, specs)
+            if structure in self._shared:
+                known, shared = self._shared[structure]
+                pairs = list(zip(specs, known, strict=True))
+                if all(spec.is_subtype_of(old) for spec, old in pairs):
+                    return shared
+                specs = [spec.most_specific_common_supertype([old]) for spec, old in pairs]
+            self._shared[structure] = specs, self._prepare(batch, specs)
+            return self._shared[structure][1]
+        except _Obstacle as obstacle:
+            self._has_obstacle, self._usage.obstacle = True, str(obstacle)
+            console.warn(self._usage.warning())
+            return None
 
-    def _share(self, batch: Nest) -> Nest:
-        first, count = _arrays(batch)[0], self._strategy.num_replicas_in_sync
-        rows = first.shape[0] or tf.shape(first)[0]
-        split = [parts.Part(rows * i // count, rows * (i + 1) // count, rows) for i in range(count)]
-        shards = [_rows_of(batch, part) for part in split]  # On the host, where the batch is.
-        outputs = [None] * count
+    def _prepare(self, batch: Nest, specs: list[tf.TensorSpec]) -> Callable[..., Nest]:
+        # This builds the model, and raises whatever the script would raise on one device.
+        self._alone.get_concrete_function(batch)
+        arrays, devices = _arrays(batch), self._sharing.devices
+        with _as_obstacle("its step needs a fixed batch size"):
+            step = TracedStep(_taking_arrays(self._step, batch), specs)
+        with _as_obstacle("the launcher cannot split its step"):
+            pairs = zip(step.arguments, arrays, strict=True)
+            with_rows = [inner for inner, array in pairs if _has_rows(array, _rows(arrays))]
+            analysis = Analysis(step.graph, with_rows)
+            if reason := splitting.obstacle(analysis):
+                raise _Obstacle(reason)
 
-        def replica() -> None:
-            index = internals.REPLICA_ID.of(tf.distribute.get_replica_context())
-            with parts.computing(split[index]):
-                outputs[index] = self._step(shards[index])
+            def split(*arrays: tf.Tensor) -> Nest:
+                built = splitting.Split(step, analysis, devices, step.inputs(arrays))
+                return step.structured(built.outputs())
 
-        with contextlib.ExitStack() as tracing:  # The model is still saved as it was written.
-            for layer in all_layers(self._model):
-                if isinstance(layer, keras.layers.BatchNormalization):
-                    tracing.enter_context(temporarily(layer, "synchronized", True))
-            self._strategy.run(replica)
-        if self._kind == "predict":
-            return steps.joined(outputs)
-        return keras.tree.map_structure(lambda *logs: _mean(logs, split), *outputs)
-
-
-def _arrays(batch: Nest) -> list[Nest]:
-    return [array for array in keras.tree.flatten(batch) if array is not None]
-
-
-def _rows(batch: Nest) -> int:
-    """The number of rows, or 0 for a batch that cannot be split."""
-    sizes = {
-        array.shape[0] if isinstance(array, tf.Tensor | tf.RaggedTensor) and array.shape.rank else 0
-        for array in _arrays(batch)
-    }
-    return sizes.pop() if len(sizes) == 1 else 0
+            any_size = tf.function(split, autograph=False).get_concrete_function(*specs)
+        if not tf.executing_eagerly():
+            self._usage.unchecked = "it runs inside a tf.function"
+        elif op := comparison.side_effect(step):
+            self._usage.unchecked = f"the check would repeat a side effect (the op {op})"
+        elif difference := compare_on_few_rows(step, analysis, arrays, devices, self._model):
+            raise _Obstacle(f"on several devices, {difference}")
+        # With the usual batch size fixed, TensorFlow works out the shapes before the first step.
+        return tf.function(lambda *x: any_size(*x), reduce_retracing=True, autograph=False)
 
 
-def _rows_of(batch: Nest, part: parts.Part) -> Nest:
-    return keras.tree.map_structure(lambda a: a if a is None else a[part.start : part.end], batch)
+def compare_on_few_rows(
+    step: TracedStep,
+    analysis: Analysis,
+    arrays: list[tf.Tensor],
+    devices: Sequence[str],
+    model: keras.Model | None,
+) -> str:
+    """Checks a few rows on the CPU, where the copies of the variables use no GPU memory.
+
+    A step that fails there, as one with a fixed batch size does, is checked as it will run.
+    """
+    optimizer = getattr(model, "optimizer", None)
+    variables = [*model.variables, *model.metrics_variables] if model else []
+    names = {id(v.value): v.path for v in [*variables, *getattr(optimizer, "variables", [])]}
+    cpus = [device if "CPU" in device else "/device:CPU:0" for device in devices]
+    rows, uneven = _rows(arrays), 2 * len(devices) + 1
+    with contextlib.suppress(Exception), tf.device(cpus[0]):
+        few = [x[:uneven] if _has_rows(x, rows) else x for x in arrays]
+        return comparison.difference(step, analysis, few, cpus, names)
+    with _as_obstacle("the check could not run"):
+        return comparison.difference(step, analysis, arrays, devices, names)
 
 
-def _mean(logs: tuple[Nest, ...], split: list[parts.Part]) -> Nest:
-    tensors = [tf.convert_to_tensor(log) for log in logs]
-    if not tensors[0].dtype.is_floating:
-        return tensors[0]
-    return sum(log * part.share(log.dtype) for log, part in zip(tensors, split, strict=True))
+@contextlib.contextmanager
+def _as_obstacle(meaning: str) -> Iterator[None]:
+    try:
+        yield
+    except _Obstacle:
+        raise
+    except Exception as error:
+        text = re.sub(r"\x1b\[\d+m|Exception encountered when calling.*", "", str(error))
+        cause = text.strip().partition("\n")[0][:160].rstrip(".")
+        raise _Obstacle(f"{meaning} ({type(error).__name__}: {cause})") from error
+
+
+def _as_tensor(leaf: Nest) -> Nest:
+    return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _structure(batch: Nest, specs: list[tf.TensorSpec]) -> str:
+    """All that a trace depends on, except for the lengths of the axes."""
+    layout = tf.nest.map_structure(lambda leaf: leaf is not None, batch)
+    return str([layout, *((spec.dtype, spec.shape.rank, None in spec.shape[:1]) for spec in specs)])
+
+
+def _arrays(batch: Nest) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+
+
+def _taking_arrays(step: steps.Step, batch: Nest) -> Callable[..., Nest]:
+    """`step`, as a function of the `_arrays` of a batch like this one."""
+    layout = tf.nest.map_structure(lambda leaf: leaf is not None, batch)
+
+    def flat_step(*arrays: tf.Tensor) -> Nest:
+        rest = iter(arrays)
+        return step(tf.nest.map_structure(lambda present: next(rest) if present else None, layout))
+
+    return flat_step
+
+
+def _rows(arrays: list[tf.Tensor]) -> int | None:
+    return next((array.shape[0] for array in arrays if array.shape.rank), 0)
+
+
+def _has_rows(array: tf.Tensor, rows: int | None) -> bool:
+    return bool(array.shape.rank) and array.shape[0] == rows
+
+
+def _specs(arrays: list[tf.Tensor]) -> list[tf.TensorSpec]:
+    """Their shapes and types, for any number of rows."""
+    for array in arrays:
+        if not isinstance(array, tf.Tensor):
+            kind = type(array).__name__
+            raise _Obstacle(f"its batches hold a value of the type {kind}, not only dense tensors")
+    rows = _rows(arrays)
+    return [
+        tf.TensorSpec([None, *x.shape[1:]] if _has_rows(x, rows) else x.shape, x.dtype)
+        for x in arrays
+    ]

@@ -14,7 +14,7 @@ def take_over(
 ) -> None:
     """For models whose strategy `is_ours`, `run(model, step, kind)` gives what runs each batch.
 
-    `kind` is "train", "test" or "predict". Batches arrive unsplit, as they do with no strategy.
+    `kind` is "train", "test" or "predict".
     """
 
     def runner(model: keras.Model, step: Step, kind: str) -> Step:
@@ -39,35 +39,8 @@ def take_over(
         on_batch = runner(model, model.predict_step, "predict")
         model.predict_function = lambda batches: joined([on_batch(batch) for batch in batches])
 
-    def build_ahead(original: Callable, model: keras.Model, **sample: object) -> None:
-        # It would use up a generator's first batches, and fails on a model that has no `call`.
-        if not is_ours(model.distribute_strategy):
-            original(model, **sample)
-
-    def read(
-        original: Callable,
-        iterator: object,
-        distribute_strategy: tf.distribute.Strategy,
-        **data: object,
-    ) -> None:
-        original(iterator, _Whole if is_ours(distribute_strategy) else distribute_strategy, **data)
-
-    def make_variable(original: Callable, variable: keras.Variable, initializer: Callable) -> None:
-        """Weights that are built inside a trace are placed like all others."""
-        with tf.init_scope():
-            original(variable, initializer)
-
     internals.MAKE_FUNCTION.wrap(make_function)
     internals.MAKE_PREDICT_FUNCTION.wrap(make_predict_function)
-    internals.SYMBOLIC_BUILD.wrap(build_ahead)
-    internals.NEW_EPOCH_ITERATOR.wrap(read)
-    internals.INITIALIZE_VARIABLE.wrap(make_variable)
-
-
-class _Whole:
-    @staticmethod
-    def experimental_distribute_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
-        return dataset
 
 
 def graph_of(step: Step, xla: bool = False) -> tf.types.experimental.PolymorphicFunction:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 found = {}
 for name in sys.argv[1:]:
@@ -16,10 +15,8 @@ for name in sys.argv[1:]:
     Path(name).mkdir()
     with contextlib.chdir(name):
         script = runpy.run_path(f"{Path(__file__).parent}/tutorials/{name}.py")
-    weights = script["model"].trainable_weights[0].value
     found[name] = {
         "results": [np.ravel(result).tolist() for result in script["results"]],
-        "devices": [copy.device for copy in getattr(weights, "values", [weights])],
-        "replicas": tf.distribute.get_strategy().num_replicas_in_sync,
+        "device": script["model"].trainable_weights[0].value.device,
     }
 Path("found.json").write_text(json.dumps(found))

@@ -138,7 +138,7 @@ def test_setup_in_a_notebook_may_be_called_again_but_not_changed(tmp_path):
         "".join(output.text for output in cell.outputs if output.get("name") == "stdout")
         for cell in notebook.cells
     ]
-    assert printed[1:4] == ["2\n", "True\n", "2\n"]
+    assert printed[1:4] == ["1\n", "True\n", "1\n"]
     refusal = notebook.cells[-1].outputs[-1]
     assert refusal.ename == "UserError" and "Restart the kernel" in refusal.evalue
 
@@ -148,5 +148,5 @@ def test_setup_in_a_script_may_be_called_again(tmp_path):
     line = "from common import devices; devices.setup(cpu_replicas=2)\n"
     (tmp_path / "train.py").write_text(2 * (line + FIT))
     done = python(tmp_path / "train.py")
-    assert done.stdout == "2\n2\n", done.stderr
+    assert done.stderr.count("trained on CPU:0 + CPU:1 (checked") == 2, done.stderr
     assert done.stderr.count("Computing on") == done.stderr.count("Computed on CPU:0 + CPU:1.") == 1

@@ -29,10 +29,10 @@ def plain(tmp_path_factory):
     return json.loads((folder / "found.json").read_text())
 
 
-def assert_as_plain(plain, folder, devices):
+def assert_as_plain(plain, folder, device):
     found = json.loads((folder / "found.json").read_text())
     for name in NAMES:
-        assert found[name]["devices"] == devices, name
+        assert found[name]["device"] == device, name
         for ours, theirs in zip(found[name]["results"], plain[name]["results"], strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4, err_msg=name)
     assert [pattern for pattern in SAVED if not any(folder.glob(pattern))] == []
@@ -41,13 +41,10 @@ def assert_as_plain(plain, folder, devices):
 def test_on_two_devices(plain, tmp_path):
     done = python("-m", "common.launch", "--cpu_replicas=2", *SCRIPT, cwd=tmp_path, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert_as_plain(
-        plain, tmp_path, [f"/job:localhost/replica:0/task:0/device:CPU:{i}" for i in "01"]
-    )
-    warnings = [line for line in done.stderr.splitlines() if "on one device" in line]
-    reasons = ["a stateful layer", "summed will train", "a GradientTape loop"]
-    assert len(warnings) == len(reasons), warnings  # All the others had both devices.
-    assert all(reason in warning for reason, warning in zip(reasons, warnings, strict=True))
+    assert_as_plain(plain, tmp_path, "/job:localhost/replica:0/task:0/device:CPU:0")
+    assert "on one device" not in done.stderr and " alone" not in done.stderr
+    for name in ("stateful", "summed"):
+        assert f"{name} trained on CPU:0 + CPU:1 (checked against one device)." in done.stderr
     assert done.stderr.endswith("Computed on CPU:0 + CPU:1.\n")
 
 
@@ -61,6 +58,6 @@ def test_with_the_weights_on_a_worker_that_cannot_see_the_files(plain, tmp_path,
     script = laptop.python("-m", "common.launch", f"--remote={remote}", *SCRIPT, cwd=tmp_path)
     _, err = script.communicate(timeout=600)
     assert script.returncode == 0, err
-    assert_as_plain(plain, tmp_path, ["/job:worker/replica:0/task:0/device:CPU:0"])
+    assert_as_plain(plain, tmp_path, "/job:worker/replica:0/task:0/device:CPU:0")
     assert "tf.print at step 6" in err
     assert err.endswith(f"Computed on {remote} CPU:0.\n")

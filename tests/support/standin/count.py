@@ -9,10 +9,12 @@ import sys
 import tempfile
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
 from common.base.backend import tf
+from common.hardware import split_check
 from common.training import divergence, meter
 from common.training.run import Run
 
@@ -56,6 +58,7 @@ if __name__ == "__main__":
     meter.time = SimpleNamespace(**vars(time) | {"monotonic": lambda: time.monotonic() / 1000})
     # No kernel runs, so a value is whatever its memory held. None may be scored, saved or judged.
     divergence.Watch.has_diverged = lambda *_: False
+    mock.patch.object(split_check, "_difference", return_value="").start()
     flags = ["--train_steps=100000", f"--checkpoint_secs={NEVER}", *flags]
 
     sys.argv = [recipe, f"--model_dir={folder}/run", *flags]
