@@ -158,12 +158,13 @@ def slurm_task_counts(tasks_per_node: str) -> list[int]:
 
 
 def dataset_inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    return dataset._inputs()
+    """A reader such as TextLineDataset reports no inputs, and hides its pipeline in `_impl`."""
+    return [dataset._impl] if "_impl" in vars(dataset) else dataset._inputs()
 
 
 def dataset_tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     """The tensors or file names that `dataset` starts from, if it has no input dataset."""
-    fields = {} if dataset._inputs() else vars(dataset)
+    fields = {} if dataset_inputs(dataset) else vars(dataset)
     found = tf.nest.flatten([fields.get("_tensors"), fields.get("_filenames")])
     return [each for each in found if isinstance(each, tf.Tensor)]
 
@@ -192,7 +193,7 @@ def iterator_resource(iterator: tf.data.Iterator) -> tf.Tensor:
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     """The model itself, and its layers at every depth."""
-    return model._flatten_layers()
+    return list(model._flatten_layers())
 
 
 def wrapping_random(wrapper: Callable[..., tf.Tensor], *names: str) -> AbstractContextManager[None]:

@@ -17,6 +17,7 @@ from common.training import flag_sources, held_out, migrations
 from common.training.folder import Record, RunFolder
 
 T = TypeVar("T")
+_LIMITS = ("train_steps", "train_epochs", "patience")  # They do not affect the data.
 
 
 class StandardDataArrived(Exception):
@@ -138,7 +139,8 @@ def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings)
     if not held_out.has_same_split(folder, data, bool(settings.eval_data)):
         saved = folder.saved_settings()
         given = _saved_flags(settings) | {"data": saved["data"]}
-        changed = [f"--{name}" for name, v in saved.items() if given.get(name, v) != v]
+        differing = [name for name, value in saved.items() if given.get(name, value) != value]
+        changed = [f"--{name}" for name in differing if name not in _LIMITS]
         cause = f": it changes {', '.join(changed)}" if changed else ", or its files have changed"
         raise UserError(
             f"This command would read or split the data differently from the run in {folder.path}"

@@ -65,7 +65,7 @@ class Recipe(Generic[S]):
         with errors.reported():
             given = flags.parse(self.settings, sys.argv, self._help(), self._unused_flags())
             if given.get("run_on") or given.get("submit"):
-                entry.for_recipe(self.name)
+                entry.for_recipe(self.name, settings=self.settings)
             if given.get("mode", "train") == "train":
                 signals.survive_suspension_warnings()
             self._run(given)

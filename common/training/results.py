@@ -10,6 +10,7 @@ import numpy as np
 from common.base import atomic, command, console, mirrored
 from common.training import hparams
 from common.training.folder import RunFolder
+from common.training.probes import EXACT, ROUNDED
 
 FILE = "results.json"
 TRAINED = "training_examples"  # The key for scores on a split that was trained on.
@@ -47,7 +48,7 @@ def change_in_loss(folder: RunFolder, results: Mapping[str, object], devices: Se
         return ""
     hardware = f"{old['devices']} {devices} {old.get('precision')} {new['precision']}"
     is_rounded = re.search(r"GPU|\bfloat16", hardware)
-    if math.isclose(before, now, rel_tol=3e-2 if is_rounded else 1e-3, abs_tol=1e-6):
+    if math.isclose(before, now, rel_tol=ROUNDED if is_rounded else EXACT, abs_tol=1e-6):
         return ""
     return f"the validation loss was {before:.4f}, and is now {now:.4f}"
 

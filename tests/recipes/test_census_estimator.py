@@ -176,7 +176,7 @@ def test_a_run_that_reached_the_threshold_trains_no_further(tmp_path):
 
 
 def test_patience_ends_a_run_and_holds_on_a_rerun(tmp_path):
-    flags = ["--patience=1", "-ebe", "1", "-te", "40"]
+    flags = ["--patience=1", "-ebe", "1", "-te", "12", "--learning_rate=0.3", "--batch_size=512"]
     assert "no longer improves" in run(tmp_path, *flags)[1]
     stopped_at = results(tmp_path)["step"]
     assert "no longer improves" in run(tmp_path, *flags)[1]

@@ -115,16 +115,18 @@ READERS = {
         list(generated(p).as_numpy_iterator())
     ),
     "generated": generated,
+    "fixed": lambda p: tf.data.FixedLengthRecordDataset(sorted(tf.io.gfile.glob(p)), 7, 8, 1),
+    "csv": lambda p: tf.data.experimental.CsvDataset(sorted(tf.io.gfile.glob(p)), [""]),
 }
 
 
 @pytest.mark.parametrize(
     ("reader", "calls_start"),
-    [("listed", False), ("named", True), ("in memory", False), ("generated", False)],
+    [("named", True), *((name, False) for name in READERS)],
 )
 def test_a_pipeline_whose_files_have_changed_is_refused(tmp_path, reader, calls_start):
     def train(settings, hardware, run):
-        dataset = READERS[reader](settings.data).map(numbers).batch(2)
+        dataset = READERS[reader](pattern).map(numbers).batch(2)
         if calls_start:
             run.start(Splits(dataset, dataset, dataset))
         step = regression(hardware, settings)
@@ -134,12 +136,13 @@ def test_a_pipeline_whose_files_have_changed_is_refused(tmp_path, reader, calls_
     for name in "ab":
         (tmp_path / f"{name}.txt").write_text("1 2 3 4\n5 6 7 8\n")
     run, pattern = toy(train, tmp_path / "run"), f"{tmp_path}/*.txt"
-    run(data=pattern, train_steps=2)
+    data = pattern if reader == "generated" else ""  # Only --data can name a generator's files.
+    run(data=data, train_steps=2)
     (tmp_path / "b.txt").write_text("1 2 3 4\n5 6 7 9\n")
     with pytest.raises(UserError, match=r"files.* changed"):
-        run(data=pattern, train_steps=3)
+        run(data=data, train_steps=3)
     (tmp_path / "b.txt").write_text("1 2 3 4\n5 6 7 8\n")
-    assert run(data=pattern, train_steps=3)["step"] == 3
+    assert run(data=data, train_steps=3)["step"] == 3
 
 
 def test_a_url_reaches_the_recipe_and_a_pattern_must_match(tmp_path):
