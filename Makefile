@@ -14,7 +14,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .DEFAULT_GOAL := help
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
-	benchmark-improvements install-estimator serve train-finetune train-classify test-transformers \
+	benchmark-improvements benchmark-scale install-estimator serve train-finetune train-classify test-transformers \
 	test-cluster test-installation lint benchmark benchmark-quality benchmark-release benchmark-remote benchmark-tables lock
 
 help: ## List the targets
@@ -108,6 +108,9 @@ benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes against 
 
 benchmark-quality: $(ENV) $(BENCHMARK_ENV) ## Train each recipe with its defaults, and report scores, time and memory
 	@$(PY) -m benchmarks.quality $(ARGS)
+
+benchmark-scale: $(ENV) ## Measure time and memory on data of ten times the usual size
+	@$(PY) -m benchmarks.scale $(ARGS)
 
 benchmark-release: $(ENV) ## Compare the default scores and speed with an earlier commit
 	@$(PY) -m benchmarks.release $(ARGS)
