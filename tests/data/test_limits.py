@@ -7,6 +7,7 @@ import pytest
 
 from common.base import host_memory
 from common.base.errors import UserError
+from common.data.dialogues import reading
 from common.data.files import delimited, limits, parquet, progress, text, workbooks
 from common.data.files.archives import files_in
 
@@ -104,3 +105,13 @@ def test_the_limit_of_a_job_or_a_container_counts(tmp_path, monkeypatch, entry, 
     monkeypatch.setattr(host_memory, "CGROUPS", tmp_path)
     monkeypatch.setattr(host_memory, "OWN_CGROUPS", tmp_path / "own")
     assert host_memory.available() == 300
+
+
+@pytest.mark.parametrize("lines", ["Tea?\nYes.\n", "User: Tea?\nBot: Yes.\n"])
+def test_a_transcript_that_will_not_fit_is_refused_before_it_is_held(tmp_path, monkeypatch, lines):
+    (tmp_path / "f").write_text(lines * 10_000)
+    monkeypatch.setattr(progress, "CHECK_BYTES", 50_000)
+    monkeypatch.setattr(host_memory, "used", lambda: 0)
+    monkeypatch.setattr(host_memory, "available", lambda: 5 << 20)
+    with pytest.raises(UserError, match="needs about 11 MiB"):
+        reading.read(tmp_path / "f")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from common.base import console
+from common.base import console, host_memory
 from common.base.errors import UserError
 from common.data.catalogue import cornell
 from common.data.dialogues.conversation import Conversation, Reading, Unrecognised, from_turns
@@ -31,6 +31,7 @@ from common.data.files.archives import File, files_in, report_skipped
 _DOCUMENTATION = re.compile(r"(readme|licen[cs]e)(\.txt|([-_][a-z\d]+)?(\.md|\.rst)?)")
 _CONVOKIT_METADATA = ("conversations", "corpus", "index", "speakers", "users")
 _GROWTH = 2.5  # The peak memory of preparing the pairs, relative to that of reading them.
+_TURN_BYTES = 550  # The peak memory for a line that is a turn, besides its text.
 
 
 def read_conversations(
@@ -142,6 +143,7 @@ def _read(file: File, other: File | None, format: str, given: str) -> list[Readi
     if format == "excel":
         return spreadsheets.read_workbook(file, given if given in ("pairs", "script") else "")
     if format == "parallel":
+        _require_room_for_turns(file)
         return [Reading("two parallel files", parallel.read(file, other))]
     return [documents.read_parquet(file) if format == "parquet" else _read_text(file, format)]
 
@@ -154,6 +156,7 @@ def _read_text(file: File, format: str) -> Reading:
         case "yaml":
             return documents.read_yaml(file)
         case "whatsapp":
+            _require_room_for_turns(file)
             return Reading("a WhatsApp export", whatsapp.read(lines))
         case "subtitles":
             return Reading("subtitles", subtitles.read(lines))
@@ -162,6 +165,7 @@ def _read_text(file: File, format: str) -> Reading:
                 "one conversation per line", list(transcripts.conversation_a_line(lines))
             )
         case "lines":
+            _require_room_for_turns(file)
             return Reading("one turn per line", list(transcripts.turn_a_line(_lines(file))))
         case "table":
             return spreadsheets.read(spreadsheets.opened(file))
@@ -171,8 +175,16 @@ def _read_text(file: File, format: str) -> Reading:
             sheet = spreadsheets.opened(file)
             if sheet.named or not transcripts.has_prefixes(text.lines(file)):
                 return spreadsheets.read(sheet, format)
+            _require_room_for_turns(file)
             return Reading("a script with speakers' names", list(transcripts.script(lines)))
     raise UserError(f"--dialogue_format={format} is unknown. --help lists the formats.")
+
+
+def _require_room_for_turns(file: File) -> None:
+    """For readers that build pairs only after the last line, when `watched` no longer checks."""
+    if file.size > progress.CHECK_BYTES:
+        needed = _TURN_BYTES * sum(map(bool, text.lines(file))) + 2 * file.size
+        host_memory.require(needed, f"Training on {file.path}", progress.FIX)
 
 
 def _lines(file: File) -> Iterable[str]:

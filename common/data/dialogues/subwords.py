@@ -11,6 +11,7 @@ import sentencepiece
 
 from common.base import console
 from common.data.dialogues.packed import Packed
+from common.data.files.progress import Progress
 
 PAD, START, END, _UNUSED = 0, 1, 2, 3
 _RESERVED = 4 + 256 + 1  # The special ids, the bytes, and the marker that begins a word.
@@ -78,8 +79,9 @@ class Subwords:
 
     def packed(self, texts: Sequence[str]) -> Packed:
         """Like `encode`, for millions of texts. Each distinct word is encoded only once."""
-        ids, lengths = [], []
+        ids, lengths, progress = [], [], Progress("Encoding the text", len(texts))
         for start in range(0, len(texts), _CHUNK):
+            progress.update(start)
             chunk = texts[start : start + _CHUNK]
             column = pa.array(chunk, pa.large_string())
             if pc.any(pc.match_substring(column, "\u2581")).as_py():  # SentencePiece's own space.

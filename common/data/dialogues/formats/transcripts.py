@@ -9,11 +9,13 @@ from typing import TypeVar
 
 from common.data.dialogues.conversation import Conversation, Turn, from_turns
 from common.data.dialogues.formats import fields
+from common.data.files import progress
 
 T = TypeVar("T")
 
 END_OF_TURN = "__eou__"
 
+_PAIRING = "Pairing the turns"
 _NAME = r"[^\W\d][\w.'\u2019&/-]{0,24}(?: [\w.'\u2019&/#-]{1,24}){0,3}"
 _CLOCK = r"[\[(]?\d\d?:\d\d(?::\d\d)?(?:\.\d+)?(?: ?[AaPp][Mm])?[\])]?\s+(?:- )?"
 _PREFIX = re.compile(
@@ -77,7 +79,7 @@ def script(lines: Iterable[str]) -> Iterator[Conversation]:
     stripped = [line.strip() for line in written]
     sample = list(itertools.islice(filter(None, stripped), 1000))
     prefix = _CAPITALS if _is_screenplay(sample) else _PREFIX
-    matches = [prefix.match(line) for line in stripped]
+    matches = [prefix.match(line) for line in progress.counted(stripped, "Finding the speakers")]
     counts = collections.Counter(_speaker(match) for match in matches if match)
     # Between a user and a bot, a line that begins "Note:" is part of an answer.
     roles = {name for name in counts if _ROLE.fullmatch(name)}
@@ -88,7 +90,8 @@ def script(lines: Iterable[str]) -> Iterator[Conversation]:
     scenes: list[list[list[tuple[str, list[str]]]]] = [[[]]]  # Scenes of blocks of turns.
     current: list[str] = []  # A line with no name continues the turn above it.
     in_code = False  # In a fenced block of code, nothing is a name or a separator.
-    for whole, line, match in zip(written, stripped, matches, strict=True):
+    counted = progress.counted(written, "Dividing the turns")
+    for whole, line, match in zip(counted, stripped, matches, strict=True):
         if in_code:
             current.append(whole)
         elif _SEPARATOR.fullmatch(line) or _HEADING.match(line):
@@ -108,7 +111,7 @@ def script(lines: Iterable[str]) -> Iterator[Conversation]:
         elif not _DIRECTION.fullmatch(line):
             current.append(line)
         in_code ^= is_two_sided and bool(_FENCE.fullmatch(line))
-    for scene in _divided(scenes):
+    for scene in progress.counted(_divided(scenes), _PAIRING):
         turns: list[Turn] = [(speaker, "\n".join(said).strip("\n")) for speaker, said in scene]
         yield from fields.by_speakers(turns)
 
@@ -118,14 +121,14 @@ def turn_a_line(lines: Iterable[str]) -> Iterator[Conversation]:
     stripped = [line.strip() for line in lines]
     separators = {"==="} if "===" in stripped else set(filter(_SEPARATOR.fullmatch, stripped))
     scenes: list[list[list[str]]] = [[[]]]
-    for line in stripped:
+    for line in progress.counted(stripped, "Dividing the turns"):
         if line in separators:
             scenes.append([[]])
         elif line:
             scenes[-1][-1].append(line)
         elif not separators:
             scenes[-1].append([])
-    return map(from_turns, _divided(scenes))
+    return map(from_turns, progress.counted(_divided(scenes), _PAIRING))
 
 
 def _divided(scenes: list[list[list[T]]]) -> list[list[T]]:
