@@ -52,8 +52,8 @@ def test_tensorflow_loads_the_pinned_cuda_libraries(standin_variables, tmp_path)
     driver.mkdir()
     for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
         shutil.copy(f"{standin_variables['LD_LIBRARY_PATH']}/{name}", driver)
-    variables = os.environ | standin_variables | {"LD_LIBRARY_PATH": str(driver)}
-    del variables["CUDA_VISIBLE_DEVICES"]
+    variables = os.environ | standin_variables
+    variables |= {"LD_LIBRARY_PATH": str(driver), "CUDA_VISIBLE_DEVICES": "0,1"}
     pins = "-r", "requirements.txt", "-r", "requirements/cuda.txt"
     try:
         succeeds(*UV, "venv", f"--python={sys.executable}", environment)
