@@ -15,6 +15,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --compile
 .PHONY: help install train-shakespeare train-chatbot train-census train-census-estimator sample \
 	chat tensorboard doctor verify-gpu worker fetch-data new-recipe test test-estimator test-slow \
 	benchmark-improvements benchmark-scale install-estimator serve train-finetune train-classify test-transformers \
+	benchmark-classify \
 	test-cluster test-installation lint benchmark benchmark-quality benchmark-release benchmark-remote benchmark-tables lock
 
 help: ## List the targets
@@ -120,6 +121,9 @@ benchmark-improvements: $(ENV) ## Measure what each improvement adds to the text
 
 benchmark-tables: $(ENV) $(BENCHMARK_ENV) ## Score and time wide & deep against CatBoost, on a folder of tables
 	@$(PY) -m benchmarks.tables $(ARGS)
+
+benchmark-classify: $(ENV) $(BENCHMARK_ENV) ## Score and time the text classifier against sentence-transformers
+	@$(PY) -m benchmarks.classify $(ARGS)
 
 benchmark-remote: $(ENV) ## Measure how much a slow network delays --remote (as root)
 	@$(PY) -m benchmarks.remote $(ARGS)

@@ -52,6 +52,5 @@ class NearestExamples:
         priors = tf.nn.log_softmax(tf.where(distances < _FAR, logits, NEVER))
         scores = priors - POWER * tf.math.log(distances + self._min_distance)
         none_of_these = -POWER * tf.math.log(self.radius + self._min_distance)
-        return tf.nn.softmax(tf.pad(scores, [[0, 0], [0, 1]], constant_values=none_of_these))[
-            :, :-1
-        ]
+        scores = tf.pad(scores, [[0, 0], [0, 1]], constant_values=none_of_these)
+        return tf.nn.softmax(scores)[:, :-1]

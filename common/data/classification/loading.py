@@ -12,8 +12,10 @@ import yaml
 
 from common.base import console
 from common.base.errors import UserError
+from common.base.flags import InMemory
 from common.data import splits
 from common.data.classification import reading
+from common.data.classification.reading import normalized
 from common.data.classification.settings import TextSettings
 from common.data.dialogues.conversation import quoted
 from common.data.splits import Examples, Splits, fingerprint
@@ -28,14 +30,10 @@ NOTHING_HELD_OUT = (
 )
 
 
-def _normalized(text: str) -> str:
-    return " ".join(text.casefold().split())
-
-
 _TEXTS: Examples[list[Example]] = Examples(
     "text",
     reading.read_examples,
-    lambda examples, _: splits.keys_of(_normalized(text) for text, _ in examples),
+    lambda examples, _: splits.keys_of(normalized(text) for text, _ in examples),
     splits.selected,
 )
 
@@ -51,7 +49,10 @@ def load_texts(settings: TextSettings) -> Splits[list[Example]]:
     if _is_builtin(settings):
         name, flag, examples = BUILTIN, "builtin", _builtin()
     else:
-        name = flag = os.path.abspath(os.path.expanduser(settings.data))
+        is_file = not isinstance(settings.data, InMemory)
+        name = flag = (
+            os.path.abspath(os.path.expanduser(settings.data)) if is_file else settings.data
+        )
         examples = reading.read_examples(settings.data, settings)
     examples = sorted(_distinct(examples, name), key=lambda example: fingerprint(example[:1]))
     classes = len({label for _, label in examples})
@@ -87,7 +88,7 @@ def _builtin() -> list[Example]:
     for file in sorted(folder.iterdir(), key=str):
         for turns in yaml.load(file.read_bytes(), yaml.BaseLoader)["conversations"]:
             if isinstance(turns, list):
-                topics[_normalized(turns[0])] = turns[0], file.name.removesuffix(".yml")
+                topics[normalized(turns[0])] = turns[0], file.name.removesuffix(".yml")
     return list(topics.values())
 
 
@@ -95,7 +96,7 @@ def _distinct(examples: list[Example], name: str) -> list[Example]:
     """Keeps each text once, with its most common label, so that no copy of it is held out."""
     copies = collections.defaultdict(list)
     for example in examples:
-        copies[_normalized(example[0])].append(example)
+        copies[normalized(example[0])].append(example)
     labels = [[label for _, label in each] for each in copies.values()]
     if 2 * len(labels) < sum(len(set(each)) for each in labels):
         raise UserError(
@@ -149,8 +150,8 @@ class KnownTexts:
     def dump(data: Splits[list[Example]], stored: bytes = b"") -> bytes:
         """With --init_from, the classes in `stored` keep their positions and their examples."""
         old = json.loads(stored) if stored else {"classes": [], "examples": []}
-        new = {_normalized(text) for text, _ in data.train + data.validation}
-        examples = [(t, old["classes"][i]) for t, i in old["examples"] if _normalized(t) not in new]
+        new = {normalized(text) for text, _ in data.train + data.validation}
+        examples = [(t, old["classes"][i]) for t, i in old["examples"] if normalized(t) not in new]
         examples += data.train + data.validation
         classes = list(dict.fromkeys(old["classes"] + sorted({label for _, label in examples})))
         index = {label: i for i, label in enumerate(classes)}

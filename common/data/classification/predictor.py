@@ -53,8 +53,9 @@ class TextPredictor:
         sample, labels = self._known_vectors[rows], known.labels[rows]
         distances = np.concatenate([found for _, found in self._distances(sample, rows)])
         self.nearest.fit_radius(distances, labels)
-        self.threshold = settings.min_confidence
-        if self.threshold < 0:
+        if settings.min_confidence != "auto":
+            self.threshold = float(settings.min_confidence)
+        else:
             has_classmate = np.bincount(known.labels)[labels] > 1
             self.threshold = choose_threshold(self._classify(sample, rows)[1], has_classmate)
         console.say(f"Declining below a probability of {self.threshold:g} (--min_confidence).")

@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 
 from common.base import console
+from common.data.classification.reading import normalized
 
 Scores = dict[str, float | list[dict[str, str | float]]]
 
@@ -23,8 +24,8 @@ def summarize(
     classes: Sequence[str],
 ) -> Scores:
     """A text whose label is not among `classes` counts as wrong, and ought to be declined."""
-    exact, folded = set(classes), {name.casefold(): name for name in classes}
-    labels = [name if name in exact else folded.get(name.casefold(), name) for name in labels]
+    exact, folded = set(classes), {normalized(name): name for name in classes}
+    labels = [name if name in exact else folded.get(normalized(name), name) for name in labels]
     is_right, is_answered = predictions == np.array(labels, object), probabilities >= threshold
     true, predicted = collections.Counter(labels), collections.Counter(predictions)
     right = collections.Counter(predictions[is_right])

@@ -13,24 +13,26 @@ class TextSettings(TableSettings):
 
     # These flags of a table are about numbers, dates and its own way of splitting.
     unlisted = (
-        *("decimal_mark", "dash", "date_order", "first_year", "time_zone"),
+        *("decimal_mark", "dash", "date_order", "first_year", "time_zone", "reader_version"),
         *("split_by_time", "split_by_group", "group_duplicates"),
     )
 
     text_column: str = flag(
-        "", "The column of texts. By default, it is found by its name.",
+        "",
+        "The column of texts, or several to join, as in subject,body. By default, it is found by "
+        "its name.",
         inherited=False, reading=True,
     )  # fmt: skip
     label: str = flag(
         "", "The column to predict. By default, it is found by its name.",
         inherited=False, reading=True,
     )  # fmt: skip
-    min_confidence: float = flag(
-        -1.0,
-        "Decline a text whose predicted class has a lower probability than this. 0 answers every "
-        "text. -1 chooses the threshold from the training data.",
-        low=-1, high=1, inherited=False,
-    )  # fmt: skip
+    min_confidence: str = flag(
+        "auto",
+        "Decline a text whose predicted class has a lower probability than this, from 0 to 1. "
+        "0 answers every text. auto chooses the threshold from the training data.",
+        inherited=False,
+    )
     fallback: str = flag(
         "Sorry, I do not know the answer to that.",
         "The reply of --mode=chat and --mode=serve to a question that is declined.",
@@ -39,8 +41,12 @@ class TextSettings(TableSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if -1 < self.min_confidence < 0:
-            raise UserError(f"--min_confidence={self.min_confidence} must be -1, or from 0 to 1.")
+        try:
+            is_valid = self.min_confidence == "auto" or 0 <= float(self.min_confidence) <= 1
+        except ValueError:
+            is_valid = False
+        if not is_valid:
+            raise UserError(f"--min_confidence={self.min_confidence} must be auto, or from 0 to 1.")
         if self.split_by_time or self.split_by_group:
             raise UserError(
                 "The text classifier has no --split_by_time or --split_by_group. "

@@ -2,7 +2,7 @@
 
 import contextlib
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from common.base import atomic, console
 from common.base.backend import Nest
 from common.data.classification import batches
 from common.data.classification.encoder import SentenceEncoder
+from common.data.files.progress import Progress
 from common.data.splits import fingerprint
 from common.nn.bert import Bert
 
@@ -41,8 +42,14 @@ class TextVectors:
         order = np.argsort(-lengths, kind="stable")
         tokens = BATCH_TOKENS * (16 if self.hardware.on_gpu else 1)
         parts = [order[part] for part in batches.slices(lengths[order], tokens, tokens)]
-        inputs = (batches.padded(ids, rows, lengths[rows[0]]) for rows in parts)
-        return self.hardware.predict(self._encoder, inputs)[np.argsort(order)]
+        progress = Progress(f"Encoding {console.count(len(texts), 'text')}", len(parts))
+
+        def inputs() -> Iterator[np.ndarray]:
+            for done, rows in enumerate(parts):
+                progress.update(done)
+                yield batches.padded(ids, rows, lengths[rows[0]])
+
+        return self.hardware.predict(self._encoder, inputs())[np.argsort(order)]
 
     def of_known(self, texts: Sequence[str]) -> np.ndarray:
         """The same as `of`, but it reuses vectors that came from the same texts and weights."""
@@ -56,7 +63,6 @@ class TextVectors:
             ):
                 self._latest = key, stored[key]
         if self._latest[0] != key:
-            console.say(f"Encoding {console.count(len(texts), 'text')}.")
             self._latest = key, self.of(texts)
         return self._latest[1]
 
