@@ -9,15 +9,18 @@ docs/finetune.md explains the method and what to expect.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from common import Loss, Recipe, Run, converse, devices, export, flag, keras, serving, tf, to_json
 from common.data import GenerationSettings, LlamaConfig, Pair, Pretrained, PretrainedBot
 from common.data import UNSCORED, Replay, Rewording, Rows
 from common.data import load_chats, training_rows, usual_system, with_system
-from common.nn import AttentionInputs, BlockStack, KeysValues, in_chunks, keep
+from common.nn import AttentionInputs, BlockStack, Cache, in_chunks, keep
 from common.nn import GroupedQueryAttention, PretrainedLayer, RMSNorm, TokenEmbedding, Trapezoid
 
 
@@ -115,10 +118,8 @@ class Attention(PretrainedLayer):
 
     def __init__(self, config: LlamaConfig, weights: Weights, lora: dict[str, LoRA]):
         super().__init__()
-        self.heads, self.width = (
-            (config.heads, config.key_heads, config.key_heads),
-            config.head_width,
-        )
+        self.heads = config.heads, config.key_heads, config.key_heads
+        self.width = config.head_width
         self.qkv = Linear("attention_in", weights, lora)
         self.query_norm = self.key_norm = None
         if "query_norm" in weights:  # Qwen3 normalizes each head.
@@ -127,9 +128,7 @@ class Attention(PretrainedLayer):
         self.attend = GroupedQueryAttention(config.window)  # Mistral may have a sliding window.
         self.out = Linear("attention_out", weights, lora)
 
-    def call(
-        self, x: tf.Tensor, inputs: AttentionInputs, cached: KeysValues | None
-    ) -> tuple[tf.Tensor, KeysValues | None]:
+    def call(self, x: tf.Tensor, inputs: AttentionInputs, cached: Cache) -> tuple[tf.Tensor, Cache]:
         heads = tf.reshape(keep(self.qkv(x)), [-1, sum(self.heads), self.width])
         queries, keys, values = tf.split(heads, self.heads, axis=1)
         if self.query_norm and self.key_norm:
@@ -159,9 +158,7 @@ class Block(PretrainedLayer):
         self.mlp_norm = RMSNorm(weights["mlp_norm"], config.epsilon)
         self.mlp = MLP(weights, lora)
 
-    def call(
-        self, x: tf.Tensor, inputs: AttentionInputs, cached: KeysValues | None
-    ) -> tuple[tf.Tensor, KeysValues | None]:
+    def call(self, x: tf.Tensor, inputs: AttentionInputs, cached: Cache) -> tuple[tf.Tensor, Cache]:
         attended, cached = self.attention(self.attention_norm(x), inputs, cached)
         x += attended
         return x + self.mlp(self.mlp_norm(x)), cached
@@ -183,12 +180,8 @@ class Llama(keras.Model):
         self.built = True
 
     def call(
-        self,
-        ids: tf.Tensor,
-        positions: tf.Tensor,
-        owners: tf.Tensor,
-        cache: KeysValues | None = None,
-    ) -> tuple[tf.Tensor, KeysValues | None]:
+        self, ids: tf.Tensor, positions: tf.Tensor, owners: tf.Tensor, cache: Cache = None
+    ) -> tuple[tf.Tensor, Cache]:
         """Returns the hidden states, [batch * time, width], and the updated key-value cache.
 
         A row holds several chats. `owners` gives each token's chat, so that chats stay apart.
@@ -196,6 +189,10 @@ class Llama(keras.Model):
         inputs = AttentionInputs.of(positions, owners, cache, self.config.frequencies)
         x, cache = self.blocks(self.embedding(ids), inputs, cache)
         return self.norm(x), cache
+
+    def merged(self) -> Mapping[str, np.ndarray]:
+        """Returns the weights, with each LoRA added to its matrix."""
+        return self.pretrained.merged({role: lora.update for role, lora in self.lora.items()})
 
     def undo_tuning(self) -> None:
         self.pretrained.reload()
@@ -292,11 +289,9 @@ def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 
 
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
-    """Writes the model with LoRA merged into its matrices."""
     with export.scope():
         model, base, system = load(settings, hardware, run)
-        merged = model.pretrained.merged({role: lora.update for role, lora in model.lora.items()})
-        return base.save(merged, export.folder(settings), system, settings)
+        return base.save(model.merged(), export.folder(settings), system, settings)
 
 
 recipe = Recipe(

@@ -19,8 +19,8 @@ from .embedding import Embedding as Embedding, OutputLayer as OutputLayer
 from .llama import (
     AttentionInputs as AttentionInputs,
     BlockStack as BlockStack,
+    Cache as Cache,
     GroupedQueryAttention as GroupedQueryAttention,
-    KeysValues as KeysValues,
     PretrainedLayer as PretrainedLayer,
     RMSNorm as RMSNorm,
     TokenEmbedding as TokenEmbedding,

@@ -17,6 +17,7 @@ from common.nn.recomputation import in_chunks, sizes
 
 # Keys and values, each [batch, key heads, time, head width]. A cache has them for all blocks.
 KeysValues = tuple[tf.Tensor, tf.Tensor]
+Cache = KeysValues | None  # Training and scoring have none.
 
 _QUERIES_AT_ONCE = 256  # This bounds the memory for attention scores.
 
@@ -81,7 +82,7 @@ class AttentionInputs(NamedTuple):
         cls,
         positions: tf.Tensor,
         owners: tf.Tensor,
-        cache: KeysValues | None,
+        cache: Cache,
         frequencies: Sequence[float],
     ) -> "AttentionInputs":
         """With a cache, there is one chat, and a token's position is its index in the cache."""
@@ -112,8 +113,8 @@ class GroupedQueryAttention(PretrainedLayer):
         keys: tf.Tensor,
         values: tf.Tensor,
         inputs: AttentionInputs,
-        cached: KeysValues | None,
-    ) -> tuple[tf.Tensor, KeysValues | None]:
+        cached: Cache,
+    ) -> tuple[tf.Tensor, Cache]:
         """Takes [batch * time, heads, head width]. Returns all heads' outputs, and the cache."""
         (time, _, batch), (_, heads, width) = sizes(inputs.queries), queries.shape
         queries, keys, values = (
@@ -180,13 +181,11 @@ class BlockStack(PretrainedLayer):
         super().__init__()
         self.block, self.count = block, count
 
-    def call(
-        self, x: tf.Tensor, inputs: AttentionInputs, cache: KeysValues | None
-    ) -> tuple[tf.Tensor, KeysValues | None]:
+    def call(self, x: tf.Tensor, inputs: AttentionInputs, cache: Cache) -> tuple[tf.Tensor, Cache]:
         weights = self._weights_of_block(x, inputs)
         stacks = {key: tf.convert_to_tensor(weight) for key, weight in weights.items()}
 
-        def apply(x: tf.Tensor, slices: dict[int, tf.Tensor], cached: KeysValues | None) -> Nest:
+        def apply(x: tf.Tensor, slices: dict[int, tf.Tensor], cached: Cache) -> Nest:
             with recomputation.setting(_reader, lambda weight: slices[id(weight)]):
                 return self.block(x, inputs, cached)
 

@@ -14,8 +14,9 @@ import openai
 import psutil
 import pytest
 
-from common import devices
+from common import devices, tf
 from common.data import UNSCORED, Chat, ChatFormat, Message, Pretrained, PretrainedBot, scoring_rows
+from common.hardware.graphs import graph_of
 from recipes import finetune
 from tests.support import (
     ROOT,
@@ -62,7 +63,7 @@ def folder(train, tmp_path_factory):
 def bot(base):
     settings = finetune.Settings(max_tokens=6)
     pretrained = Pretrained(str(base), Pretrained.identify(str(base)))
-    hardware = devices.Hardware(finetune.tf.distribute.get_strategy(), ("CPU:0",), ("CPU:0",))
+    hardware = devices.Hardware(tf.distribute.get_strategy(), ("CPU:0",), ("CPU:0",))
     model = finetune.Llama(pretrained, settings)
     format = pretrained.chat_format
     return model, PretrainedBot(model, finetune.reply_loss, format, settings, hardware)
@@ -170,9 +171,11 @@ def test_packed_chats_do_not_see_one_another(bot):
         Chat("Be brief.", [("A", "B")]),
     ]
 
+    loss_fn = graph_of(lambda rows: finetune.reply_loss(model, rows).values)
+
     def losses(chats):
         (rows,) = scoring_rows(chats, bot.format)
-        return finetune.reply_loss(model, rows).values.numpy()[rows.targets != UNSCORED]
+        return loss_fn(rows).numpy()[rows.targets != UNSCORED]
 
     alone = np.concatenate([losses([chat]) for chat in chats])
     np.testing.assert_allclose(losses(chats), alone, atol=1e-4)
@@ -180,6 +183,8 @@ def test_packed_chats_do_not_see_one_another(bot):
 
 def test_the_cache_gives_the_tokens_that_reading_it_all_again_does(bot):
     model, bot = bot
+    order = np.arange(300, dtype=np.int32)[None]
+    all_logits = graph_of(lambda ids: model.logits(model(ids, order, 0 * order)[0]))
     for said in ("tea " * 70, "tea " * 30 + "jam"):  # In two parts, then after a shared beginning.
         messages = [Message("user", said)]
         reply = bot.stream(messages, bot.settings)
@@ -187,9 +192,8 @@ def test_the_cache_gives_the_tokens_that_reading_it_all_again_does(bot):
         ids, decode, texts = bot.format.prompt(messages), bot.format.decoder(), []
         assert (reply.prompt_tokens, reply.max_tokens, len(pieces)) == (len(ids), 6, 6)
         for _ in pieces:
-            order = np.arange(len(ids), dtype=np.int32)[None]
-            vectors, _ = model(np.int32([ids]), order, np.zeros_like(order))
-            ids.append(int(np.argmax(model.logits(vectors)[-1, : bot.format.size])))
+            logits = all_logits(np.resize(np.int32(ids), (1, 300)))
+            ids.append(int(np.argmax(logits[len(ids) - 1, : bot.format.size])))
             texts.append(decode(ids[-1]) or "")
         assert pieces == texts
 

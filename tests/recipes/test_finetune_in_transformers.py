@@ -6,59 +6,88 @@ import subprocess
 import numpy as np
 import pytest
 
-from common.data import Message, Pretrained
-from recipes import finetune
-from tests.support import ROOT, SAMPLES, tiny_llama
+from common.data import ChatFormat, Message
+from tests.support import ROOT, tiny_llama
+from tests.support.tuned import MESSAGES, Tuned, as_json, default_model
 
 pytestmark = pytest.mark.transformers
 
-MESSAGES = [
-    *(Message("system", "Be brief."), Message("user", "Is Zoë's tea 2.50?")),
-    *(Message("assistant", "Yes. 🙂"), Message("user", "And the jam?")),
-]
 THEIRS = """
 import json, sys, torch, transformers
-name, messages = sys.argv[1], json.loads(sys.argv[2])
-model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-logits = model(torch.tensor([ids])).logits[0, -20:]
-print(json.dumps([ids, logits.tolist()]))
+for line in sys.stdin:
+    folder, messages, count = json.loads(line)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    answer = {"ids": ids}
+    if count:
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+        assert not any(loading.values()), loading
+        answer["logits"] = model(torch.tensor([ids])).logits[0, -10:].tolist()
+        whole = model.generate(torch.tensor([ids]), max_new_tokens=count)
+        answer["reply"] = whole[0, len(ids) :].tolist()
+    print(json.dumps(answer), flush=True)
 """
-LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-def opened(name):
-    return Pretrained(str(name), Pretrained.identify(str(name)))
+@pytest.fixture(scope="module")
+def theirs():
+    """Returns transformers' prompt and, with a `count` of tokens, its logits and default reply."""
+    command, pipe = [ROOT / ".venv-benchmark/bin/python", "-c", THEIRS], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+
+        def ask(folder, messages=MESSAGES, count=0):
+            request = [str(folder), as_json(messages), count]
+            print(json.dumps(request), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield ask
 
 
-def assert_agrees(model, format, name):
-    listed = json.dumps([message._asdict() for message in MESSAGES])
-    command = [ROOT / ".venv-benchmark/bin/python", "-c", THEIRS, name, listed]
-    ids, logits = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert format.prompt(MESSAGES) == ids
-    order = np.arange(len(ids), dtype=np.int32)[None]
-    vectors, _ = model(np.int32([ids]), order, np.tri(len(ids), dtype=bool)[None])
-    np.testing.assert_allclose(model.logits(vectors[-20:]), logits, atol=1e-3)
+def assert_agrees(tuned, answer):
+    assert tuned.format.prompt(MESSAGES) == answer["ids"]
+    np.testing.assert_allclose(tuned.logits(answer["ids"]), answer["logits"], atol=1e-3)
+    assert tuned.greedy_ids(answer["ids"], len(answer["reply"])) == answer["reply"]
 
 
-def test_the_default_model(monkeypatch):
-    """It is downloaded, unless it is in the cache."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.delenv("HF_HUB_OFFLINE")
-    base = opened(finetune.Settings.pretrained)
-    assert_agrees(finetune.Llama(base, finetune.Settings()), base.chat_format, base.folder)
+def test_the_default_model(theirs):
+    folder = default_model()
+    assert_agrees(Tuned(folder, change=0, xla=True), theirs(folder, count=8))
 
 
-def test_an_export_of_a_model_with_the_other_options(recipe, tmp_path):
-    rope = LLAMA_3 | {"original_max_position_embeddings": 64}
-    options = {"tie_word_embeddings": False, "head_dim": 16, "rope_scaling": rope}
-    base = opened(tiny_llama.write(tmp_path / "base", **options))
-    flags = f"--pretrained={base.folder}", f"--data={SAMPLES}/dialogues.tsv", "--learning_rate=0.01"
-    paths = f"--model_dir={tmp_path}/run", f"--export_dir={tmp_path}/out"
-    recipe("finetune", *flags, *paths, "--train_steps=5")
-    model = finetune.Llama(base, finetune.Settings())
-    with np.load(next(tmp_path.glob("run/checkpoints/*.npz"))) as saved:
-        for weight in model.lora.weights:
-            weight.assign(saved[f"model/lora/{weight.name}.0"])
-    assert_agrees(model, base.chat_format, tmp_path / "out")
+@pytest.mark.parametrize("family", tiny_llama.FAMILIES)
+def test_each_family_before_tuning_and_as_an_export(theirs, tmp_path, family):
+    folder = tiny_llama.write(tmp_path / "base", vocab_size=258, **tiny_llama.FAMILIES[family])
+    before = theirs(folder, count=12)
+    assert_agrees(Tuned(folder, change=0), before)
+
+    # The export must be greedy as chat is, and supply the system prompt.
+    sampling = {"do_sample": True, "temperature": 9.0, "repetition_penalty": 2.0}
+    (folder / "generation_config.json").write_text(json.dumps(sampling))
+    tuned = Tuned(folder, system=MESSAGES[0].content)
+    after = theirs(tuned.export(tmp_path / "out"), MESSAGES[1:], count=12)
+    assert_agrees(tuned, after)
+    assert not np.allclose(before["logits"], after["logits"], atol=0.1)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}], ids=str
+)
+@pytest.mark.parametrize("name", ["LlamaTokenizer", "PreTrainedTokenizerFast"])
+def test_the_space_after_a_special_token(theirs, tmp_path, family, settings, name):
+    tiny_llama.write_like_llama_2(tmp_path, settings | {"tokenizer_class": name}, model_type=family)
+    assert ChatFormat(tmp_path).prompt(MESSAGES) == theirs(tmp_path)["ids"]
+
+
+def test_a_templates_variables_and_the_stored_padding_and_truncation(theirs, tmp_path):
+    opening = (
+        "{% if tools is not none or documents is not none %}Tools{% endif %}"
+        "{{ strftime_now('%Y') }}{{ {'a': '<é>'} | tojson }}{% generation %}G{% endgeneration %}"
+        "{% for i in range(9) %}{% if i > 1 %}{% break %}{% endif %}\n  {{ i }}{% endfor %}"
+    )
+    tiny_llama.write(tmp_path, template=opening + tiny_llama.TEMPLATE)
+    tiny_llama.edit(tmp_path / "tokenizer.json", **tiny_llama.PADDING_AND_TRUNCATION)
+    asked = [Message("user", "Tea?")]
+    assert ChatFormat(tmp_path).prompt(asked) == theirs(tmp_path, asked)["ids"]

@@ -33,6 +33,13 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "rope_theta": 1e6},
 }
+PADDING_AND_TRUNCATION = {  # As some published tokenizer.json files store them.
+    "padding": {
+        **{"strategy": {"Fixed": 99}, "direction": "Left", "pad_to_multiple_of": None},
+        **{"pad_id": END, "pad_type_id": 0, "pad_token": "<|end|>"},
+    },
+    "truncation": {"max_length": 9, "direction": "Right", "strategy": "LongestFirst", "stride": 0},
+}
 
 
 def write(folder, seed=0, template=TEMPLATE, **changes):
@@ -86,6 +93,15 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def write_with_merges(folder, **changes):
+    """llama.cpp refuses a tokenizer that has no merges."""
+    stored = tokenizer()
+    stored["model"]["vocab"] |= {SPECIALS[0]: START, SPECIALS[1]: END, "ea": 258, "tea": 259}
+    stored["model"]["merges"] = [["e", "a"], ["t", "ea"]]
+    edit(write(folder, **changes) / "tokenizer.json", **stored)
+    return folder
+
+
 def write_like_llama_2(folder, settings, **changes):
     """Its tokenizer is SentencePiece's, converted. `settings` go into tokenizer_config.json."""
     merges = [["▁", "t"], ["e", "a"], ["▁t", "ea"], ["▁", "["], ["I", "N"], ["▁", "▁"]]
@@ -97,6 +113,7 @@ def write_like_llama_2(folder, settings, **changes):
     )
     write(folder, template=template, vocab_size=len(tokens), eos_token_id=2, **changes)
     space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    prefix = {"type": "Prepend", "prepend": "▁"}
     decoders = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         *({"type": "ByteFallback"}, {"type": "Fuse"}),
@@ -106,10 +123,7 @@ def write_like_llama_2(folder, settings, **changes):
     edit(
         folder / "tokenizer.json",
         added_tokens=_special(tokens[:3], 0),
-        normalizer={
-            "type": "Sequence",
-            "normalizers": [{"type": "Prepend", "prepend": "▁"}, space],
-        },
+        normalizer={"type": "Sequence", "normalizers": [prefix, space]},
         pre_tokenizer=None,
         decoder={"type": "Sequence", "decoders": decoders},
         model=model | {"vocab": {token: i for i, token in enumerate(tokens)}, "merges": merges},

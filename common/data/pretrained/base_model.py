@@ -38,9 +38,8 @@ class Pretrained:
         The stored name loads the stored revision. Any other name must hold the same files.
         """
         self.record: dict[str, str] = json.loads(stored)
-        self.folder = pinning.locate(
-            name, stored, _FILES, check or partial(config.parse, name=name)
-        )
+        check = check or partial(config.parse, name=name)
+        self.folder = pinning.locate(name, stored, _FILES, check)
         self.config = config.parse(hub.read_json(self.folder / "config.json"), name)
         self.weights = Weights(self.folder, self.config)
         began = datetime.fromisoformat(self.record.get("date", _FORMER_DATE))

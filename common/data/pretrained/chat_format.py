@@ -127,8 +127,13 @@ def _template(folder: Path, settings: Json) -> str:
     return source
 
 
-def _tokenizer(folder: Path, settings: Json) -> tokenizers.CompiledTokenizer:
+def _tokenizer(folder: Path, settings: Json) -> "tokenizers.CompiledTokenizer":
     """Loads tokenizer.json, with the changes that transformers makes when it builds a prompt."""
+    if tokenizers.__version__.startswith("0."):
+        raise UserError(
+            f"tokenizers {tokenizers.__version__} is too old. Installing transformers downgrades "
+            "it.\nRun `pip install 'tokenizers>=1'`, and give transformers its own environment."
+        )
     path = folder / "tokenizer.json"
     stored = {**hub.read_json(path), "truncation": None, "padding": None}
     try:

@@ -37,12 +37,8 @@ class Examination(NamedTuple):
                 "To keep more, train again with a higher --replay or fewer --train_steps."
             )
         rows = [
-            (
-                f"{split.replace('_', ' ')} loss",
-                f"{base.scores[split]['loss']:.4f}",
-                f"{s['loss']:.4f}",
-            )
-            for split, s in self.scores.items()
+            (f"{k.replace('_', ' ')} loss", f"{base.scores[k]['loss']:.4f}", f"{v['loss']:.4f}")
+            for k, v in self.scores.items()
         ]
         rows.append(("general questions", f"{before} of {total}", f"{after} of {total}"))
         table = [f"  {a:24}{b:>15}{c:>15}" for a, b, c in [("", "base", "tuned"), *rows]]

@@ -62,7 +62,7 @@ def write(
     for stored, value in weights.unfused(values, config):
         name = str(names.get_name(stored, try_suffixes=(".weight", ".bias")))
         if architecture == gguf.MODEL_ARCH.LLAMA and re.search(r"\.[qk]_proj\.", stored):
-            # llama.cpp rotates neighbouring rows, where transformers pairs the two halves of a head.
+            # llama.cpp rotates adjacent rows, where transformers pairs the halves of a head.
             halves = value.reshape(-1, 2, config.head_width // 2, value.shape[1])
             value = halves.swapaxes(1, 2).reshape(value.shape)
         if value.ndim == 2 and value.shape[1] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0:

@@ -29,7 +29,7 @@ def fetch(
     """Returns the folder `name`, or else that model's folder in the hub's cache.
 
     A folder in the cache is named after its revision. `files` are the names or patterns to
-    download. `check` is given config.json, so that it can refuse a model before its weights are read.
+    download. `check` is given config.json, so that it can refuse a model before a large download.
     """
     if name and os.path.isdir(os.path.expanduser(name)):
         folder = Path(os.path.abspath(os.path.expanduser(name)))

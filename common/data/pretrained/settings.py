@@ -42,7 +42,7 @@ class GenerationSettings(RunSettings):
     transcript: str = flag("", "File to which --mode=chat appends the conversation.", saved=False)
     export_format: str = flag(
         "transformers",
-        "Export a folder for transformers, or a GGUF file and a Modelfile for llama.cpp and Ollama.",
+        "Export for transformers, or write a GGUF file and a Modelfile for llama.cpp and Ollama.",
         choices=("transformers", "gguf"),
         saved=False,
     )
