@@ -1,33 +1,41 @@
+import itertools
 import json
 import math
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import openai
 import psutil
 import pytest
 
-from common import devices, tf
+from common import UserError, devices, tf
+from common.base import host_memory
 from common.data import UNSCORED, Chat, ChatFormat, Message, Pretrained, PretrainedBot, scoring_rows
+from common.data.pretrained import forgetting
+from common.data.pretrained.generation import TokenGenerator
 from common.hardware.graphs import graph_of
 from recipes import finetune
 from tests.support import (
     ROOT,
     assert_same_losses,
     assert_same_values,
+    contents,
     newest_values,
     read_until,
     results,
     tiny_llama,
 )
 from tests.support.serving import served
+from tests.support.tuned import Tuned, opened
 
 # The answer to "And?" depends on the turn before it.
 TALKS = (
@@ -102,6 +110,70 @@ def test_each_client_of_the_server_has_its_own_conversation(folder):
 
         warm = memory_after(range(200))
         assert memory_after(range(200, 1200)) - warm < 10e6
+
+
+def test_the_base_model_is_scored_beside_the_tuned_one_and_needs_no_run(
+    recipe, base, folder, tmp_path
+):
+    scores = results(folder)
+    before = scores["base"]["training_examples"]
+    assert before["loss"] > 5 * scores["training_examples"]["loss"]
+    assert scores["forgetting"]["questions"] == len(forgetting.QUESTIONS)
+    flags = "--checkpoint=base", f"--pretrained={base}", f"--model_dir={tmp_path}/none"
+    scored = recipe("finetune", "--mode=eval", f"--data={base}/talks.txt", *flags).json
+    assert scored == pytest.approx(before, rel=1e-4)
+    assert not (tmp_path / "none").exists()
+    assert "not for training" in recipe("finetune", *flags, status=1).err
+
+
+@pytest.mark.slow
+def test_the_base_model_chats_and_serves_with_or_without_a_run(recipe, base, folder, bot, tmp_path):
+    _, bot = bot
+    expected = "".join(bot.answer([], "Tea?"))
+    flags = "--checkpoint=base", "--max_tokens=6"
+    outcome = recipe("finetune", "--mode=chat", f"--model_dir={folder}", *flags, stdin="Tea?")
+    assert outcome.out.strip() != "Hot."
+    with served("finetune", tmp_path / "none", f"--pretrained={base}", *flags) as (_, ask):
+        assert ask("Tea?").choices[0].message.content == expected
+
+
+@pytest.mark.parametrize(
+    ("tuning", "message"),
+    [
+        ("lora", "with 6,[0-9,]+ weights, needs about .*only 8.0 GiB.*smaller --pretrained"),
+        ("full", "--tuning=lora needs much less"),
+    ],
+)
+def test_a_model_that_is_too_large_is_refused_before_its_weights_are_read(
+    train, tmp_path, monkeypatch, tuning, message
+):
+    monkeypatch.setattr(host_memory, "available", lambda: 8 << 30)
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "vocab_size": 50_000}
+    (tmp_path / "config.json").write_text(json.dumps(tiny_llama.CONFIG | sizes | heads))
+    outcome = train(tmp_path / "run", f"--pretrained={tmp_path}", f"--tuning={tuning}", status=1)
+    assert re.search(message, outcome.err, re.DOTALL)
+
+
+def test_a_batch_that_is_too_large_is_refused(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(host_memory, "available", lambda: 1 << 30)
+    outcome = train(tmp_path, "--batch_size=128", "--max_length=16384", status=1)
+    assert "Raise --accumulate" in outcome.err
+
+
+@pytest.mark.parametrize("export_format", ["transformers", "gguf"])
+def test_a_full_disk_is_named_and_leaves_the_earlier_export(tmp_path, export_format):
+    base = opened(tiny_llama.write_with_merges(tmp_path / "base"))
+    settings = finetune.Settings(export_format=export_format)
+    out = base.save(base.weights, tmp_path / "out", "", settings)
+    before, limits = contents(out), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(UserError, match=f"Cannot write to {out}"):
+            base.save(base.weights, out, "Be brief.", settings)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(out) == before
 
 
 def test_a_run_holds_only_lora_and_refuses_another_base(recipe, folder, tmp_path):
@@ -196,6 +268,38 @@ def test_the_cache_gives_the_tokens_that_reading_it_all_again_does(bot):
             ids.append(int(np.argmax(logits[len(ids) - 1, : bot.format.size])))
             texts.append(decode(ids[-1]) or "")
         assert pieces == texts
+
+
+def test_a_long_prompt_can_be_abandoned_and_a_reply_meets_no_new_shape(bot):
+    model, shapes = bot[0], []
+
+    def function(fn, keeps_state, compiled):
+        def step(ids, span, sampling, cache):
+            shapes.append((len(ids), cache[0].shape[3]))
+            return 7, cache
+
+        return step if compiled else fn
+
+    model = SimpleNamespace(config=replace(model.config, positions=8192))
+    tokens = TokenGenerator(model, 258, function).tokens([1] * 1000, finetune.Settings())
+    reading = itertools.takewhile(lambda token: token is None, tokens)
+    assert [len(shapes) for _ in reading] == list(range(1, 18))  # A pause after each call.
+    compiled = set(shapes)
+    assert list(itertools.islice(tokens, 100)) == [7] * 100
+    assert shapes[-1] == (1, 2048)
+    assert set(shapes) == compiled
+
+
+def test_an_empty_thinking_block_is_learned_but_not_shown(tmp_path, monkeypatch):
+    opening = "{% if m.role == 'assistant' and loop.last %}<t></t>{% endif %}{{ m.content }}"
+    template = tiny_llama.TEMPLATE.replace("{{ m.content }}", opening)
+    tuned = Tuned(tiny_llama.write(tmp_path, template=template))
+    ids, start = tuned.format.answered([Message("user", "Tea?"), Message("assistant", "No.")])
+    assert ids[start:] == [*b"<t></t>No.", tiny_llama.END]
+    for written, shown in [(b"<t></t>No.", "No."), (b"<t>Hm</t>No.", "<t>Hm</t>No.")]:
+        tokens = [*written, tiny_llama.END]
+        monkeypatch.setattr(tuned.bot.generator, "tokens", lambda *_, tokens=tokens: tokens)
+        assert tuned.reply([Message("user", "Tea?")]) == shown
 
 
 def test_sampling_follows_the_seed(bot):

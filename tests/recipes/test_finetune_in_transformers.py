@@ -6,7 +6,11 @@ import subprocess
 import numpy as np
 import pytest
 
-from common.data import ChatFormat, Message
+from common import tf
+from common.data import UNSCORED, ChatFormat, Message, Rows
+from common.data.pretrained import weights
+from common.hardware.graphs import graph_of
+from recipes import finetune
 from tests.support import ROOT, tiny_llama
 from tests.support.tuned import MESSAGES, Tuned, as_json, default_model
 
@@ -24,7 +28,11 @@ for line in sys.stdin:
             folder, dtype=torch.float32, output_loading_info=True
         )
         assert not any(loading.values()), loading
-        answer["logits"] = model(torch.tensor([ids])).logits[0, -10:].tolist()
+        output = model(torch.tensor([ids]), labels=torch.tensor([ids]))
+        answer["logits"] = output.logits[0, -10:].tolist()
+        if model.num_parameters() < 1e6:
+            output.loss.backward()
+            answer["gradients"] = {k: v.grad.tolist() for k, v in model.named_parameters()}
         whole = model.generate(torch.tensor([ids]), max_new_tokens=count)
         answer["reply"] = whole[0, len(ids) :].tolist()
     print(json.dumps(answer), flush=True)
@@ -69,6 +77,28 @@ def test_each_family_before_tuning_and_as_an_export(theirs, tmp_path, family):
     after = theirs(tuned.export(tmp_path / "out"), MESSAGES[1:], count=12)
     assert_agrees(tuned, after)
     assert not np.allclose(before["logits"], after["logits"], atol=0.1)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
+def test_the_gradients_of_a_row_that_is_computed_in_chunks(theirs, tmp_path, family):
+    tiny_llama.write(tmp_path, max_position_embeddings=1024, **tiny_llama.FAMILIES[family])
+    answer = theirs(tmp_path, [Message("user", "Tea or jam? " * 50)], count=1)
+    tuned, ids = Tuned(tmp_path, tuning="full"), np.int32([answer["ids"]])
+    order = np.arange(ids.size, dtype=np.int32)[None]
+    rows = Rows(ids, order, 0 * order, np.int32([[*ids[0, 1:], UNSCORED]]))
+
+    def gradients():
+        with tf.GradientTape() as tape:
+            losses = finetune.reply_loss(tuned.model, rows, training=True).values
+            loss = tf.reduce_mean(losses[0, :-1])
+        return tape.gradient(loss, {v.name: v.value for v in tuned.model.trainable_variables})
+
+    values = {}
+    for role, gradient in graph_of(gradients)().items():
+        whole = tf.convert_to_tensor(gradient).numpy()
+        values |= {role: whole, f"{role}.0": whole[0], f"{role}.1": whole[1]}
+    for name, gradient in weights.unfused(values, tuned.base.config):
+        np.testing.assert_allclose(gradient, answer["gradients"][name], atol=1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

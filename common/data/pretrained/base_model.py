@@ -2,25 +2,29 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sized
 from datetime import date, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from common.base import host_memory
 from common.data.pretrained import config, exporting, hub, pinning
 from common.data.pretrained.chat_format import ChatFormat
+from common.data.pretrained.packing import SHORTEST_ROW
 from common.data.pretrained.settings import GenerationSettings
 from common.data.pretrained.weights import LlamaVariables, Weights, stored_shapes
 
 _FILES = (*config.TEXT_FILES, *hub.WEIGHT_FILES)
 _FORMER_DATE = "2024-07-26"  # What Llama 3's template wrote in runs that recorded no date.
+_Parsed = TypeVar("_Parsed")
 
 
 class _Settings(Protocol):
+    """The flags that choose the model and decide how much memory it needs."""
+
     @property
     def pretrained(self) -> str: ...
     @property
@@ -29,6 +33,40 @@ class _Settings(Protocol):
     def checkpoint(self) -> str: ...
     @property
     def mode(self) -> str: ...
+    @property
+    def batch_size(self) -> int: ...
+    @property
+    def accumulate(self) -> int: ...
+    @property
+    def max_length(self) -> int: ...
+
+
+class _Hardware(Protocol):
+    """The part of `devices.Hardware` that tells where the weights will be."""
+
+    @property
+    def devices(self) -> Sized: ...
+    @property
+    def steps(self) -> Sized: ...
+    @property
+    def on_gpu(self) -> bool: ...
+    @property
+    def remote(self) -> object: ...
+
+
+class _Folder(Protocol):
+    def is_trained(self) -> bool: ...
+
+
+class _Run(Protocol):
+    """The part of `Run` that stores the record."""
+
+    @property
+    def folder(self) -> _Folder: ...
+
+    def asset(
+        self, name: str, make: Callable[[], bytes] | None, *, parse: Callable[[bytes], _Parsed]
+    ) -> _Parsed: ...
 
 
 class Pretrained:
@@ -49,21 +87,18 @@ class Pretrained:
     def identify(name: str, check: pinning.Check | None = None) -> bytes:
         """Returns a record of the model's name, revision and checksum, for the run folder."""
         check = check or partial(config.parse, name=name)
-        hub.fetch(name, [*_FILES, *config.UNREAD_FILES], "", check)
         record = json.loads(pinning.identify(name, _FILES, check)) | {"date": str(date.today())}
         return json.dumps(record, indent=2).encode() + b"\n"
 
     @classmethod
-    def of_run(cls, settings: _Settings, hardware: Any, run: Any) -> "Pretrained":
+    def of_run(cls, settings: _Settings, hardware: _Hardware, run: _Run) -> "Pretrained":
         """Opens the run's base model. A new run records it in assets/base.json."""
-        name = settings.pretrained
-        is_here = settings.mode == "export" or not (hardware.on_gpu or hardware.remote)
-        check = partial(_require_memory, settings, len(hardware.devices) if is_here else 0)
+        name, check = settings.pretrained, partial(_require_memory, settings, hardware)
         identify, parse = partial(cls.identify, name, check), partial(cls, name, check=check)
-        if settings.checkpoint == "base" and not (
-            run.folder.is_trained() and run.asset("base.json", parse=json.loads)["name"] == name
-        ):
-            return parse(identify())
+        if settings.checkpoint == "base":
+            stored = run.folder.is_trained() and run.asset("base.json", None, parse=json.loads)
+            if not stored or stored["name"] != name:
+                return parse(identify())
         return run.asset("base.json", identify, parse=parse)
 
     def variables(self, trainable: bool) -> LlamaVariables:
@@ -87,17 +122,28 @@ class Pretrained:
         return target
 
 
-def _require_memory(settings: _Settings, copies: int, stored: hub.Json) -> None:
-    """Refuses a model that is too large. `copies` is how many this machine's memory holds."""
-    shapes = stored_shapes(config.parse(stored, settings.pretrained))
-    count = sum(map(math.prod, shapes.values()))
-    is_full, is_training = settings.tuning == "full", settings.mode == "train"
+def _require_memory(settings: _Settings, hardware: _Hardware, stored: hub.Json) -> None:
+    """Refuses a model or a batch that is too large for this machine, given only config.json."""
+    sizes = config.parse(stored, settings.pretrained)
+    count = sum(map(math.prod, stored_shapes(sizes).values()))
+    is_full = settings.tuning == "full"
     is_wide = is_full or "float32" in (stored.get("dtype"), stored.get("torch_dtype"))
     size = (4 if is_wide else 2) * count
-    if is_full and is_training:  # Adam's two moments and the gradients, and a checkpoint.
-        needed = (4 * copies + 3) * size
-    else:  # Loading copies the largest variable, which is up to half of the model.
-        needed = (2 * copies + 1) * size // 2 + (3 * size if is_full else 0)
+    will_train = settings.mode == "train" and not hardware.steps
+    is_exporting = settings.mode in ("train", "export") and not will_train
+    on_host = 0 if hardware.on_gpu or hardware.remote else len(hardware.devices)
+    copies = 1 if is_exporting else on_host
+
+    needed = copies * size + size // 2  # Loading copies a variable of up to half of the model.
+    what = f"{settings.pretrained}, with {count:,} weights,"
     fix = "Choose a smaller --pretrained, or a machine with more memory or a GPU."
-    fix = f"--tuning=lora needs much less. {fix}" if is_full and is_training else fix
-    host_memory.require(needed, f"{settings.pretrained}, with {count:,} weights,", fix)
+    if is_full:  # A checkpoint has Adam's two moments too. Training also holds the gradients.
+        needed += (3 + 3 * copies * will_train) * size
+        fix = f"Training with --tuning=lora needs much less. {fix}"
+    host_memory.require(needed, what, fix)
+    if will_train and copies:
+        rows = math.ceil(settings.batch_size / settings.accumulate)
+        tokens = rows * (settings.max_length or SHORTEST_ROW)
+        needed += 4 * tokens * (sizes.layers * sizes.width + 6 * sizes.hidden)
+        fix = "Raise --accumulate, or lower --batch_size or --max_length."
+        host_memory.require(needed, f"Training on {tokens:,} tokens at a time", fix)

@@ -59,9 +59,15 @@ class PretrainedBot:
         self._context_length = model.config.positions
         self._evaluate = partial(hardware.evaluate, partial(loss_fn, model))
 
-    def stream(self, messages: Sequence[Message], settings: GenerationSettings) -> StreamedReply:
-        """Returns the reply to the messages, which is generated as its pieces are read."""
-        prompt, limit = self._prompt(messages), self._context_length
+    def stream(
+        self, messages: Sequence[Message], settings: GenerationSettings, thinking: bool = True
+    ) -> StreamedReply:
+        """Returns the reply to the messages, which is generated as its pieces are read.
+
+        Without `thinking`, a model that would reason first, such as Qwen3, answers at once.
+        """
+        opening, limit = self.format.encode(self.format.reply_opening), self._context_length
+        prompt = self._prompt(messages) + ([] if thinking else opening)
         max_tokens = min(settings.max_tokens, limit - len(prompt))
         if max_tokens < 1:
             raise ContextLengthExceeded(
@@ -69,15 +75,20 @@ class PretrainedBot:
             )
 
         def pieces() -> Iterator[str | None]:
-            decode, written = self.format.decoder(), 0
+            decode, ids, held = self.format.decoder(), [], ""
             for token in self.generator.tokens(prompt, settings):
                 if token is None:
                     yield None
                     continue
                 if token in self.format.ends:
                     return
-                yield decode(token) or ""
-                if (written := written + 1) == max_tokens:
+                ids.append(token)
+                held += decode(token) or ""
+                is_opening = ids == opening[: len(ids)]  # An empty <think> block is not shown.
+                yield "" if is_opening else held
+                if not is_opening or ids == opening:
+                    held = ""
+                if len(ids) == max_tokens:
                     return
 
         return StreamedReply(len(prompt), pieces(), max_tokens)
@@ -104,7 +115,7 @@ class PretrainedBot:
     def _prompt(self, messages: Sequence[Message]) -> list[int]:
         if self.system and all(message.role != "system" for message in messages):
             messages = [Message("system", self.system), *messages]
-        return self.format.encode(self.format.prompt_text(messages) + self.format.reply_opening)
+        return self.format.prompt(messages)
 
     def score(self, chats: Sequence[Chat], max_pairs: int = 0) -> dict[str, float]:
         """Scores each reply, given only its own prompt. `max_pairs` takes an even sample."""
@@ -172,4 +183,5 @@ class PretrainedBot:
         """Yields the reply so far after each token, for at most `_SAMPLE_TOKENS` tokens."""
         messages = [*([Message("system", system)] if system else []), Message("user", prompt)]
         short = dataclasses.replace(settings, max_tokens=min(settings.max_tokens, _SAMPLE_TOKENS))
-        return itertools.accumulate(filter(None, self.stream(messages, short).pieces), initial="")
+        pieces = self.stream(messages, short, thinking=False).pieces
+        return itertools.accumulate(filter(None, pieces), initial="")

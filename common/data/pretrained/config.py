@@ -15,7 +15,6 @@ TEXT_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
 )
-UNREAD_FILES = ("tokenizer.model",)  # An export passes these on to programs that need them.
 # Each family, with the defaults that transformers gives it.
 _FAMILIES: dict[str, Json] = {
     "llama": {"max_position_embeddings": 2048},

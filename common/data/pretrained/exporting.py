@@ -13,7 +13,7 @@ from common.base.errors import UserError
 from common.data.messages import Message
 from common.data.pretrained import gguf_file, hub, modelfile, weights
 from common.data.pretrained.chat_format import ChatFormat
-from common.data.pretrained.config import TEXT_FILES, UNREAD_FILES, LlamaConfig
+from common.data.pretrained.config import TEXT_FILES, LlamaConfig
 from common.data.pretrained.settings import TOP_K, GenerationSettings
 
 # If the user has added or edited one of these files, a later export keeps the user's version.
@@ -55,7 +55,7 @@ def write(
 def _write_text_files(
     base: Path, folder: Path, origin: Mapping[str, str], system: str, settings: GenerationSettings
 ) -> None:
-    for name in (*TEXT_FILES, *UNREAD_FILES):
+    for name in (*TEXT_FILES, *hub.UNREAD_FILES):
         if (base / name).exists():
             shutil.copyfile(base / name, folder / name)
     config = hub.read_json(base / "config.json")

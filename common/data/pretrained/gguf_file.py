@@ -1,5 +1,7 @@
 """Writes a model as a GGUF file, the format of llama.cpp and Ollama."""
 
+import errno
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -76,6 +78,9 @@ def write(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
+    except OSError as error:  # NumPy reports a short write without its cause.
+        code = error.errno or errno.ENOSPC
+        raise OSError(code, os.strerror(code), str(path)) from None
     finally:
         writer.close()
 

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
-from common.base import console
+from common.base import console, disk
 from common.base.errors import UserError
 
 Json = Mapping[str, Any]
 
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
+UNREAD_FILES = ("tokenizer.model",)  # An export passes these on to programs that need them.
+_FULL = "Free some space there, or set HF_HOME to a folder on another disk."
 
 
 def fetch(
@@ -36,13 +38,14 @@ def fetch(
         if check:
             check(read_json(folder / "config.json"))
         return folder
-    with _explaining_errors(name):
+    with _explaining_errors(name), disk.reporting_full(constants.HF_HUB_CACHE, _FULL):
         config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision or None)
         folder = Path(config).parent
         if check:
             check(read_json(Path(config)))
+        wanted = [*files, *UNREAD_FILES]
         download = partial(
-            huggingface_hub.snapshot_download, name, revision=folder.name, allow_patterns=[*files]
+            huggingface_hub.snapshot_download, name, revision=folder.name, allow_patterns=wanted
         )
         is_usable = _has_all_weights(folder) and (folder / "tokenizer.json").exists()
         with contextlib.suppress(errors.LocalEntryNotFoundError):  # Some files are not cached.
@@ -77,7 +80,7 @@ def _explaining_errors(name: str) -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         raise _refusal(name, error) from None
     except (errors.HTTPError, errors.XetDownloadError, OSError) as error:
-        if getattr(error, "errno", None):  # A full disk or a denied folder is not the hub's fault.
+        if getattr(error, "errno", None):  # A denied folder is not the hub's fault.
             raise
         raise UserError(
             f"The download of {name} failed ({_first_line(error)}).\n"
