@@ -205,8 +205,8 @@ def reply_loss(model: Llama, rows: Rows, training: bool = False) -> Loss:
 
     def cross_entropy(hidden: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         logits = model.logits(hidden)
-        target_logits = tf.gather(logits, tf.maximum(targets, 0), batch_dims=1)  # UNSCORED is -1.
-        return tf.reduce_logsumexp(logits, axis=1) - target_logits
+        is_target = tf.one_hot(targets, logits.shape[1])  # A gather would take more memory.
+        return tf.reduce_logsumexp(logits, axis=1) - tf.reduce_sum(logits * is_target, axis=1)
 
     hidden, _ = model(rows.ids, rows.positions, rows.owners)
     scored = rows.targets != UNSCORED
@@ -228,7 +228,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     batch_at, per_epoch = training_rows(
         chats, base.chat_format, settings.max_length, settings.batch_size, settings.seed,
         reword=Rewording(chats, base, settings.reword) if settings.reword else None,
-        mix=Replay(chats, settings.replay), settings=settings,
+        mix=Replay(chats, settings.replay) if settings.replay else None, settings=settings,
     )  # fmt: skip
     total_steps = settings.total_steps(per_epoch)
 

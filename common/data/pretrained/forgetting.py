@@ -42,7 +42,7 @@ class Replay:
         self._share = share
 
     def __call__(self, chats: list[Chat], random: np.random.Generator) -> list[Chat]:
-        if not (self._share and self._pairs):
+        if not self._pairs:
             return chats
         own = sum(_length(pair) for chat in chats for pair in chat.exchanges)
         wanted = own * self._share / (1 - self._share) / np.mean([*map(_length, self._pairs)])
