@@ -328,7 +328,8 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, tuning):
 def test_devices_parts_and_precision_change_only_the_rounding(train, tmp_path):
     def run(*flags):
         folder = tmp_path / "".join(flags)
-        train(folder, "--train_steps=4", "--batch_size=5", "--hold_out=always", *flags)
+        outcome = train(folder, "--train_steps=4", "--batch_size=5", "--hold_out=always", *flags)
+        assert "computed whole" not in outcome.err
         return folder
 
     plain = run("--precision=float32")
