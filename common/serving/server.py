@@ -43,8 +43,9 @@ def serve(answer: Answer, settings: ServeSettings, recent: Recent = list) -> NoR
     )
     server = uvicorn.Server(config)
     with _listen(settings) as listener, signals.handled_by(_stop):
-        warm_up = Question([Message("user", "Hello")], max_tokens=2)
-        list(reply_events(warm_up, answer(warm_up)))
+        # The first reply compiles the model. It keeps the usual limit, which may size a cache.
+        hello = Question([Message("user", "Hello")])
+        list(reply_events(hello, answer(hello)._replace(max_tokens=2)))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
