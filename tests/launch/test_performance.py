@@ -71,6 +71,8 @@ def gpu(utilization, gib=1):
         ({"gpus": gpu(95)}, []),
         ({"gpus": gpu(95), "input_seconds": 10}, []),  # The GPU works while the host waits.
         ({"seconds": 1.0, "input_seconds": 0.6}, []),  # Tiny steps, with batches that are ready.
+        ({"input_seconds": 10, "reads_arrays": True}, []),
+        ({"input_seconds": 10, "has_grouped_steps": True}, []),  # Reading overlaps with the steps.
         ({"gpus": gpu(10), "input_seconds": 10}, ["Input is the bottleneck"]),
         ({"gpus": gpu(10)}, ["The GPU is mostly idle"]),
         ({"gpus": gpu(95, gib=15)}, ["The GPU's memory is nearly full"]),

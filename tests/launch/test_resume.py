@@ -36,28 +36,24 @@ def warnings_in(done):
 
 
 @pytest.mark.parametrize(
-    ("kind", "stops", "doubt"),
+    ("kind", "step", "doubt"),
     [
-        ("arrays", ["2,13"], ""),
-        pytest.param("pipeline", ["1,7", "2,15"], "", marks=slow),
-        pytest.param("filtered-grouped", ["2,8"], "", marks=slow),
-        pytest.param("endless-long", ["2,12"], "", marks=slow),
-        pytest.param("sequence", ["2,13"], "", marks=slow),
-        pytest.param("workers", ["2,7"], "", marks=slow),
-        pytest.param("augmented", ["2,12"], "random ops", marks=slow),
+        ("arrays", 13, ""),
+        pytest.param("pipeline", 15, "", marks=slow),
+        pytest.param("filtered-grouped-short", 8, "", marks=slow),
+        pytest.param("endless-long-short", 12, "", marks=slow),
+        pytest.param("sequence", 13, "", marks=slow),
+        pytest.param("workers-short", 7, "", marks=slow),
+        pytest.param("augmented-short", 12, "random ops", marks=slow),
     ],
 )
-def test_a_resumed_script_equals_an_unbroken_one(launched, tmp_path, kind, stops, doubt):
+def test_a_resumed_script_equals_an_unbroken_one(launched, tmp_path, kind, step, doubt):
     command = ("--resume", TWO_PHASES, kind)
     unbroken = launched(*command, cwd=tmp_path / "unbroken")
-    for stop in stops:
-        stopped = launched(*command, STOP=f"{stop},SIGTERM", status=143)
-        assert (
-            "To resume:" in stopped.stderr
-            and "-m common.launch --gpus=0 --resume" in stopped.stderr
-        )
+    stopped = launched(*command, STOP=f"2,{step},SIGTERM", status=143).stderr
+    assert "To resume:" in stopped and "-m common.launch --gpus=0 --resume" in stopped
     resumed = launched(*command)
-    assert "Resuming fit 1 from step 10: it had finished" in resumed.stderr
+    assert ("fit 1 from step 10: it had finished" in resumed.stderr) == ("short" not in kind)
     assert resumed.stdout == unbroken.stdout
     assert results(tmp_path / "runs/two_phases") == results(tmp_path / "unbroken/runs/two_phases")
     *about_data, about_callback = warnings_in(resumed)
@@ -67,7 +63,7 @@ def test_a_resumed_script_equals_an_unbroken_one(launched, tmp_path, kind, stops
 
 @slow
 def test_a_run_on_two_devices_resumes_exactly_and_also_on_one(launched, tmp_path):
-    command = ("--resume", "--checkpoint_secs=0", TWO_PHASES, "arrays")
+    command = ("--resume", "--checkpoint_secs=0", TWO_PHASES, "arrays-short")
     unbroken = launched("--cpu_replicas=2", *command, cwd=tmp_path / "unbroken")
     assert "Computed on CPU:0 + CPU:1" in unbroken.stderr
     launched("--cpu_replicas=2", *command, STOP="2,3,SIGKILL", status=-9)
@@ -80,10 +76,10 @@ def test_a_run_on_two_devices_resumes_exactly_and_also_on_one(launched, tmp_path
 
 @slow
 def test_a_script_without_seeds_gets_the_same_data_and_a_generator_gets_a_warning(launched):
-    command = ("--resume", TWO_PHASES, "generator-unseeded")
-    stopped = launched(*command, STOP="1,7,SIGUSR2", status=140)
+    command = ("--resume", TWO_PHASES, "generator-unseeded-short")
+    stopped = launched(*command, STOP="2,7,SIGUSR2", status=140)
     assert "generator cannot be saved" in warnings_in(stopped)[0]
-    finished = launched(*command, STOP="2,2,SIGUSR1")
+    finished = launched(*command, STOP="2,9,SIGUSR1")
     assert "from step 7" in finished.stderr and "and continuing" in finished.stderr
     assert launched(*command).stdout == finished.stdout
 

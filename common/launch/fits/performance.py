@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from common.base import console
 from common.base.backend import Nest, tf
 from common.hardware.gpus.inventory import read_inventory
@@ -23,6 +25,8 @@ class Meter:
     def __init__(self, fit: Fit, devices: ScriptDevices):
         self._fit, model = fit, fit.model
         self.timings = Timings(model.name, id(model), is_eager=bool(model.run_eagerly))
+        parts = tf.nest.flatten(fit.arguments["x"])
+        self.timings.reads_arrays = all(isinstance(each, np.ndarray | tf.Tensor) for each in parts)
         self._uses_xla = bool(model.jit_compile)
         self._shapes: set[tuple[object, ...]] = set()
         self._traced: set[str] = set()  # Outside the steps.

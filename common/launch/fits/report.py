@@ -31,6 +31,7 @@ class Timings:
     model_id: int
     is_eager: bool = False
     knows_input: bool = True  # The wait cannot be seen if a graph reads a distributed dataset.
+    reads_arrays: bool = False  # Then there is no pipeline to improve.
     has_grouped_steps: bool = False  # By steps_per_execution.
     steps: int = 0
     timed_steps: int = 0  # All but the first.
@@ -92,7 +93,7 @@ def advice(fit: Timings) -> Iterator[str]:
     # A GPU can work on one step while the host waits for the next batch.
     is_starved = fit.input_seconds > max(enough, READ_SECONDS * fit.timed_steps)
     is_starved &= not fit.has_grouped_steps or fit.input_seconds > OVERLAPPED * fit.seconds
-    is_starved &= (utilization or 0) < BUSY
+    is_starved &= (utilization or 0) < BUSY and not fit.reads_arrays
     recompiling = fit.compile_seconds - fit.first_compile_seconds
     is_retracing = fit.retraces > USUAL_RETRACES and recompiling > enough
     if is_starved:

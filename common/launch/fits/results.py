@@ -18,12 +18,16 @@ def collect(fit: Fit) -> None:
 
 
 def of(fit: Fit) -> dict[str, object]:
-    """The metrics of the last epoch, or of the one whose weights EarlyStopping restored."""
+    """The metrics of the last epoch, or of the one whose weights EarlyStopping restored.
+
+    JSON has no NaN or infinity, so such a metric is None.
+    """
     epochs = fit.epoch_logs
     for stopping in fit.callbacks_of("EarlyStopping"):
         if stopping.restore_best_weights and stopping.best_weights is not None:
             epochs = [each for each in epochs if each["epoch"] <= stopping.best_epoch]
-    logs = {name: value for each in epochs for name, value in each["logs"].items()}
+    latest = {name: value for each in epochs for name, value in each["logs"].items()}
+    logs = {name: value if np.isfinite(value) else None for name, value in latest.items()}
     validation = {name[4:]: logs.pop(name) for name in list(logs) if name.startswith("val_")}
     return {
         "step": fit.step,

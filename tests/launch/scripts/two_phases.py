@@ -1,7 +1,7 @@
 """A frozen phase and then fine-tuning, on the kind of data that the argument names.
 
 It prints what a resumed run must reproduce. STOP=FIT,STEP,SIGNAL sends a signal after that step.
-EPOCHS=N gives each fit that many epochs, with no early stop.
+EPOCHS=N gives each fit that many epochs, with no early stop. A "short" kind has no first phase.
 """
 
 import hashlib
@@ -87,7 +87,7 @@ model = keras.Sequential([base, keras.layers.Dropout(0.3), keras.layers.Dense(1,
 best = keras.callbacks.ModelCheckpoint(
     "best.weights.h5", save_best_only=True, save_weights_only=True
 )
-for number, rate in ((1, 0.05), (2, 0.3)):
+for number, rate in [(1, 0.05), (2, 0.3)]["short" in kind :]:
     base.trainable = number == 2
     model.compile(
         keras.optimizers.Adam(rate),
