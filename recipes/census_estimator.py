@@ -168,7 +168,7 @@ def train(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> 
 
     was_due = settings.stop_threshold and loop.step and loop.step % every == 0
     if not (was_due and is_good_enough()):  # A run that met the threshold does not resume.
-        for _ in loop.train(input_from, total_steps, every):
+        for _ in loop.stretches(input_from, total_steps, every):
             if is_good_enough():
                 break
 
@@ -181,7 +181,7 @@ def load(
 ) -> "tf.estimator.Estimator":
     estimator = build_estimator(settings, hardware, run)
     estimator_loop.require_same_model(run, estimator, examples_of)
-    estimator_loop.latest_step(run.folder.path / "estimator")  # Skips a damaged checkpoint.
+    estimator_loop.sound_step(run.folder.path / "estimator")  # Skips a damaged checkpoint.
     return estimator
 
 

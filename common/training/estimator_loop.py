@@ -40,7 +40,7 @@ def _readable_checkpoints(model_dir: Path) -> tuple[list[str], int]:
     )
 
 
-def latest_step(model_dir: Path) -> int:
+def sound_step(model_dir: Path) -> int:
     """Makes the newest readable checkpoint the one that the Estimator loads. Returns its step."""
     if (state := tf.train.get_checkpoint_state(str(model_dir))) is None:
         return 0
@@ -97,11 +97,11 @@ class EstimatorLoop:
         hooks: "list[tf.estimator.SessionRunHook]",
     ):
         self._estimator, self._settings, self._hooks = estimator, settings, hooks
-        self.step = latest_step(Path(estimator.model_dir))
+        self.step = sound_step(Path(estimator.model_dir))
         self.train_loss: float | None = None
         self.out_of_time = False
 
-    def train(self, input_from: Input, total: int, every: int) -> Iterator[int]:
+    def stretches(self, input_from: Input, total: int, every: int) -> Iterator[int]:
         """Trains on `input_from(step)`, and yields the step whenever an evaluation is due."""
         if self.step:
             console.say(f"Resuming {self._settings.model_dir} from step {self.step}.")
