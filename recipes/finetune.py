@@ -9,12 +9,9 @@ docs/finetune.md explains the method and what to expect.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from common import Loss, Recipe, Run, converse, devices, export, flag, keras, serving, tf, to_json
 from common.data import GenerationSettings, LlamaConfig, Pair, Pretrained, PretrainedBot
@@ -190,10 +187,6 @@ class Llama(keras.Model):
         x, cache = self.blocks(self.embedding(ids), inputs, cache)
         return self.norm(x), cache
 
-    def merged(self) -> Mapping[str, np.ndarray]:
-        """Returns the weights, with each LoRA added to its matrix."""
-        return self.pretrained.merged({role: lora.update for role, lora in self.lora.items()})
-
     def undo_tuning(self) -> None:
         self.pretrained.reload()
         for lora in self.lora.values():
@@ -291,7 +284,8 @@ def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:
     with export.scope():
         model, base, system = load(settings, hardware, run)
-        return base.save(model.merged(), export.folder(settings), system, settings)
+        merged = model.pretrained.merged({role: lora.update for role, lora in model.lora.items()})
+        return base.save(merged, export.folder(settings), system, settings)
 
 
 recipe = Recipe(

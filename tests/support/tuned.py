@@ -65,4 +65,5 @@ class Tuned:
 
     def export(self, target, export_format="transformers"):
         settings = replace(self.settings, export_format=export_format)
-        return self.base.save(self.model.merged(), target, self.bot.system, settings)
+        merged = self.model.pretrained.merged({k: v.update for k, v in self.model.lora.items()})
+        return self.base.save(merged, target, self.bot.system, settings)

@@ -55,6 +55,10 @@ class ChatFormat:
         """Returns the IDs up to the end token of the final reply, and where that reply starts."""
         texts = self._render(self._training_date, (messages[:-1], True), (messages, False))
         prompt, whole = map(self.encode, texts)
+        if messages[-1].content[:1].isspace() and whole[: len(prompt)] != prompt:
+            # The indentation has merged with the prompt's last token, as it cannot in a chat.
+            apart = prompt + self.encode(texts[1].removeprefix(texts[0]))
+            whole = apart if self.decode(apart) == self.decode(whole) else whole
         start = shared_length(prompt, whole)
         ends = [i for i in range(start, len(whole)) if whole[i] in self.ends]
         if not ends or not start:
