@@ -112,9 +112,10 @@ class SweepFolder:
             raise self._conflict(trial, f"other flags ({shlex.join(words)})")
 
     def _conflict(self, trial: Trial, difference: str) -> UserError:
+        clean = "add --clean" if self.program.is_recipe else "put --clean before the script's name"
         return UserError(
             f"{self.path / trial.name} was trained with {difference}, so it does not belong to "
-            "this sweep.\nChoose another --model_dir, or add --clean to start every run over."
+            f"this sweep.\nChoose another --model_dir, or {clean} to start every run over."
         )
 
     def flags_for(self, trial: Trial) -> dict[str, Value]:

@@ -14,8 +14,8 @@ import psutil
 import pytest
 import requests
 
-from tests.support import python, read_until, wait_until
-from tests.support.serving import client_for
+from tests.support import python, read_until, tiny_llama, wait_until
+from tests.support.serving import client_for, served
 from tests.support.visitors import OTHER_USER
 
 KEY = "0123456789abcdef"
@@ -315,3 +315,13 @@ def test_a_fault_in_the_model_costs_one_reply_and_a_signal_ends_the_rest(parrot,
         list(chunks)
     assert parrot.process.wait(60) == 128 + number
     assert parrot.stop().count("RuntimeError: a secret cause") == 2
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_is_served_with_no_run_folder(tmp_path):
+    flags = "--checkpoint=base", f"--pretrained={tiny_llama.write(tmp_path / 'llama')}"
+    with served("finetune", tmp_path / "run", *flags) as (_, ask):
+        assert ask("Hi", max_tokens=1, tools=TOOLS).usage.completion_tokens == 1
+        with pytest.raises(openai.BadRequestError) as refusal:
+            ask("long " * 10_000)
+    assert refusal.value.code == "context_length_exceeded" and not (tmp_path / "run").exists()

@@ -120,7 +120,7 @@ def test_a_script_is_ranked_by_its_last_fit_and_its_runs_are_kept(capsys):
         assert float(loss) == pytest.approx(reported, abs=1e-4)
 
     assert sweep([*words[:4], *rates[::-1]]) == 0
-    with pytest.raises(UserError, match="other flags"):
+    with pytest.raises(UserError, match=r"(?s)other flags.*--clean before the script"):
         sweep([*words, "--clean"])  # This flag is the script's.
     Path("train.py").write_text(f"{SCRIPT}# Edited.\n")
     with pytest.raises(UserError, match=r"earlier version of train\.py"):
