@@ -60,7 +60,8 @@ def read(cls: type[Flags], words: Sequence[str]) -> dict[str, list[Value]]:
             if value not in given.setdefault(self.name, []):
                 given[self.name].append(value)
 
-    registry, parser = absl_flags.FlagValues(), absl_flags.ArgumentParser()
+    registry = absl_flags.FlagValues()
+    parser: absl_flags.ArgumentParser[str] = absl_flags.ArgumentParser()
     for name, kind in types.items():
         options = {"boolean": kind is bool, "allow_override": True}
         registry[name] = Axis(parser, None, name, None, "", short_names.get(name), **options)
