@@ -39,9 +39,8 @@ def for_recipe(
 ) -> None:
     """The default run folder is runs/NAME. A sweep passes its recipe's file as `script`."""
     # A recipe may have replaced one of our flags, such as --env, by its own.
-    replaced = [
-        n for n, spec in flags.specs(JobSettings).items() if flags.specs(settings)[n] != spec
-    ]
+    declared = flags.specs(settings)
+    replaced = [flag for flag, spec in flags.specs(JobSettings).items() if declared[flag] != spec]
     theirs, words = arguments.split(arguments.expanded(sys.argv[1:]), replaced)
     if given := _job_flags(words):
         folder = arguments.value(words, "model_dir", "md") or f"runs/{name}"

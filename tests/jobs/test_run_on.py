@@ -247,6 +247,16 @@ def test_only_what_was_agreed_is_sent_and_what_comes_back_stays_private(desk):
 
 
 @slow
+def test_a_jump_host_may_take_its_time_and_asks_once(desk):
+    jump = f"{desk.tools}/ssh -oProxyCommand=none -W %h:%p desktop"
+    with (desk.tools / "config").open("a") as config:  # The wait stands for a second factor.
+        config.write(f"ProxyCommand sh -c 'echo >>{desk.tools}/asked; sleep 12; exec {jump}'\n")
+    desk.script("Path('result').write_text('done')")
+    desk.run()
+    assert desk.read("result") == "done" and (desk.tools / "asked").read_text() == "\n"
+
+
+@slow
 def test_what_is_missing_is_named_with_its_fix(desk):
     desk.script("")
 

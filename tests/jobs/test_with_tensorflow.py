@@ -98,6 +98,19 @@ def test_a_keras_script_runs_there_unedited_or_with_one_line(desk, no_tensorflow
     assert 'remote="ssh://root@desktop"' in desk.finish(desk.python("-c", line), 1)[1]
 
 
+def test_a_script_and_its_sweep_need_none_of_the_recipes_packages(desk):
+    blocked = "pyarrow sklearn matplotlib pydantic yaml tensorboard tensorflow_datasets tokenizers"
+    blocked += " jinja2 pandas scipy huggingface_hub pooch openpyxl starlette safetensors gguf"
+    (desk.home / "blocked").mkdir()
+    for name in blocked.split():
+        (desk.home / f"blocked/{name}.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    desk.write({"train.py": KERAS_SCRIPT, "x.txt": "1\n2\n3\n4\n"})
+    flags = (*desk.flags, f"--env=PYTHONPATH={desk.home}/blocked", "--resume")
+    desk.finish(desk.python("-m", "common.sweep", *flags, "train.py", "x.txt", "a"))
+    (run,) = desk.project.glob("runs/train-sweep/*/")
+    assert results(run)["finished"] and list(run.glob("checkpoints/fit-1/*.npz"))
+
+
 def test_a_sweep_runs_there(desk, no_tensorflow_on_the_laptop):
     data = shutil.copy(SAMPLES / "orders.csv", desk.local)
     flags = [*TINY["census"][1:], f"--data={data}", "--noxla", "--train_steps=5"]

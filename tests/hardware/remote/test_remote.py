@@ -180,6 +180,9 @@ def ssh(hosts, tmp_path_factory):
 def test_over_ssh_nothing_outlives_the_client(hosts, ssh, reference):
     (laptop, desktop), (folder, environ) = hosts, ssh
     flags = [*OVER_SSH, f"--remote_python={sys.executable}"]
+    with (folder.parent / "config").open("a") as config:  # The second forwarding's port is taken.
+        config.write("RemoteCommand tmux\nExitOnForwardFailure yes\n")
+        config.write("LocalForward 6006 localhost:6006\nLocalForward 6006 localhost:6007\n")
 
     def assert_only_sshd_is_left():
         wait_until(lambda: not laptop.processes() and len(desktop.processes()) == 1, 20)
