@@ -108,6 +108,8 @@ class Plan:
         selection.add_project(os.getcwd())
         for package in library:
             selection.add_package(package)
+        for data in packages.SOURCE.glob("common/**/*.tsv"):  # A downloaded copy has no git.
+            selection.add_named(str(data))
         is_added = is_in_project or any(is_inside(script, package) for package in library)
         if not (is_added or path_arguments.is_broad(folder)):
             selection.add_project(folder)

@@ -37,8 +37,9 @@ def run(job: Job) -> int:
         model_dir=job.model_dir,
     )
     with connected(record) as remote:
-        # Of two commands at once, the second one waits here and then finds the job.
-        with records.locked(job.key), records.locked(records.digest(job.name or record.id)):
+        # Of two commands at once, the second one waits here, and then finds the job or its files.
+        place, name = records.digest(job.host, record.folder), job.name or job.key
+        with records.locked(place), records.locked(records.digest(name)):
             if found := _find(remote, job):
                 _say_found(remote, record := found)
             else:

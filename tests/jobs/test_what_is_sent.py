@@ -203,6 +203,11 @@ def test_a_job_does_not_start_without_its_script_or_its_data(project):
         plan(script="keyed.py")
 
 
+def test_the_project_library_brings_its_own_data_without_git(project):
+    write("../library/common/data/chats.tsv")
+    assert sent() == {"train.py", "../library/common/data/chats.tsv"}
+
+
 def test_the_project_library_follows_the_same_rules(project):
     write("../library/common/__init__.pyi", "../library/recipes/notes.txt")
     write("../library/recipes/mine.py", text=SECRET_CONTENTS["client.py"])
