@@ -23,7 +23,8 @@ def add(
     projects = {os.getcwd()}
     if not path_arguments.is_broad(folder := os.path.dirname(script)):
         projects.add(folder)
-    wanted = [*sources, *filter(_is_small, named), *_small_files(projects, model_dir)]
+    small = list(_small_files_and_folders(projects, model_dir))
+    wanted = [*sources, *filter(_is_small, [*named, *small])]
     selection.files.update(
         p for p in wanted if os.access(p, os.R_OK) and not sensitive.looks_secret(p)
     )
@@ -32,6 +33,7 @@ def add(
         os.makedirs(model_dir, mode=0o700, exist_ok=True)  # It will hold parts of the data.
 
     holders = {os.getcwd(), *map(os.path.dirname, selection.files)}
+    holders.update(filter(os.path.isdir, small))  # shutil.rmtree would refuse a link to one.
     selection.folders = {f for holder in holders for f in (holder, *folders_above(holder))}
     near = {*holders, *map(os.path.dirname, holders)}
     for folder in selection.folders:
@@ -46,9 +48,10 @@ def _is_small(path: str) -> bool:
     return os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_COPY
 
 
-def _small_files(projects: Iterable[str], model_dir: str) -> Iterator[str]:
+def _small_files_and_folders(projects: Iterable[str], model_dir: str) -> Iterator[str]:
     """The nearest ones come first."""
     pending, seen = collections.deque(projects), 0
+    runs = {os.path.dirname(model_dir)}.difference(pending)  # Other jobs may be training there.
     while pending and seen < _MOST_COPIES:
         folder = pending.popleft()
         paths = [os.path.join(folder, name) for name in sorted(os.listdir(folder))]
@@ -56,13 +59,16 @@ def _small_files(projects: Iterable[str], model_dir: str) -> Iterator[str]:
             if seen < _MOST_COPIES and _is_small(path):
                 seen += 1
                 yield path
-            elif path != model_dir and _may_hold_code(path):
+            elif path != model_dir and folder not in runs and _may_hold_code(path):
                 seen += 1
                 pending.append(path)
+                yield path
 
 
 def _may_hold_code(path: str) -> bool:
     if os.path.basename(path).startswith(".") or not os.path.isdir(path) or is_environment(path):
         return False
-    names = os.listdir(path) if os.access(path, os.R_OK | os.X_OK) else []
-    return 0 < len(names) <= _MOST_IN_A_FOLDER and {"run.json", "sweep.json"}.isdisjoint(names)
+    if not os.access(path, os.R_OK | os.X_OK):
+        return False
+    names = os.listdir(path)
+    return len(names) <= _MOST_IN_A_FOLDER and {"run.json", "sweep.json"}.isdisjoint(names)

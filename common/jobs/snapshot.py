@@ -59,7 +59,9 @@ def send(remote: Connection, record: Record, plan: Plan) -> None:
     _copy(remote, record, paths, [other for other in earlier if other.folder == record.folder])
     remote.call(Agent.set_modes, record.id, {p: _mode(p, p in private) for p in stamps})
     for path, there in remote.call(Agent.listing, record.id, True)["changed"].items():
-        ledger.entries[path] = Entry(stamps.get(path) or selection.links.get(path), there)
+        link = selection.links.get(path)  # If it leads to the original, the job may replace that.
+        here = files.stamp(path) if link == path else link or stamps.get(path)
+        ledger.entries[path] = Entry(here, there)
     record.save_ledger(ledger)
     for other in earlier:
         if other.fetched:
@@ -69,7 +71,7 @@ def send(remote: Connection, record: Record, plan: Plan) -> None:
 def changed_files(record: Record) -> list[str]:
     """The files that the job was given, and that have since changed on this machine."""
     entries = record.ledger().entries.items()
-    sent = ((path, e) for path, e in entries if isinstance(e.local, list) and not e.fetched)
+    sent = ((p, e) for p, e in entries if e.local and isinstance(e.remote, list) and not e.fetched)
     changed = {path for path, entry in sent if not entry.is_current(path)}
     return sorted(changed.difference(consent.our_own_streams(filter(os.path.exists, changed))))
 

@@ -66,6 +66,10 @@ def test_each_job_has_its_own_files_and_unchanged_data_is_stored_once(desk):
         names = ("config.txt", "big.txt", "big2.txt", "log.txt")
         print(*(Path(f).read_text().strip("x\\n") for f in names))
     """)
+    python = desk.home / "python"  # A read-only file stops it, as it stops any user but root.
+    python.write_text(f'#!/bin/sh\nexec setpriv --bounding-set=-all {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    desk.flags[1] = f"--remote_python={python}"
     desk.run("--send=*.txt", "--detach", "--job_name=one", "--env=WHO=a")
     desk.write({"config.txt": "second"})
     desk.environ["WHO"] = "b"

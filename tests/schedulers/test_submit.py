@@ -26,6 +26,21 @@ RESUMES = """
         signal.signal(signal.SIGUSR2, save)
         wait_for("ever")
 """
+READS_AND_WRITES = """\
+import shutil, sys
+from pathlib import Path
+
+shutil.rmtree("out")
+inputs = ("conf/a.yaml", sys.argv[1], "../near/x.txt", "log.txt", "images/299", "big.bin")
+print("".join(Path(name).read_text()[0] for name in inputs))
+for folder in (".", "out", "images", "../near", "made", sys.argv[2]):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "new").write_text("x")
+with open("log.txt", "a") as log:
+    log.write("!")
+Path("temporary").write_text("retrained")
+Path("temporary").replace("model.bin")
+"""
 KERAS_SCRIPT = """\
 import argparse
 import keras
@@ -185,3 +200,20 @@ def test_a_sweep_of_a_script_is_one_job(cluster, scheduler, over_ssh):
     assert len(out.splitlines()) == 3 and desk.states() == {"train-1": "finished"}
     assert len(list(desk.project.glob("model-*.keras"))) == 2
     assert all(map(results, desk.project.glob("runs/train-sweep/lr=*/")))
+
+
+def test_a_job_from_the_login_node_reads_and_writes_where_the_command_would(cluster):
+    desk = cluster("slurm")
+    desk.write({"src/__init__.py": "", "conf/a.yaml": "a", "../near/x.txt": "b", "log.txt": "c"})
+    desk.write({f"images/{i}": "d" for i in range(300)} | {"big.bin": "e" * 2_000_000})
+    desk.write({"src/train.py": READS_AND_WRITES, "model.bin": "e" * 2_000_000})
+    (desk.project / "out").mkdir()
+    far = desk.home / "far away"
+    launch = ("-m", "common.launch", *desk.flags, "-m", "src.train", "../near/x.txt", far)
+    out, _ = desk.finish(desk.python(*launch))
+    assert out == "abbcde\n" and desk.read("log.txt") == "c!"
+    assert desk.read("model.bin") == "retrained"
+    assert (far / "new").exists() and all(p.is_symlink() for p in desk.home.rglob("big.bin"))
+    for name in ("new", "out/new", "images/new", "../near/new", "made/new"):
+        assert desk.read(name) == "x"
+    assert results(desk.project / "runs/train")["finished"]
