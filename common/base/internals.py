@@ -201,7 +201,7 @@ def wrapping_random(wrapper: Callable[..., tf.Tensor], *names: str) -> AbstractC
     from keras.src.backend.tensorflow import random
 
     wrapped = {name: functools.partial(wrapper, getattr(random, name)) for name in names}
-    return mock.patch.multiple(random, **wrapped)
+    return mock.patch.multiple(random, **wrapped)  # type: ignore[call-overload]
 
 
 def wrapping_moments(wrapper: Callable[..., Nest]) -> AbstractContextManager[object]:

@@ -80,7 +80,7 @@ class Gradients:
     def by_row(self, shard: Shard, is_split: bool) -> list[tf.Tensor]:
         """Each row's loss, count and next state, at that row's position in the whole batch."""
         loss, size = self._loss(shard, is_split), tf.shape(shard.whole, tf.int64)[:1]
-        axes = list(range(1, loss.mask.shape.rank))
+        axes = list(range(1, loss.values.shape.rank))
         sums = [tf.reduce_sum(each, axes) for each in (loss.values * loss.mask, loss.mask)]
         placed = [tf.scatter_nd(shard.rows[:, None], each, size) for each in sums]
         return [*placed, *self._recurrent_state.scatter(loss.state, shard)]
@@ -118,8 +118,8 @@ class Gradients:
         for given in (loss.scalars or {}).values():
             value = tf.cast(given, tf.float32)
             if not value.shape.rank:
-                weights = shard.weights
-            elif value.shape.is_compatible_with(loss.mask.shape):
+                weights: tf.Tensor = shard.weights
+            elif value.shape.is_compatible_with(loss.values.shape):
                 weights = loss.mask
             else:
                 weights = by_row(tf.ones_like(value), shard.weights)

@@ -37,11 +37,6 @@ def take_gpus(settings: GpuSettings, claimed: Choice | None = None) -> Choice:
     return choice
 
 
-def gpu_labels() -> list[str]:
-    """Labels for the GPUs in use, with nvidia-smi's indices. TensorFlow numbers them from 0."""
-    return [f"GPU {gpu.index} ({gpu.name})" for gpu in _taken.choice.gpus] if _taken else []
-
-
 def thread_counts(settings: DeviceSettings) -> tuple[int, int]:
     """How many ops run at once, and how many threads work inside one."""
     cores = usable_cores()

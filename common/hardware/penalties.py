@@ -9,9 +9,7 @@ from unittest import mock
 
 from common.base.backend import keras, tf
 
-Penalty = tuple[
-    object, tf.Tensor
-]  # The weight or the added loss that it comes from, and its value.
+Penalty = tuple[object, tf.Tensor]  # The weight or added loss that it comes from, and its value.
 _read: contextvars.ContextVar[list[Penalty] | None] = contextvars.ContextVar("read", default=None)
 
 

@@ -110,7 +110,7 @@ def summed(fn: Callable[[Shard], Nest], shard: Shard, seeds: Sequence[keras.Vari
 
     Each part starts from the same `seeds`, since it takes its rows of the whole batch's noise.
     """
-    if shard.rows.shape.rank == 1:
+    if len(shard.rows.shape) == 1:
         return all_reduce(fn(shard))
     first_seeds = [tf.identity(seed.value) for seed in seeds]
 

@@ -10,12 +10,13 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from common.base import internals
 from common.base.backend import keras, tf
 from common.hardware.shards import Shard, all_reduce, by_row
 
-Shape = Sequence[int | tf.Tensor | None] | tf.Tensor
+Shape: TypeAlias = Sequence[int | tf.Tensor | None] | tf.Tensor
 Moments = tuple[tf.Tensor, tf.Tensor]
 
 # Replicas are traced in threads that take turns, so the wrappers are shared and the shard is not.

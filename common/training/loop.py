@@ -61,8 +61,8 @@ class Loop:
         self.state = State(**checkpoint.progress)
         unsaved = self._variables.load(values)
         if self.state.loop < self._number:
-            fresh = {"first_loss": None, "first_batch": None, "sources": "", "stale": 0}
-            self.state = dataclasses.replace(self.state, loop=self._number, **fresh)
+            self.state.loop, self.state.sources, self.state.stale = self._number, "", 0
+            self.state.first_loss = self.state.first_batch = None
             return
         self._position = position
         for step in unsaved:
@@ -74,8 +74,8 @@ class Loop:
         if state.loop != self._number:
             return
         if isinstance(batch_at, pipeline.Pipeline):
-            before, state.sources = state.sources, batch_at.sources
-            if before and before != state.sources and not may_change:
+            recorded, state.sources = state.sources, batch_at.sources
+            if recorded and recorded != state.sources and not may_change:
                 raise Mismatch("The files or arrays of the tf.data pipeline have changed.")
         elif state.first_batch:
             first, before = probes.digest(batch_at(0)), np.array(state.first_batch)

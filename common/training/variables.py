@@ -124,7 +124,7 @@ def restore_model(model: keras.Model, checkpoint: Checkpoint) -> None:
 
 def _count_not_finite(values: Values) -> dict[str, int]:
     numbers = {name: value for name, value in values.items() if value.dtype.kind not in "OSU"}
-    return {name: v.size - np.count_nonzero(np.isfinite(v)) for name, v in numbers.items()}
+    return {name: int(np.sum(~np.isfinite(v))) for name, v in numbers.items()}
 
 
 def _restore(saver: Saver, values: Values) -> None:

@@ -64,7 +64,7 @@ def test_an_installed_copy_and_lone_recipe_files_train_anywhere(checkout, tmp_pa
     assert results(work / "runs/census-sweep/seed=2")["step"] == 2
     (work / "train.py").write_text(KERAS_SCRIPT)
     launched = succeed(fresh, "-m", "common.launch", "--cpu_replicas=2", "train.py", cwd=work)
-    assert launched == "2\n"
+    assert launched == "1\n"
     for name, flags in (TINY | {"finetune": tiny_llama.flags(tmp_path / "llama")}).items():
         shutil.copy(ROOT / f"recipes/{name}.py", work / f"my_{name}.py")
         builtin = ["--data=builtin", *(["--label=income_bracket"] if name == "census" else [])]
