@@ -15,7 +15,8 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
         return wrapper(original, *arguments, **keywords)
 
     # Keras reads a layer's arguments with `getfullargspec`, which does not look through `wraps`.
-    vars(replacement)["__signature__"] = inspect.signature(original)
+    with contextlib.suppress(ValueError):  # A compiled function may have no signature.
+        vars(replacement)["__signature__"] = inspect.signature(original)
     setattr(owner, name, replacement)
 
 

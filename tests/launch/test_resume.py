@@ -194,6 +194,15 @@ fit("stopped.csv", 6)
     assert "6 steps, at" in second.stderr and "waiting for input" in second.stderr
 
 
+@pytest.mark.estimator
+def test_a_script_resumes_on_tensorflow_2_15(small, tmp_path):
+    command = ("-m", "common.launch", "--tf_version=2.15", "--resume")
+    stopped = python(*command, "--max_minutes=1e-9", small, cwd=tmp_path)
+    assert "Saved step 1" in stopped.stderr, stopped.stderr
+    resumed = python(*command, small, cwd=tmp_path)
+    assert "from step 1" in resumed.stderr and results(tmp_path / "runs/train")["step"] == 6
+
+
 @slow
 def test_each_fold_gets_its_own_model_back_from_a_file_that_all_folds_share(launched, tmp_path):
     (tmp_path / "folds.py").write_text("""
