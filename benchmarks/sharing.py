@@ -7,7 +7,7 @@ from unittest import mock
 
 from benchmarks import whole_runs
 
-MODELS = ("dense", "transformer", "resnet50")
+MODELS = ("dense", "transformer", "mobilenet")
 
 
 def first_step(name: str) -> dict[str, float]:
@@ -18,9 +18,9 @@ def first_step(name: str) -> dict[str, float]:
 
     from common.launch import sharing
 
-    inputs = x = keras.Input([32, 32, 3] if name == "resnet50" else [16, 32])
-    if name == "resnet50":
-        x = keras.applications.ResNet50(include_top=False, weights=None)(x)
+    inputs = x = keras.Input([32, 32, 3] if name == "mobilenet" else [16, 32])
+    if name == "mobilenet":
+        x = keras.applications.MobileNet((32, 32, 3), include_top=False, weights=None)(x)
     else:
         for _ in range(2):
             if name == "transformer":

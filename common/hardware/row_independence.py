@@ -6,7 +6,7 @@ through each op, by the rules in `row_rules`. It assumes that any other op combi
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -34,12 +34,21 @@ class Analysis:
     """`batch` lists the graph's inputs that have one row per example, along their first axis.
 
     For a function inside another graph, `given` has what is known about each of its inputs.
+    `graph_of` finds the graph of such a function.
     """
 
     def __init__(
-        self, graph: tf.Graph, batch: Sequence[tf.Tensor] = (), given: Sequence[Facts] = ()
+        self,
+        graph: tf.Graph,
+        batch: Sequence[tf.Tensor] = (),
+        given: Sequence[Facts] = (),
+        graph_of: Callable[[tf.Operation, str], tf.Graph] = called_graph,
     ):
-        self.ops = in_order(graph.get_operations())
+        self._graph_of = graph_of
+        ends = {tensor.op for tensor in (*graph.inputs, *graph.outputs)}
+        # A gradient tape leaves ops that nothing needs, and that TensorFlow will not run.
+        ops = graph.get_operations()
+        self.ops = in_order([op for op in ops if op in ends or op.op_def.is_stateful])
         self.plans: dict[tf.Operation, Plan] = {}
         self.side_effects: list[str] = []  # Why the state that the graph changes mixes the rows.
         self._is_nested = bool(given)
@@ -157,9 +166,9 @@ class Analysis:
 
     def _call(self, op: tf.Operation, attribute: str, inputs: list[Facts]) -> list[Facts]:
         if (op, attribute) not in self._functions:
-            self._functions[op, attribute] = called_graph(op, attribute)
+            self._functions[op, attribute] = self._graph_of(op, attribute)
         graph = self._functions[op, attribute]
-        inner = Analysis(graph, given=inputs)
+        inner = Analysis(graph, given=inputs, graph_of=self._graph_of)
         if inner.side_effects:
             raise Unproven(inner.side_effects[0])
         for inner_op in filter(_changes_state, inner.ops):

@@ -101,10 +101,7 @@ class Node:
 
     def rows_in_shape(self, index: int) -> Form:
         """The form of a tensor that has the shape in this input."""
-        sizes = self.sizes(index).ravel()
-        (axes,) = row_sizes.per_row(sizes).nonzero()
-        require(len(axes) == 1)
-        return Form(Kind.ROWS, int(axes[0]), sizes[axes[0]])
+        return _rows_among(list(self.sizes(index).flat))
 
     def plan(self, inputs: dict[int, Form], *outputs: Form) -> Plan:
         """The inputs that are not listed are whole. A single form applies to every output."""
@@ -120,6 +117,12 @@ class Node:
 def require(condition: object) -> None:
     if not condition:
         raise Unproven
+
+
+def _rows_among(shape: list[Size]) -> Form:
+    forms = [Form(Kind.ROWS, i, size) for i, size in enumerate(shape) if isinstance(size, PerRow)]
+    require(len(forms) == 1)
+    return forms[0]
 
 
 def _known(number: int | None) -> int:
@@ -239,10 +242,10 @@ def _select(node: Node) -> Plan:
 
 @_rule("CudnnRNNV3 CudnnRNNBackpropV3")
 def _cudnn(node: Node) -> Plan:
-    steps, state = node.rows(int(node.op.get_attr("time_major"))), node.rows(1)
-    require(node.source == 0 and node.axis == steps.axis and not node.op.get_attr("dropout"))
-    cell = state if node.op.get_attr("rnn_mode") == b"lstm" else WHOLE
-    inputs, sequence = [steps, state, cell, WHOLE, node.rows(0)], [steps, state, cell]
+    rows = node.rows(int(node.op.get_attr("time_major")))  # In the steps and in the states.
+    require(node.source == 0 and node.axis == rows.axis and not node.op.get_attr("dropout"))
+    cell = rows if node.op.get_attr("rnn_mode") == b"lstm" else WHOLE
+    inputs, sequence = [rows, rows, cell, WHOLE, node.rows(0)], [rows, rows, cell]
     scratch = [SHAPE, SHAPE]  # Like a shape, cuDNN's workspace is of use only to its own part.
     if node.op.type == "CudnnRNNV3":
         return Plan(inputs, [*sequence, *scratch])
@@ -252,7 +255,7 @@ def _cudnn(node: Node) -> Plan:
 # Ops that work along some axes, and keep the others.
 
 
-@_rule("Softmax LogSoftmax TopKV2")
+@_rule("Softmax LogSoftmax TopKV2 FFT IFFT RFFT IRFFT")
 def _along_last_axis(node: Node) -> Plan:
     require(node.axis < node.rank(0) - 1)
     return node.moves_to(node.axis)
@@ -590,6 +593,11 @@ def rows_of_whole_output(node: Node) -> Form:
     if name == "Range":
         require(node.integers(0) == 0 and node.integers(2) == 1)
         return node.rows_in_shape(1)
+    if name in ("SpaceToBatchND", "BatchToSpaceND"):  # They surround a dilated convolution.
+        blocks, rows = int(node.integers(1).prod()), node.shape(0)[0]
+        if name == "SpaceToBatchND":
+            return _rows_among([row_sizes.product([rows, blocks])])
+        return _rows_among([row_sizes.divide(rows, blocks)])
     if name in ("ConcatV2", "Tile"):
         if name == "Tile":  # As when a class token is repeated for each row.
             pairs = zip(node.shape(0), node.sizes(1), strict=True)
@@ -598,7 +606,7 @@ def rows_of_whole_output(node: Node) -> Form:
             shape, along = node.shape(0), node.integers(-1).item()
             lengths = [node.shape(i)[along] for i in range(len(node.facts) - 1)]
             shape[along] = row_sizes.total(lengths)
-        return Node(node.op, [Facts(sizes=row_sizes.array(shape))]).rows_in_shape(0)
+        return _rows_among(shape)
     keeps_shape = ("Cumsum", "Roll", "ReverseV2", "RandomShuffle", "TensorScatter", "MatrixSetDiag")
     require(name.startswith(keeps_shape) and first.axis is not None)
     return first

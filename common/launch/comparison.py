@@ -56,7 +56,7 @@ def difference(
     come from a trace with fixed shapes, as Keras makes it. `names` names variables by their `id`.
     """
     as_keras_traces = traced.TracedStep(step.source, list(map(tf.TensorSpec.from_tensor, arrays)))
-    ops = step.graph.get_operations()
+    ops = analysis.ops
     is_half = any(x.dtype in (tf.float16, tf.bfloat16) for op in ops for x in op.outputs)
     tolerance = HALF_PRECISION_TOLERANCE if is_half else TOLERANCE
     with tf.device(devices[0]):

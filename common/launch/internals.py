@@ -122,6 +122,14 @@ def copy_functions(graph: tf.Graph) -> None:
         ADD_FUNCTION.of(tf.compat.v1.get_default_graph())(function)
 
 
+def traced_graph(op: tf.Operation, attribute: str) -> tf.Graph:
+    """Like `called_graph`, which loses the shapes of the variables that a loop reads."""
+    function = FUNCTIONS.of(op.graph).get(op.get_attr(attribute).name)
+    if "While" in op.type and function and len(function.graph.inputs) == len(op.inputs):
+        return function.graph
+    return internals.called_graph(op, attribute)  # A gradient may have extended the traced graph.
+
+
 FOR_A_WORKER = (
     CONTEXT := Private("tensorflow.python.eager.context:context"),
     DEVICE_NAME := Private(f"{_CONTEXT}.device_name"),

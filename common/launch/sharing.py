@@ -19,6 +19,8 @@ from common.launch.patching import wrap
 from common.launch.traced import TracedStep
 from common.launch.usage import StepUsage
 
+MAX_SHAPES = 4  # A compiled step gets a graph for each shape of batch, up to this many.
+
 
 class Sharing:
     def __init__(self, devices: Sequence[str]):
@@ -85,8 +87,9 @@ class _SharedStep:
     ):
         self._sharing, self._step, self._usage, self._model = sharing, step, usage, model
         self._is_eager = bool(model and model.run_eagerly)
-        self._xla = bool(model and model.jit_compile)
-        self._alone = step if self._is_eager else steps.graph_of(step, self._xla)
+        xla = bool(model and model.jit_compile)
+        self._is_compiled = xla and "GPU" in sharing.devices[0]  # Once it is split.
+        self._alone = step if self._is_eager else steps.graph_of(step, xla)
         # For each structure of batch, the shapes that the split step takes, and that step.
         self._shared: dict[str, tuple[list[tf.TensorSpec], Callable[..., Nest]]] = {}
         self._has_obstacle = False
@@ -103,8 +106,7 @@ class _SharedStep:
             rows = tf.stack([tf.shape(x)[0] for x in arrays if _has_rows(x, None)])
             fits = tf.reduce_all((rows == rows[0]) & (rows >= len(self._sharing.devices)))
             return tf.cond(fits, lambda: shared(*arrays), lambda: self._alone(batch))
-        is_compiled = self._xla and "GPU" in self._sharing.devices[0]
-        with core.auto_clustering() if is_compiled else contextlib.nullcontext():
+        with core.auto_clustering() if self._is_compiled else contextlib.nullcontext():
             return shared(*arrays)
 
     def _shared_step(self, batch: Nest) -> Callable[..., Nest] | None:
@@ -137,7 +139,7 @@ class _SharedStep:
         with _as_obstacle("the launcher cannot split its step"):
             pairs = zip(step.arguments, arrays, strict=True)
             with_rows = [inner for inner, array in pairs if _has_rows(array, _rows(arrays))]
-            analysis = Analysis(step.graph, with_rows)
+            analysis = Analysis(step.graph, with_rows, graph_of=internals.traced_graph)
             if reason := splitting.obstacle(analysis):
                 raise _Obstacle(reason)
 
@@ -145,15 +147,35 @@ class _SharedStep:
                 built = splitting.Split(step, analysis, devices, step.inputs(arrays))
                 return step.structured(built.outputs())
 
-            any_size = tf.function(split, autograph=False).get_concrete_function(*specs)
+            shared = _graph_of(split, MAX_SHAPES if self._is_compiled else 0, arrays)
         if not tf.executing_eagerly():
             self._usage.unchecked = "it runs inside a tf.function"
         elif op := comparison.side_effect(step):
             self._usage.unchecked = f"the check would repeat a side effect (the op {op})"
         elif difference := compare_on_few_rows(step, analysis, arrays, devices, self._model):
             raise _Obstacle(f"on several devices, {difference}")
-        # With the usual batch size fixed, TensorFlow works out the shapes before the first step.
-        return tf.function(lambda *x: any_size(*x), reduce_retracing=True, autograph=False)
+        return shared
+
+
+def _graph_of(
+    split: Callable[..., Nest], exact_shapes: int, first: list[tf.Tensor]
+) -> Callable[..., Nest]:
+    """Traces `split` for each of the first few shapes, and after that as Keras does.
+
+    With unknown shapes, a compiled step would stop halfway to send sizes to the host.
+    """
+    exact = tf.function(split, autograph=False)
+    general = tf.function(split, reduce_retracing=True, autograph=False)
+    seen: set[tuple[tf.TensorShape, ...]] = set()
+
+    def graph_for(arrays: Sequence[tf.Tensor]) -> tf.types.experimental.PolymorphicFunction:
+        shapes = tuple(array.shape for array in arrays)
+        if len(seen) < exact_shapes:
+            seen.add(shapes)
+        return exact if shapes in seen else general
+
+    graph_for(first).get_concrete_function(*first)
+    return lambda *arrays: graph_for(arrays)(*arrays)
 
 
 def compare_on_few_rows(

@@ -5,6 +5,7 @@ device's part of the batch. Any other op gets its inputs whole: their parts are 
 added up. All variables stay on the first device, and only that device changes them.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from common.base.backend import tf
@@ -59,9 +60,9 @@ class Split:
         self._known_scales: dict[tuple[str, tf.DType, int], tuple[tf.Tensor, tf.Tensor]] = {}
         first = next(x for x in step.arguments if analysis[x].form.kind is Kind.ROWS)
         with tf.device("/CPU:0"):
-            self._rows = tf.shape(inputs[first.name])[0]
-            self._bounds = [self._rows * [i, i + 1] // len(devices) for i in range(len(devices))]
-            self._counts = [bounds[1] - bounds[0] for bounds in self._bounds]
+            self._rows = _length(inputs[first.name], 0)
+            self._starts = [self._rows * i // len(devices) for i in range(len(devices) + 1)]
+            self._counts = [end - start for start, end in itertools.pairwise(self._starts)]
             for tensor in step.arguments:
                 if analysis[tensor].form.kind is Kind.ROWS:
                     parts = [self._part(inputs[tensor.name], 0, i) for i in range(len(devices))]
@@ -144,8 +145,10 @@ class Split:
 
     def _part(self, whole: tf.Tensor, axis: int, index: int) -> tf.Tensor:
         """One device's rows. An axis of length 1 is broadcast over the rows, and stays as it is."""
-        bounds = tf.shape(whole)[axis] // self._rows * self._bounds[index]
-        return whole[(slice(None),) * axis + (slice(bounds[0], tf.maximum(bounds[1], 1)),)]
+        per_row = _length(whole, axis) // self._rows
+        start, end = (per_row * row for row in self._starts[index : index + 2])
+        end = max(end, 1) if isinstance(end, int) else tf.maximum(end, 1)
+        return whole[(slice(None),) * axis + (slice(start, end),)]
 
     def _scales(self, sizes: tf.Tensor, index: int) -> tuple[tf.Tensor, tf.Tensor]:
         """The rows of a part and of the batch, for the sizes that have rows, and 1 for others."""
@@ -157,6 +160,10 @@ class Split:
             )
             self._known_scales[key] = part, batch
         return self._known_scales[key]
+
+
+def _length(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
+    return (tensor.shape.rank and tensor.shape[axis]) or tf.shape(tensor)[axis]
 
 
 def _temporary_copy(handle: tf.Tensor, variable: tf.Variable) -> tf.Tensor:

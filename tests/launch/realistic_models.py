@@ -186,7 +186,7 @@ def gan_with_gradient_penalty():
 def sequence_to_sequence():
     source, target = (keras.Input([None], dtype="int32") for _ in range(2))
     embed = layers.Embedding(9, 3, mask_zero=True)
-    state = layers.GRU(3)(embed(source))
+    state = layers.GRU(3, dropout=0.2)(embed(source))
     decoded = layers.GRU(3, return_sequences=True)(embed(target), initial_state=state)
     model = keras.Model([source, target], layers.Dense(9, "softmax")(decoded))
     model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy")

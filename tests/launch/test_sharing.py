@@ -13,6 +13,7 @@ from tests.launch import random_models
 from tests.launch.both_ways import both_ways
 from tests.launch.realistic_models import MODELS, dense, fit, normal
 from tests.support import python
+from tests.support.standin.count import KINDS
 
 slow = pytest.mark.slow
 
@@ -170,13 +171,18 @@ def block():
 
 x, found = np.zeros((32 * 20, 16), "float32"), {}
 fixed = layers.Lambda(lambda x: x / x.shape[0], (16,))
-for name, first in {"shared": [], "alone": [fixed]}.items():
-    model = keras.Sequential([keras.Input([16]), *first, *block(), *block()], name=name)
+models = {
+    "shared": [*block(), *block()],
+    "alone": [fixed, *block()],
+    "recurrent": [layers.Reshape([4, 4]), layers.LSTM(16)],
+}
+for name, hidden in models.items():
+    model = keras.Sequential([keras.Input([16]), *hidden], name=name)
     model.compile("adam", "mse")
     model.fit(x, x, verbose=0)
     before = counts_so_far()
     model.fit(x, x, verbose=0)
-    found[name] = ((counts_so_far() - before)[0, :2] / 20).tolist()
+    found[name] = ((counts_so_far() - before)[:, :2] / 20).tolist()
 print(json.dumps(found))
 """
 
@@ -184,13 +190,14 @@ print(json.dumps(found))
 @slow
 def test_a_shared_step_stays_compiled_and_a_fallback_costs_nothing(on_standin, tmp_path):
     (tmp_path / "count.py").write_text(LAUNCHES)
-
-    def launches(gpus):
-        command = ("-m", "common.launch", f"--gpus={gpus}", tmp_path / "count.py")
-        done = python(*command, env=on_standin, timeout=900)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    one, two = launches(1), launches(2)
-    assert all(0 < count <= 70 for count in two["shared"])
-    assert two["alone"] == [one["alone"][0], 0]
+    done = python(
+        "-m", "common.launch", "--gpus=2", tmp_path / "count.py", env=on_standin, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    shared, alone, recurrent = (
+        dict(zip(KINDS, counts, strict=True)) for counts in json.loads(done.stdout).values()
+    )
+    assert all(0 < count <= 70 for count in shared["launches"])
+    assert 0 < alone["launches"][0] <= 25  # Uncompiled, it would be over 100.
+    assert not any(counts[1] for counts in alone.values())
+    assert recurrent["cudnn_rnn"] == [1, 1], done.stderr
