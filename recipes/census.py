@@ -43,7 +43,7 @@ class Settings(PredictionSettings):
     dropout: float = flag(automatic(0.0), "Dropout rate.", low=0, high=0.99)
 
     # The flags of the improvements.
-    members: int = flag(10, "Number of models in the ensemble.", low=1, high=100, fixed=True)
+    members: int = flag(automatic(5), "Models in the ensemble.", low=1, high=100, fixed=True)
     folds: int = flag(5, "Cross-validation folds. 0 disables this.", low=0, high=100, fixed=True)
     calibration: bool = flag(True, "Calibrate probabilities by temperature scaling.", fixed=True)
     numeric_embeddings: bool = flag(True, "Embed numbers instead of using quantiles.", fixed=True)
@@ -57,7 +57,7 @@ class Settings(PredictionSettings):
         0.2, "Learning rate multiplier for wide weights of crosses.", low=0, fixed=True
     )
     text_rate_scale: float = flag(
-        automatic(10.0), "Learning rate multiplier for the weights of words.", low=0, fixed=True
+        10.0, "Learning rate multiplier for the weights of words.", low=0, fixed=True
     )
 
     epochs_between_evals: int = flag(

@@ -19,6 +19,7 @@ from common.data.tables.settings import Automatic
 S = TypeVar("S", bound=RunSettings)
 
 MAX_DEEP_INPUTS = 2048
+MOST_STEPS = {"binary": 1000, "multiclass": 3000, "regression": 1300}
 
 
 def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
@@ -42,12 +43,12 @@ def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
     if not settings.train_epochs:
         choose("train_steps", max(_steps(task, rows), 5 * per_epoch))
     total_steps = int(chosen.get("train_steps") or settings.total_steps(per_epoch))
-    steps_between_evals = min(max(total_steps // 30, 10), 200)
+    steps_between_evals = min(max(total_steps // (20 if rows < 5000 else 10), 10), 200)
     choose("epochs_between_evals", max(steps_between_evals // per_epoch, 1))
     choose("dropout", _dropout(task, rows))
-    # A large multiclass table would not converge within its steps at the usual learning rate.
-    is_slow = task == "multiclass" and rows >= 10_000
-    choose("learning_rate", round((3 if is_slow else 1) * settings.learning_rate, 12))
+    choose("learning_rate", round(_rate_factor(task, total_steps) * settings.learning_rate, 12))
+    # Members differ most over many classes. Two to a fold then also calibrate better than one.
+    choose("members", getattr(settings, "members", 1) * (2 if task == "multiclass" else 1))
     # A table with very many columns gets narrower embeddings.
     width = int(getattr(settings, "embedding_dim", 1))
     widest = max(MAX_DEEP_INPUTS // (len(schema.numeric) + len(schema.categorical)), 1)
@@ -61,7 +62,15 @@ def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
 
 def _steps(task: str, rows: int) -> int:
     """A binary label carries the least information, so its model overfits soonest."""
-    return min(max(rows // 10, 300), 1800) if task == "binary" else min(max(rows // 2, 600), 3000)
+    steps = max(rows // 30, 100) if task == "binary" else max(rows // 5, 250)
+    return min(steps, MOST_STEPS[task])
+
+
+def _rate_factor(task: str, steps: int) -> float:
+    """A short run at a high learning rate ends with the same error as a long run at a low one."""
+    if task == "multiclass":
+        return 3.0
+    return round(max((3 if task == "binary" else 4) * min(MOST_STEPS[task] / steps, 1), 1), 1)
 
 
 def _dropout(task: str, rows: int) -> float:
