@@ -77,7 +77,9 @@ def main() -> None:
         )
     mean = statistics.geometric_mean(each["ratio"] for each in report.values())
     print(f"The geometric mean of the ratios is {mean:.3f}. Below 1, wide & deep is ahead.")
-    whole_runs.save("tables", {"tables": report, "geometric_mean": mean})
+    time = statistics.geometric_mean(e["seconds"] / e["catboost_seconds"] for e in report.values())
+    print(f"In the geometric mean, wide & deep takes {time:.2f} times as long.")
+    whole_runs.save("tables", {"tables": report, "geometric_mean": mean, "time_ratio": time})
 
 
 if __name__ == "__main__":

@@ -134,12 +134,12 @@ class WideDeep(keras.layers.Layer):
 
     def __init__(self, schema: Schema, settings: Settings, outputs: int):
         super().__init__(autocast=False)
-        self.components = []
+        self.components, self.text = [], None
         if "wide" in settings.model_type:
             self.components.append(Wide(schema, settings, outputs))
         if "deep" in settings.model_type:
             self.components.append(Deep(schema, settings, outputs))
-        if schema.text:
+        if schema.text:  # Improvement: a linear model over the words of text columns.
             self.text = nn.BagOfWords([*schema.text.values()], outputs, settings.text_rate_scale)
 
     def call(
@@ -150,7 +150,8 @@ class WideDeep(keras.layers.Layer):
         training: bool = False,
     ) -> tf.Tensor:
         logits = [part(numbers, categories, training=training) for part in self.components]
-        return tf.add_n(logits if words is None else [*logits, self.text(words)])
+        logits += [] if self.text is None else [self.text(words)]
+        return tf.add_n(logits)
 
 
 def build_model(schema: Schema, settings: Settings) -> tuple[nn.Ensemble, Head]:
@@ -172,7 +173,8 @@ def predictor(model: nn.Ensemble, head: Head, hardware: devices.Hardware) -> Cal
     def on_batch(inputs: tuple) -> tf.Tensor:
         return head.predictions(model(*inputs))
 
-    return lambda *inputs: hardware.predict(on_batch, inputs, rows=512)
+    rows = max(2048 // head.logits_dimension, 256)
+    return lambda *inputs: hardware.predict(on_batch, inputs, rows=rows, compiled=True)
 
 
 # The modes.

@@ -15,6 +15,8 @@ from common.hardware.gradients import Loss
 from common.hardware.shards import rows_in, take
 from common.hardware.strategy import Replicas
 
+ROWS_BEFORE_COMPILING = 65_536
+
 
 def start(graph: Callable[..., Nest], device: str, arguments: Sequence[Nest]) -> Nest:
     """Copies the arrays to the device first, because a remote device cannot fetch them."""
@@ -65,6 +67,9 @@ class Scorer:
         self._keyed = graphs.with_control_flow(keyed)
         self._graph, self._replicas = graphs.graph_of(keyed), replicas
         self._may_split = None if replicas.splits_batches else False
+        self.may_compile = False
+        self._compiled = tf.function(self._keyed, jit_compile=True, autograph=False)
+        self._rows_by_shape: collections.Counter[tuple] = collections.Counter()
 
     def __call__(self, *arguments: Nest) -> Nest:
         """Takes the rows' random keys, and then the function's own arguments."""
@@ -73,6 +78,14 @@ class Scorer:
             few = take(arguments, np.arange(min(size, split_check.ROWS) // 2 * 2))
             self._may_split = self._splits_exactly(few)
         parts = len(replicas.devices) * replicas.accumulate if self._may_split else 1
+        if self.may_compile:
+            shapes = tuple(map(np.shape, tf.nest.flatten(arguments)))
+            self._rows_by_shape[shapes] += size
+            if self._rows_by_shape[shapes] > ROWS_BEFORE_COMPILING:
+                try:
+                    return self._in_parts(self._compiled, arguments, parts)
+                except tf.errors.InvalidArgumentError:  # It has an op that XLA does not support.
+                    self._compiled = self._graph
         return self._in_parts(self._graph, arguments, parts)
 
     def _in_parts(self, graph: Callable[..., Nest], arguments: Nest, count: int) -> Nest:

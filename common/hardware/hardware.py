@@ -65,10 +65,16 @@ class Hardware(Replicas):
         batches = evaluation.batches_of(data, rows)
         return evaluation.means(self._scorers.of(fn, self), batches, state)
 
-    def predict(self, fn: Callable[..., Nest], data: Nest, *, rows: int = 256) -> Nest:
-        """What `fn(batch)` gives for every row of `data`, in order, as NumPy arrays."""
+    def predict(
+        self, fn: Callable[..., Nest], data: Nest, *, rows: int = 256, compiled: bool = False
+    ) -> Nest:
+        """What `fn(batch)` gives for every row of `data`, in order, as NumPy arrays.
+
+        With `compiled`, XLA compiles `fn` on a CPU once it has had enough rows to repay the time.
+        """
         self.wait()
         scorer, batches = self._scorers.of(fn, self), evaluation.batches_of(data, rows)
+        scorer.may_compile = compiled and self.xla and not (self.on_gpu or self.remote)
         return evaluation.joined([scorer(*each) for each in evaluation.with_keys(batches)])
 
     def function(

@@ -44,7 +44,7 @@ def use_copy(recipe, tmp_path, monkeypatch):
 
 
 def test_a_copy_without_any_improvement_is_one_small_model(use_copy):
-    assert len(IMPROVEMENTS) == 6
+    assert len(IMPROVEMENTS) == 7
     shapes = use_copy(*((match[0], "") for match in IMPROVEMENTS))
     assert not any(re.search("temperature|curves", name) for name in shapes)
     assert shapes["model/ensemble/wide_deep/deep/sequential/dense/kernel.0"] == (2 + 2 * 8, 8)

@@ -9,6 +9,7 @@ import pytest
 
 from common import UserError, tf
 from common.data.tables import reading
+from common.hardware import evaluation
 from recipes import census
 from tests.support import ROOT, results
 
@@ -76,3 +77,11 @@ def test_a_dataframe_of_text_alone_trains_predicts_and_exports(tmp_path):
     assert census.recipe.run(mode="eval", data=frame, **run) == scores
     with pytest.raises(UserError, match="data=frame"):
         census.recipe.run(mode="eval", **run)
+
+
+def test_the_compiled_model_of_a_long_file_gives_the_same_answers(houses, monkeypatch):
+    frame = pd.read_csv(CASES / "houses.csv")
+    usual = census.recipe.run(mode="predict", data=frame, model_dir=houses)
+    monkeypatch.setattr(evaluation, "ROWS_BEFORE_COMPILING", 0)
+    compiled = census.recipe.run(mode="predict", data=frame, model_dir=houses)
+    assert compiled == pytest.approx(usual, rel=1e-5)

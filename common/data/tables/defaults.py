@@ -19,7 +19,6 @@ from common.data.tables.settings import Automatic
 S = TypeVar("S", bound=RunSettings)
 
 MAX_DEEP_INPUTS = 2048
-MOST_STEPS = {"binary": 1000, "multiclass": 3000, "regression": 1300}
 
 
 def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
@@ -46,7 +45,8 @@ def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
     steps_between_evals = min(max(total_steps // (20 if rows < 5000 else 10), 10), 200)
     choose("epochs_between_evals", max(steps_between_evals // per_epoch, 1))
     choose("dropout", _dropout(task, rows))
-    choose("learning_rate", round(_rate_factor(task, total_steps) * settings.learning_rate, 12))
+    factor = _rate_factor(task, rows, max(total_steps, 1))
+    choose("learning_rate", round(factor * settings.learning_rate, 12))
     # Members differ most over many classes. Two to a fold then also calibrate better than one.
     choose("members", getattr(settings, "members", 1) * (2 if task == "multiclass" else 1))
     # A table with very many columns gets narrower embeddings.
@@ -62,15 +62,23 @@ def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
 
 def _steps(task: str, rows: int) -> int:
     """A binary label carries the least information, so its model overfits soonest."""
-    steps = max(rows // 30, 100) if task == "binary" else max(rows // 5, 250)
-    return min(steps, MOST_STEPS[task])
-
-
-def _rate_factor(task: str, steps: int) -> float:
-    """A short run at a high learning rate ends with the same error as a long run at a low one."""
+    if task == "binary":
+        return min(max(rows // 30, 300), 1000)
     if task == "multiclass":
-        return 3.0
-    return round(max((3 if task == "binary" else 4) * min(MOST_STEPS[task] / steps, 1), 1), 1)
+        return min(max(rows // 5, 600), 3000)
+    return min(max(rows // 10, 600), 2000)
+
+
+def _rate_factor(task: str, rows: int, steps: int) -> float:
+    """A short run at a high learning rate ends with the same error as a long run at a low one.
+
+    A small table overfits before the rate has decayed, so it keeps the low one.
+    """
+    if task == "binary":
+        factor = min(rows / 3000, 3, 3000 / steps)
+    else:
+        factor = min(rows / 2500, 3) if task == "multiclass" else min(rows / 1200, 4, 5600 / steps)
+    return round(max(factor, 1), 1)
 
 
 def _dropout(task: str, rows: int) -> float:

@@ -29,7 +29,7 @@ def _columns(schema: Schema) -> dict[str, list[str]]:
 
 
 def importance(
-    schema: Schema, validation: TableRows, predict: Callable[..., np.ndarray]
+    schema: Schema, validation: TableRows, predict: Callable[[TableRows], np.ndarray]
 ) -> dict[str, float]:
     """Permutation importance: how much shuffling each column raises the error, largest first."""
     count = min(SHUFFLED_ROWS, 10 * len(validation.labels))
@@ -41,7 +41,7 @@ def importance(
         for name in inputs:
             values = schema.view(rows.features, name)
             values[:] = values[order]
-        scores = head.metrics(rows.labels, predict(rows.features, rows.held_out))
+        scores = head.metrics(rows.labels, predict(rows))
         return scores[head.main_metric] or 0.0
 
     before = error_with([])

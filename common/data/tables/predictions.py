@@ -49,7 +49,8 @@ def print_checked_predictions(
 
     Under `recipe.run`, the flags alone decide whether the result is an array or a dict.
     """
-    schema, marked = drift.schema, []
+    schema = drift.schema
+    marked: list[tuple[int, str]] = []  # For each chunk: a count of rows, and the first of them.
     # A run of the first version keeps the columns that it has always printed.
     shows_marks = settings.allow_drift or settings.reader_version > 1
     # The rows wait in a file that has no name, so the table may be larger than memory.

@@ -10,7 +10,7 @@ from common.base import atomic, console
 from common.data.tables import decisions, drift, explanations, synthetic
 from common.data.tables.decisions import DecisionRule, Threshold, decision_rule
 from common.data.tables.drift import DriftCheck
-from common.data.tables.folds import TrainingRows, labelled
+from common.data.tables.folds import TableRows, TrainingRows, labelled
 from common.data.tables.heads import head_for
 from common.data.tables.names import names_in
 from common.data.tables.reading import Table
@@ -50,13 +50,17 @@ def validate(
     decision threshold and the intervals, and the ranges of the columns, for the drift check.
     """
     label, head, held_out = schema.label, head_for(schema.label), rows.held_out
-    answers = predict(held_out.features, held_out.held_out)
+
+    def out_of_fold(rows: TableRows) -> np.ndarray:
+        return predict(rows.features, rows.held_out)
+
+    answers = out_of_fold(held_out)
     decisions.save_held_out(folder, held_out.labels, answers)
     _save_row_losses(folder, label, rows, answers)
 
     labels, answers = rows.validation.labels, answers[rows.validated]
     scores = head.metrics(labels, answers)
-    importance = explanations.importance(schema, rows.validation, predict)
+    importance = explanations.importance(schema, rows.validation, out_of_fold)
     errors = (each.get(head.main_metric) or 0 for each in (scores, of_trivial_guess(label, labels)))
     checked = drift.columns_that_matter(importance, *errors)
     check = DriftCheck.fit(schema, rows.table, rows.train.features, checked, settings.split_by_time)
@@ -124,7 +128,8 @@ def of_groups(
         names, members, sizes = np.unique(values, return_inverse=True, return_counts=True)
         if len(smallest := np.argsort(-sizes, kind="stable")[MAX_GROUPS:]):
             names[smallest] = f"({len(smallest):,} smaller groups)"
-        values, found = names[members], {}
+        values = names[members]
+        found: dict[str, Scores] = {}
         for name in np.unique(names):
             rows = values == name
             outcome = labels[rows], answers[rows]

@@ -69,7 +69,7 @@ def by_group(
 
 def groups_in_words(reports: Mapping[str, Mapping[str, Scores]]) -> str:
     """Formats the scores by group of several columns as a table, with the largest groups only."""
-    lines = []
+    lines: list[str] = []
     for column, report in reports.items():
         largest = sorted(report, key=lambda group: -(report[group]["rows"] or 0))
         for group in sorted(largest[:MAX_PRINTED_GROUPS]):

@@ -24,11 +24,11 @@ def resolved(task, rows, **flags):
 @pytest.mark.parametrize(
     ("task", "rows", "expected"),
     [
-        ("binary", 100, (100, 0.3, 0.009, 0.3)),
+        ("binary", 100, (300, 0.3, 0.003, 0.3)),
         ("binary", 20_000, (666, 0.3, 0.009, 4.0)),
-        ("multiclass", 100, (250, 0.3, 0.009, 0.3)),
+        ("multiclass", 100, (600, 0.3, 0.003, 0.3)),
         ("multiclass", 10_000, (2000, 0.1, 0.009, 1.0)),
-        ("regression", 2000, (400, 0.0, 0.012, 0.3)),
+        ("regression", 2000, (600, 0.0, 0.0051, 0.3)),
     ],
 )
 def test_the_defaults_follow_the_task_and_the_number_of_rows(task, rows, expected):
@@ -47,7 +47,7 @@ def test_a_given_value_is_kept_even_if_it_equals_the_plain_default():
 
 
 def test_a_long_run_gets_a_lower_learning_rate():
-    rates = [resolved("binary", 100, train_steps=n).learning_rate for n in (1000, 1500, 10**5)]
+    rates = [resolved("binary", 20_000, train_steps=n).learning_rate for n in (1000, 1500, 10**5)]
     assert rates == [0.009, 0.006, 0.003]
 
 
