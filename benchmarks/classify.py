@@ -56,7 +56,7 @@ def write(path: Path, rows: Rows, header: Sequence[str] = ("text", "label")) -> 
 def faq_rows() -> tuple[Rows, Rows]:
     """The sample FAQ, and its model-written test rewordings."""
     faq, rewordings = read(SAMPLES / "faq.csv"), read(SAMPLES / "faq_rewordings.csv")
-    answers = {question: answer for question, answer in faq}
+    answers = {row[0]: row[1] for row in faq}
     return faq, [[text, answers[asked]] for split, text, asked in rewordings if split == "test"]
 
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.support import ROOT, TINY, python, results, tiny_llama
+from tests.support import ROOT, TINY, python, results, tiny_bert, tiny_llama
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGETS = {"sample": ("shakespeare", "--mode=sample"), "chat": ("chatbot", "--mode=chat")}
@@ -70,7 +70,7 @@ def recipe_commands(page):
         else:
             continue
         is_local = not re.search("--remote|--run_on|--submit|--mode=serve", line)
-        if command[0] in (*TINY, "finetune") and is_local:
+        if command[0] in (*TINY, "finetune", "classify") and is_local:
             yield command
 
 
@@ -82,6 +82,7 @@ def test_the_commands_run_in_order_at_a_small_size(recipe, page, tmp_path, monke
     (tmp_path / "data").symlink_to(ROOT / "data")
     monkeypatch.chdir(tmp_path)
     tiny = TINY | {"finetune": tiny_llama.flags(tmp_path / "llama")}
+    tiny["classify"] = tiny_bert.flags(tmp_path / "bert")
     for name, *flags in recipe_commands(page):
         if not any(flag.startswith("--mode=") for flag in flags):
             sizes = [flag for flag in tiny[name] if not flag.startswith(("--data", "--label"))]

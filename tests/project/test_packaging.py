@@ -7,7 +7,7 @@ import pytest
 import requests
 
 from common.base.errors import UserError
-from tests.support import ROOT, TINY, python, results, tiny_llama
+from tests.support import ROOT, TINY, python, results, tiny_bert, tiny_llama
 from tests.support.serving import url_of
 from tools.new_recipe import create
 
@@ -65,7 +65,9 @@ def test_an_installed_copy_and_lone_recipe_files_train_anywhere(checkout, tmp_pa
     (work / "train.py").write_text(KERAS_SCRIPT)
     launched = succeed(fresh, "-m", "common.launch", "--cpu_replicas=2", "train.py", cwd=work)
     assert launched == "1\n"
-    for name, flags in (TINY | {"finetune": tiny_llama.flags(tmp_path / "llama")}).items():
+    tiny = TINY | {"finetune": tiny_llama.flags(tmp_path / "llama")}
+    tiny["classify"] = tiny_bert.flags(tmp_path / "bert")
+    for name, flags in tiny.items():
         shutil.copy(ROOT / f"recipes/{name}.py", work / f"my_{name}.py")
         builtin = ["--data=builtin", *(["--label=income_bracket"] if name == "census" else [])]
         succeed(fresh, f"my_{name}.py", *flags, *builtin, *brief, cwd=work)

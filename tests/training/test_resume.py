@@ -14,6 +14,7 @@ from tests.support import (
     contents,
     newest_values,
     results,
+    tiny_bert,
 )
 
 RECIPES = ["shakespeare", "chatbot", "census"]
@@ -68,6 +69,31 @@ def test_two_and_three_replicas_train_as_one_does(train, reference, during_step,
     train(name, "--cpu_replicas=3", "--accumulate=2", "--clean", status=143)
     train(name, "--accumulate=3")
     assert_same_losses(tmp_path, reference(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", ["head", "full"])
+def test_the_classifier_resumes_exactly_and_shares_a_batch(recipe, during_step, tmp_path, tuning):
+    """Some of the texts are read in pieces. With --tuning=full, dropout is on."""
+    encoder = f"--pretrained={tiny_bert.write(tmp_path / 'bert')}"
+    texts = [(f"{text} " * (1 + i % 4), y) for i, (text, y) in enumerate(tiny_bert.tickets(150))]
+    data = f"--data={tiny_bert.write_table(tmp_path / 'data.csv', texts)}"
+    flags = [encoder, data, f"--tuning={tuning}", "--train_steps=20", "--precision=float32"]
+    whole, stopped, shared = (tmp_path / name for name in ("whole", "stopped", "shared"))
+    recipe("classify", *flags, "-md", whole)
+
+    during_step(13, lambda step: os.kill(os.getpid(), signal.SIGTERM))
+    recipe("classify", *flags, "-md", stopped, status=143)
+    assert "from step 13" in recipe("classify", *flags, "-md", stopped).err
+    assert_same_values(stopped, whole)
+    assert results(stopped)["test"] == results(whole)["test"]
+
+    log = recipe("classify", *flags, "--cpu_replicas=3", "--xla", "-md", shared).err
+    assert "step on CPU:0 and its mirrors" in log
+    assert "whole" not in log.replace(str(tmp_path), "")
+    for split in ("train", "validation"):
+        assert abs(results(shared)[split]["loss"] - results(whole)[split]["loss"]) < 1e-4
+    assert results(shared)["min_confidence"] == results(whole)["min_confidence"]
 
 
 @pytest.mark.parametrize("name", RECIPES)

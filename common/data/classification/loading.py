@@ -49,10 +49,8 @@ def load_texts(settings: TextSettings) -> Splits[list[Example]]:
     if _is_builtin(settings):
         name, flag, examples = BUILTIN, "builtin", _builtin()
     else:
-        is_file = not isinstance(settings.data, InMemory)
-        name = flag = (
-            os.path.abspath(os.path.expanduser(settings.data)) if is_file else settings.data
-        )
+        path = os.path.abspath(os.path.expanduser(settings.data))
+        name = flag = str(settings.data) if isinstance(settings.data, InMemory) else path
         examples = reading.read_examples(settings.data, settings)
     examples = sorted(_distinct(examples, name), key=lambda example: fingerprint(example[:1]))
     classes = len({label for _, label in examples})
