@@ -1,6 +1,7 @@
 """The flags that say where a classifier's texts are, and when it declines."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from common.base.errors import UserError
 from common.base.flags import flag
@@ -12,7 +13,7 @@ class TextSettings(TableSettings):
     """Texts, labels and replies."""
 
     # These flags of a table are about numbers, dates and its own way of splitting.
-    unlisted = (
+    unlisted: ClassVar[tuple[str, ...]] = (
         *("decimal_mark", "dash", "date_order", "first_year", "time_zone", "reader_version"),
         *("split_by_time", "split_by_group", "group_duplicates"),
     )
