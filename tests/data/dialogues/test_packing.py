@@ -138,3 +138,15 @@ def test_a_long_chat_with_a_bot_keeps_its_earlier_turns(format, tmp_path, capsys
     (chat,) = read_chats(tmp_path / "f")
     assert len(chat.exchanges) == 20
     assert "kept 20 pairs" in capsys.readouterr().err
+
+
+def test_indentation_does_not_merge_with_the_end_of_the_prompt(tmp_path):
+    path = tiny_llama.write_with_merges(tmp_path) / "tokenizer.json"
+    stored = json.loads(path.read_text())
+    vocabulary, newline, space = stored["model"]["vocab"], "\u010a", "\u0120"
+    vocabulary[newline + space] = vocabulary.pop("tea")
+    stored["model"]["merges"] = [[newline, space]]
+    path.write_text(json.dumps(stored))
+    format = ChatFormat(tmp_path)
+    (rows,) = scoring_rows([Chat("", [("Go on.", "  pass")])], format)
+    assert replies_in(rows) == ["  pass"]
