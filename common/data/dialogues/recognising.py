@@ -68,7 +68,8 @@ def format_of(file: File) -> str:
         return "dailydialog"
     if transcripts.is_script(sample):
         return "script"
-    if any(line.strip() == "===" for line in text.lines(file)):
+    may_have_rule = any("==" in piece for piece in text.pieces(file))  # This is much faster.
+    if may_have_rule and any(line.strip() == "===" for line in text.lines(file)):
         return "lines"
     found = _table_or_lines(sheet, sample)
     is_markdown = sum(bool(_MARKDOWN.match(line)) for line in sample) > max(len(sample) / 100, 1)

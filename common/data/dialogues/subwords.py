@@ -38,6 +38,8 @@ class Subwords:
     def learn(texts: Sequence[str], size: int) -> bytes:
         """Learns at most `size` subwords by byte-pair encoding. Case and punctuation are kept."""
         texts, stored = texts[:: len(texts) // _SAMPLE + 1], io.BytesIO()
+        if len(texts) > _CHUNK:  # SentencePiece takes seconds, and shows no progress.
+            console.say(f"Learning the subwords from {len(texts):,} texts.")
         # SentencePiece fails if the characters alone overflow the vocabulary, as Chinese would.
         if len(set(whole := "".join(texts))) > size - _RESERVED:
             ranked = collections.Counter(whole).most_common()
