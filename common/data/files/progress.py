@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from common.base import console, host_memory
 from common.data.files.archives import File
 
@@ -30,7 +32,7 @@ class Progress:
             self._last_line = time.monotonic()
 
 
-def counted(items: Sequence[T], what: str) -> Iterator[T]:
+def counted(items: Sequence[T] | np.ndarray, what: str) -> Iterator[T]:
     """Yields the items, and shows how many have been taken."""
     progress = Progress(what, len(items))
     for start in range(0, len(items), 1000):

@@ -12,6 +12,7 @@ from common.base.errors import UserError
 from common.base.settings.data import DataSettings
 from common.data import splits
 from common.data.catalogue import standard
+from common.data.files import progress
 from common.data.files.text import read_text
 from common.data.splits import Examples, Splits, fingerprint
 
@@ -32,7 +33,8 @@ def _passage_keys(text: str, basis: str) -> np.ndarray:
     """The passages near the end share the key of the last one that is long enough."""
     starts = np.fromiter(_starts(text), int)
     last = starts[starts <= len(text) - COPIED].max(initial=0)
-    return splits.keys_of(text[start : start + COPIED] for start in map(int, starts.clip(max=last)))
+    counted: Iterator[int] = progress.counted(starts.clip(max=last), "Looking for duplicates")
+    return splits.keys_of(text[start : start + COPIED] for start in map(int, counted))
 
 
 def _selected(text: str, mask: np.ndarray) -> str:
