@@ -262,7 +262,8 @@ def load_bot(settings: Settings, hardware: devices.Hardware, run: Run) -> Pretra
 
 
 def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict[str, float]:
-    chats = run.test_split(load_chats)
+    has_split = run.folder.is_trained() or settings.eval_data  # The base model needs no run.
+    chats = run.test_split(load_chats) if has_split else load_chats(settings).test
     scores = load_bot(settings, hardware, run).assess(chats)
     print(to_json(scores))
     return scores

@@ -126,8 +126,8 @@ class GroupedQueryAttention(PretrainedLayer):
             start = tf.cast(inputs.queries[0, 0, 0], tf.int32)
             keys, values = _written(cached[0], keys, start), _written(cached[1], values, start)
 
-        def attend(queries: tf.Tensor, places: tf.Tensor, *keys_values: tf.Tensor) -> tf.Tensor:
-            return _attend(queries, *keys_values, self._visible(places, inputs.keys))
+        def attend(q: tf.Tensor, places: tf.Tensor, k: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
+            return _attend(q, k, v, self._visible(places, inputs.keys))
 
         queries = tf.transpose(queries * width**-0.5, [1, 0, 2, 3])
         outputs = in_chunks(attend, _QUERIES_AT_ONCE, queries, inputs.queries, keys, values)

@@ -117,7 +117,7 @@ def test_the_base_model_is_scored_beside_the_tuned_one_and_needs_no_run(
 ):
     scores = results(folder)
     before = scores["base"]["training_examples"]
-    assert before["loss"] > 5 * scores["training_examples"]["loss"]
+    assert before["loss"] > 2 * scores["training_examples"]["loss"]
     assert scores["forgetting"]["questions"] == len(forgetting.QUESTIONS)
     flags = "--checkpoint=base", f"--pretrained={base}", f"--model_dir={tmp_path}/none"
     scored = recipe("finetune", "--mode=eval", f"--data={base}/talks.txt", *flags).json

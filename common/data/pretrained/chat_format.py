@@ -139,7 +139,8 @@ def _tokenizer(folder: Path, settings: Json) -> "tokenizers.CompiledTokenizer":
             "it.\nRun `pip install 'tokenizers>=1'`, and give transformers its own environment."
         )
     path = folder / "tokenizer.json"
-    stored = {**hub.read_json(path), "truncation": None, "padding": None}
+    stored = dict(hub.read_json(path))
+    stored.update(truncation=None, padding=None)
     try:
         # Llama 2's file adds a space after each special token. That is right only with `legacy`.
         is_mistral = hub.read_json(folder / "config.json", True).get("model_type") == "mistral"
