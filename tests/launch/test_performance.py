@@ -28,7 +28,8 @@ model.fit(Batches(), verbose=0)
 HEALTHY = """
 model = keras.Sequential([keras.layers.Dense(size) for size in (1024, 1024, 1)], name="net")
 model.compile("sgd", "mse")
-model.fit(np.zeros((15_000, 8)), np.zeros(15_000), 512, validation_split=0.1, verbose=0)
+rows = tf.data.Dataset.from_tensor_slices((np.zeros((13_500, 8)), np.zeros(13_500)))
+model.fit(rows.batch(512).prefetch(2), validation_data=rows.batch(512).take(2), verbose=0)
 """
 
 

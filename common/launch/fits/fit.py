@@ -53,7 +53,7 @@ class Fit:
 
     def replace(self, event: str, method: Callable[..., None]) -> None:
         setattr(self.callbacks, event, method)
-        self.cleanup.callback(vars(self.callbacks).pop, event, None)  # The script may reuse them.
+        self.cleanup.callback(self.callbacks.__dict__.pop, event, None)  # They may be used again.
 
     def callbacks_of(self, kind: str) -> list[Nest]:
         """The callbacks that are instances of the class `keras.callbacks.KIND`."""

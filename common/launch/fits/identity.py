@@ -64,7 +64,7 @@ def _describe(value: Nest) -> Nest:
     if not isinstance(value, dict):
         kind, config = getattr(value, "__name__", type(value).__name__), _config_of(value)
     elif "class_name" in value:  # An object in another's config, such as a regularizer.
-        kind, config = value["class_name"], value.get("config")
+        kind, config = value["class_name"], value.get("config", {})
     else:
         return {str(name): _describe(each) for name, each in value.items()}
     if not (config and isinstance(config, dict)) or kind.startswith("__"):  # A lambda or an array.
@@ -102,7 +102,8 @@ class Data:
     """The data's size and first batch, and samples of its arrays and of the files that it reads."""
 
     def __init__(self, fit: Fit, first_batch: np.ndarray | None):
-        sizes, samples, self._paths = [fit.callbacks.params.get("steps") or 0], [], []
+        sizes, samples = [fit.callbacks.params.get("steps") or 0], []
+        self._paths: list[str] = []
         for array in _arrays_of(fit):
             sizes.append(array.shape[0])
             sample = np.asarray(array[:: math.ceil((math.prod(array.shape) + 1) / SAMPLED_VALUES)])
@@ -112,7 +113,7 @@ class Data:
                 self._paths += map(os.fsdecode, paths)
             else:
                 samples.append(sample)
-        self.record = {
+        self.record: dict[str, Nest] = {
             "sizes": list(map(int, sizes)),
             "samples": probes.digest(samples),
             "files": sources.of_files(self._paths),

@@ -193,7 +193,7 @@ class Position:
         return states
 
     def restore(self, state: dict[str, Nest], is_inside_epoch: bool) -> None:
-        self._saved_hook_states, saved = state["hooks"], state.get("pass")
+        self._saved_hook_states, saved = state["hooks"], state.get("pass", {})
         is_endless = bool(self._fit.arguments["steps_per_epoch"]) and not self._adapter.num_batches
         reader = _Rereader(is_endless)
         for index, epoch in enumerate(itertools.starmap(_Epoch, state["epochs"]), 1):

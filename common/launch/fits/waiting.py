@@ -35,7 +35,7 @@ def watch_python(fit: Fit) -> None:
 
     setattr(fit.epoch_iterator, internals.EPOCH_STEPS.name, steps)
     fit.cleanup.callback(vars(timed).clear)
-    fit.cleanup.callback(vars(fit.epoch_iterator).pop, internals.EPOCH_STEPS.name, None)
+    fit.cleanup.callback(fit.epoch_iterator.__dict__.pop, internals.EPOCH_STEPS.name, None)
 
 
 class _Fetched(NamedTuple):
