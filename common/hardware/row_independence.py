@@ -81,6 +81,8 @@ class Analysis:
                 self._facts[op.outputs[0].name] = self._inputs[op.outputs[0].name]
                 continue
             node = Node(op, [self._input(tensor) for tensor in op.inputs])
+            if not self._is_nested:  # In a loop, a size may hold only for the first iteration.
+                _refine_shape(node)
             self.plans[op], outputs = self._plan(node)
             self._facts.update(zip((tensor.name for tensor in op.outputs), outputs, strict=True))
             for tensor, form in zip(op.inputs, self.plans[op].inputs, strict=True):
@@ -193,6 +195,17 @@ def in_order(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
     return list(ordered)
 
 
+def _refine_shape(node: Node) -> None:
+    """Adds lengths that TensorFlow did not infer, such as those in a sequence's cross-entropy."""
+    op, shapes = node.op, [tensor.shape for tensor in node.op.inputs]
+    if op.type == "Reshape" and (sizes := node.facts[1].sizes) is not None and sizes.ndim == 1:
+        op.outputs[0].set_shape([n if isinstance(n, int) and n > 0 else None for n in sizes])
+    elif op.type in ("Identity", "PreventGradient", "SparseSoftmaxCrossEntropyWithLogits"):
+        op.outputs[-1].set_shape(shapes[0])
+    elif op.type == "Mul":
+        op.outputs[0].set_shape(tf.broadcast_static_shape(*shapes))
+
+
 def _changes_state(op: tf.Operation) -> bool:
     return op.op_def.is_stateful and op.type not in _READS
 
@@ -214,10 +227,8 @@ def _outputs(node: Node, plan: Plan, reason: str = "") -> list[Facts]:
     if node.op.type == "BroadcastGradientArgs" and all(f.sizes is not None for f in node.facts):
         broadcasts, follows_sizes = _broadcast_axes(node), True
     reason = reason or _reason(node, plan, follows_sizes)
-    return [
-        Facts(form, reason, *rest)
-        for form, *rest in zip(plan.outputs, sizes, broadcasts, strict=True)
-    ]
+    known = zip(plan.outputs, sizes, broadcasts, strict=True)
+    return [Facts(form, reason, value, broadcast) for form, value, broadcast in known]
 
 
 def _sizes(node: Node, plan: Plan) -> Sequence[np.ndarray | None]:

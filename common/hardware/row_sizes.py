@@ -51,11 +51,11 @@ def integers(sizes: np.ndarray | None) -> np.ndarray:
 
 
 def product(sizes: list[Size]) -> Size:
-    return functools.reduce(_multiply, sizes, 1)
+    return functools.reduce(_multiply, [1, *sizes])
 
 
 def total(sizes: list[Size]) -> Size:
-    return functools.reduce(_add, sizes, 0)
+    return functools.reduce(_add, [0, *sizes])
 
 
 def divide(a: Size, b: Size) -> Size:
@@ -117,7 +117,7 @@ def _maximum(a: Size, b: Size) -> Size:
     return a if isinstance(a, PerRow) and b in (0, 1) else _plain(max, a, b)
 
 
-_ARITHMETIC = {
+_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
     "AddV2": _add,
     "Sub": _subtract,
     "Mul": _multiply,
@@ -143,7 +143,8 @@ def _slice(_: tf.Operation, values: np.ndarray, begin: np.ndarray, size: np.ndar
 
 
 def _stitch(op: tf.Operation, *inputs: np.ndarray) -> object:
-    count, stitched = op.get_attr("N"), {}
+    count = op.get_attr("N")
+    stitched: dict[int, Size] = {}
     for indices, values in zip(inputs[:count], inputs[count:], strict=True):
         stitched.update(zip(integers(indices).flat, values.flat, strict=True))
     return [stitched.get(i) for i in range(max(stitched) + 1)]

@@ -89,7 +89,8 @@ class _SharedStep:
         self._is_eager = bool(model and model.run_eagerly)
         xla = bool(model and model.jit_compile)
         self._is_compiled = xla and "GPU" in sharing.devices[0]  # Once it is split.
-        self._alone = step if self._is_eager else steps.graph_of(step, xla)
+        self._graph = steps.graph_of(step, xla)
+        self._alone = step if self._is_eager else self._graph
         # For each structure of batch, the shapes that the split step takes, and that step.
         self._shared: dict[str, tuple[list[tf.TensorSpec], Callable[..., Nest]]] = {}
         self._has_obstacle = False
@@ -132,7 +133,7 @@ class _SharedStep:
 
     def _prepare(self, batch: Nest, specs: list[tf.TensorSpec]) -> Callable[..., Nest]:
         # This builds the model, and raises whatever the script would raise on one device.
-        self._alone.get_concrete_function(batch)
+        self._graph.get_concrete_function(batch)
         arrays, devices = _arrays(batch), self._sharing.devices
         with _as_obstacle("its step needs a fixed batch size"):
             step = TracedStep(_taking_arrays(self._step, batch), specs)

@@ -201,6 +201,14 @@ def sequence_to_sequence():
 
 
 @model_case
+def character_rnn():
+    recurrent = layers.GRU(3, return_sequences=True)
+    model = keras.Sequential([layers.Embedding(9, 4), recurrent, layers.Dense(9)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return fit(model, integers(9, 5)[:16], integers(9, 5)[:16])
+
+
+@model_case
 def several_inputs_and_outputs():
     inputs = {"title": keras.Input([1], dtype="string"), "price": keras.Input([2])}
     vectorize = layers.TextVectorization(vocabulary=["red", "old", "car"], output_sequence_length=3)

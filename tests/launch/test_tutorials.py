@@ -42,8 +42,9 @@ def test_on_two_devices(plain, tmp_path):
     done = python("-m", "common.launch", "--cpu_replicas=2", *SCRIPT, cwd=tmp_path, timeout=600)
     assert done.returncode == 0, done.stderr
     assert_as_plain(plain, tmp_path, "/job:localhost/replica:0/task:0/device:CPU:0")
-    assert "on one device" not in done.stderr and " alone" not in done.stderr
-    for name in ("stateful", "summed"):
+    (alone,) = [line for line in done.stderr.splitlines() if " alone, because" in line]
+    assert alone.startswith("stateful trained on CPU:0")  # All the others had both devices.
+    for name in ("stateless", "summed"):
         assert f"{name} trained on CPU:0 + CPU:1 (checked against one device)." in done.stderr
     assert done.stderr.endswith("Computed on CPU:0 + CPU:1.\n")
 
