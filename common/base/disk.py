@@ -9,6 +9,7 @@ from pathlib import Path
 from common.base.errors import UserError
 
 _CAUSES = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_CAUSES += ["Not enough disk space"]  # TFDS checks before it writes.
 
 
 @contextlib.contextmanager
