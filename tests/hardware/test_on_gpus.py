@@ -6,11 +6,12 @@ import re
 import numpy as np
 import pytest
 
-from tests.support import TINY, python
+from tests.support import TINY, python, tiny_bert
 
 COUNT = ("-m", "tests.support.standin.count")
 # With each recipe's defaults: kernel launches and copies to the host at most, and calls of cuDNN.
 LIMITS = {"shakespeare": (100, 0, 1), "census": (45, 0, 0), "chatbot": (250, 2, 2)}
+LIMITS |= {"classify head": (22, 0, 0), "classify full": (110, 0, 0)}  # With the tiny BERT.
 
 
 def count(environ, name, *flags):
@@ -41,6 +42,13 @@ def test_the_chatbot_keeps_its_limits_with_batches_of_several_shapes(on_standin,
     counts, log = count(on_standin, "chatbot", f"--data={path}")
     assert counts["shapes"] > 1
     assert_within_limits_on_one_gpu("chatbot", counts, log)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", ["head", "full"])
+def test_what_the_classifier_asks_of_one_gpu(on_standin, tmp_path, tuning):
+    counts, log = count(on_standin, "classify", *tiny_bert.flags(tmp_path), f"--tuning={tuning}")
+    assert_within_limits_on_one_gpu(f"classify {tuning}", counts, log)
 
 
 def assert_shared_by_two_gpus(name, counts, log):
