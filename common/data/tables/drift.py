@@ -1,8 +1,8 @@
 """Compares the columns of a file with those of the training data, to find drift.
 
 A cell is unusual if it is missing, out of range, or a category that training did not see. The
-training rows show how often that happens by chance. Only the columns that matter to the model are
-checked, because a change in another column does not change its predictions.
+training rows show how often that happens by chance. Only the columns that matter to the model can
+stop a prediction or mark a row, because a change in another column hardly changes the answers.
 """
 
 import collections
@@ -105,6 +105,7 @@ class Profile:
     rows: int
     counts: dict[str, float]  # The cells of each unusual kind.
     range: Range | None = None
+    matters: bool = True
 
 
 class Unusual(NamedTuple):
@@ -129,11 +130,11 @@ class DriftCheck:
 
     @staticmethod
     def fit(
-        schema: Schema, table: Table, features: AnyFeatures, columns: list[str], by_time: str = ""
+        schema: Schema, table: Table, features: AnyFeatures, matter: list[str], by_time: str = ""
     ) -> "DriftCheck":
-        """Describes these columns of the training rows."""
+        """Describes the training rows. `matter` lists the columns that matter to the model."""
         profiles = {}
-        for name in columns:
+        for name in schema.columns:
             span = None
             if (values := _numbers(schema, features, name)) is not None:
                 span = Range.of(values)
@@ -141,7 +142,7 @@ class DriftCheck:
                     span = dataclasses.replace(span, high=np.inf)
             unusual = _unusual(schema, table, features, name, Profile(0, {}, span))
             counts = {each.kind: float(each.rows.sum()) for each in unusual}
-            profiles[name] = Profile(len(table), counts, span)
+            profiles[name] = Profile(len(table), counts, span, name in matter)
         return DriftCheck(schema, profiles)
 
     def save(self, folder: Path) -> None:
@@ -154,9 +155,7 @@ class DriftCheck:
             return DriftCheck(schema, _estimated_profiles(folder, schema))
         try:
             profiles = {
-                name: Profile(
-                    each["rows"], each["counts"], each["range"] and Range(**each["range"])
-                )
+                name: Profile(**each | {"range": each["range"] and Range(**each["range"])})
                 for name, each in json.loads((folder / FILE).read_bytes()).items()
             }
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -171,29 +170,34 @@ class DriftCheck:
             if rows.any() and (column, kind) not in self._examples:
                 self._examples[column, kind] = table.describe_cell(column, int(rows.argmax()))
             self._counts[column, kind] += int((rows & ~table.is_blank).sum())
-            self._most_surprise = max(self._most_surprise, surprise.max())
+            if self.profiles[column].matters:
+                self._most_surprise = max(self._most_surprise, surprise.max())
 
-    def drifted(self) -> dict[str, str]:
+    def drifted(self, that_matter: bool = True) -> dict[str, str]:
         """The columns that are unusual in most rows, each with a description."""
         found = {}
         for name, profile in self.profiles.items() if self._rows >= FEWEST_ROWS else ():
             kinds = [kind for kind in profile.counts if self._is_beyond_chance(name, kind)]
             shares = {kind: self._counts[name, kind] / self._rows for kind in kinds}
-            if sum(shares.values()) > 0.5:
+            if sum(shares.values()) > 0.5 and profile.matters == that_matter:
                 said = " and ".join(f"{kind} in {share:.0%}" for kind, share in shares.items())
                 example = self._examples[name, max(shares, key=shares.__getitem__)]
                 found[name] = f"{said} of the rows ({example}{self._in_training(name)})"
         return found
 
     def describe(self, path: str) -> str:
-        """Empty if no column has drifted."""
-        lines = [f"  {name} is {how}" for name, how in self.drifted().items()]
-        return "\n".join([f"{path} is unlike the training data:", *lines]) if lines else ""
+        """Empty if no column that matters has drifted."""
+        if not (lines := [f"  {name} is {how}" for name, how in self.drifted().items()]):
+            return ""
+        others = list(self.drifted(that_matter=False).items())[:10]
+        lines += [f"  {name}, which the model hardly uses, is {how}" for name, how in others]
+        return "\n".join([f"{path} is unlike the training data:", *lines])
 
     @property
     def has_marks(self) -> bool:
         is_surprising = self._most_surprise > self._surprise_by_chance
-        return is_surprising or any(self._is_beyond_chance(*key) for key in self._counts)
+        counted = (key for key in self._counts if self.profiles[key[0]].matters)
+        return is_surprising or any(self._is_beyond_chance(*key) for key in counted)
 
     @property
     def _surprise_by_chance(self) -> float:
@@ -206,6 +210,7 @@ class DriftCheck:
         for column, kind, rows, surprise in self._unusual(table, features):
             is_common = self._is_beyond_chance(column, kind)
             marked = rows if is_common else surprise > self._surprise_by_chance
+            marked = marked & self.profiles[column].matters
             marks[marked] = [f"{old}{old and '; '}{column} {kind}" for old in marks[marked]]
         return marks
 

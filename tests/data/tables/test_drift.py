@@ -82,3 +82,14 @@ def test_in_a_short_file_or_in_some_rows_the_rows_are_marked(rows, changed, tmp_
 
 def test_a_column_that_the_model_hardly_uses_is_not_checked():
     assert columns_that_matter({"a": 900.0, "b": 30.0, "noise": 0.5}, 10.0, 1000.0) == ["a", "b"]
+
+
+def test_a_column_that_does_not_matter_is_named_only_beside_one_that_does():
+    trained = houses(300, 0)
+    schema = infer_schema(trained, PredictionSettings(label="y"))
+    for factor in (1, 0.093):
+        check = DriftCheck.fit(schema, trained, schema.encode(trained), ["area"])
+        table = houses(40, 1, area=lambda areas, f=factor: areas * f, city=lambda _: ["PT"] * 40)
+        check.count(table, schema.encode(table))
+        assert ("city" in check.describe("t")) == check.has_marks == (factor != 1)
+        assert not any("city" in mark for mark in check.marks(table, schema.encode(table)))
