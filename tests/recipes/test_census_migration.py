@@ -9,6 +9,7 @@ from common.training import migrations
 
 SAVED = {"model_type": "wide_deep", "curves": True, "folds": 5, "embedding_dim": 8, "dropout": -1.0}
 SAVED |= {"learning_rate": 0.003, "batch_size": 256, "train_steps": 0, "train_epochs": 0.0}
+SAVED |= {"epochs_between_evals": 0}
 
 
 def migrated(folder, task, rows, columns=2, **saved):
@@ -25,7 +26,10 @@ def migrated(folder, task, rows, columns=2, **saved):
         (("binary", 20_000), {"train_steps": 1800, "dropout": 0.3, "column_rate_scale": 4.0}),
         (("multiclass", 10_000), {"train_steps": 3000, "dropout": 0.1, "learning_rate": 0.009}),
         (("regression", 10**6), {"train_steps": 19_535, "dropout": 0, "column_rate_scale": 0.3}),
-        (("binary", 300, 2000), {"train_steps": 300, "embedding_dim": 1}),
+        (
+            ("binary", 300, 2000),
+            {"train_steps": 300, "embedding_dim": 1, "epochs_between_evals": 5},
+        ),
     ],
 )
 def test_placeholders_become_the_values_that_the_run_used(tmp_path, run, expected):

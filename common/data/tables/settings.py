@@ -182,7 +182,7 @@ class PredictionSettings(TaskSettings):
 
     def __post_init__(self) -> None:
         for name, former in {"dropout": -1, "epochs_between_evals": 0}.items():
-            if getattr(self, name, None) == former:  # Stored runs spell `auto` in these ways.
+            if getattr(self, name, None) == former:  # Earlier commands spell `auto` like this.
                 object.__setattr__(self, name, getattr(type(self), name))
         super().__post_init__()
         if not re.fullmatch(r"auto|0*\.\d+|0\.?|1(\.0*)?|\d(\.\d+)?e-0*[1-9]\d*", self.threshold):

@@ -36,11 +36,15 @@ def settings(saved: dict[str, Value], assets: Path) -> dict[str, Value]:
     if numbers["dropout"] < 0:
         is_light = task == "multiclass" and rows >= 3000
         values["dropout"] = 0.0 if task == "regression" else 0.1 if is_light else 0.3
-    if not (saved["train_steps"] or saved["train_epochs"]):
+    per_epoch = max(math.ceil(rows / numbers["batch_size"]), 1)
+    steps = numbers["train_steps"] or math.ceil(numbers["train_epochs"] * per_epoch)
+    if not steps:
         steps = min(max(rows // 2, 600), 3000)
         steps = min(max(rows // 10, 300), 1800) if task == "binary" else steps
-        steps = max(steps, 5 * math.ceil(rows / numbers["batch_size"]))
+        steps = max(steps, 5 * per_epoch)
         values["train_steps"] = _final_step(assets.parent) or steps
+    if saved.get("epochs_between_evals") == 0:
+        values["epochs_between_evals"] = max(min(max(steps // 30, 10), 200) // per_epoch, 1)
     return values
 
 
