@@ -5,7 +5,7 @@ import numpy as np
 from common.base.backend import tf
 from common.nn.decoding import NEVER
 
-POWER = 4.0  # Halving the distance to a class makes it 2 ** POWER times as probable.
+POWER = 3.0  # Halving the distance to a class makes it 2 ** POWER times as probable.
 MIN_DISTANCE = 0.03  # As a fraction of the mean distance between examples. It avoids log(0).
 _FAR = 1e9  # The distance to a class that has no example.
 

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 from common.base import access
 from common.base.errors import UserError
@@ -16,7 +17,8 @@ _NEW_KEY = "export RECIPES_API_KEY=$(openssl rand -hex 16)"
 class ServeSettings(RunSettings):
     """Flags of --mode=serve."""
 
-    unlisted = ()  # A chatbot uses the dialogue flags that other recipes leave out of --help.
+    # A chatbot uses the dialogue flags that other recipes leave out of --help.
+    unlisted: ClassVar[tuple[str, ...]] = ()
 
     port: int = flag(
         8000, "Port to listen on. 0 picks a free port.", low=0, high=65535, saved=False

@@ -42,7 +42,7 @@ def test_every_link_target_and_flag_exists():
             target = page.parent / link if link else page
             assert target.exists(), f"{page.name}: {link}"
             assert not anchor or anchor in anchors(target), f"{page.name}: {link}#{anchor}"
-        for name in set(re.findall(r"(?<![\w-])--([a-z_][a-z_-]*)", text)) - FOREIGN_FLAGS:
+        for name in set(re.findall(r"(?<![\w-])--([a-z_][a-z0-9_-]*)", text)) - FOREIGN_FLAGS:
             assert name in flags or name.removeprefix("no") in flags, f"{page.name}: --{name}"
         for name in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
             assert name in targets, f"{page.name}: make {name}"
