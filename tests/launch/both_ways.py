@@ -35,23 +35,35 @@ def shared(run, devices=2):
         sharing.withdraw()
 
 
-def both_ways(run, devices=2, eagerly=True):
-    """Requires the same dict of numbers from `run()` both ways. It returns where each step ran.
-
-    For a few small batches, plain Keras is several times faster when it runs `eagerly`.
-    """
+def plain(run, eagerly):
     start_afresh()
     tf.config.run_functions_eagerly(eagerly)
     try:
         with warnings.catch_warnings(action="ignore"):
-            expected = run()
+            return run()
     finally:
         tf.config.run_functions_eagerly(False)
+
+
+def assert_same(found, expected):
+    assert list(found) == list(expected)
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-3, atol=2e-5, err_msg=name)
+
+
+def both_ways(run, devices=2, eagerly=True):
+    """Requires the same dict of numbers from `run()` both ways. It returns where each step ran.
+
+    For a few small batches, plain Keras is several times faster when it runs `eagerly`. It then
+    rounds differently, which an optimizer such as Lion magnifies, so its usual graph decides.
+    """
+    expected = plain(run, eagerly)
     try:
         found, steps = shared(run, devices)
     except Exception as error:
         raise AssertionError(f"It fails only on several devices: {error}") from error
-    assert list(found) == list(expected)
-    for name, values in expected.items():
-        np.testing.assert_allclose(found[name], values, rtol=1e-3, atol=2e-5, err_msg=name)
+    try:
+        assert_same(found, expected)
+    except AssertionError:
+        assert_same(found, plain(run, eagerly=False))
     return steps
