@@ -9,6 +9,8 @@ from common.base.backend import keras, tf
 from common.hardware import tally
 from common.hardware.strategy import Replicas
 
+_SMALL = 100_000  # Elements.
+
 
 class LossScale:
     """Dynamic loss scaling, which keeps small float16 gradients from rounding to zero.
@@ -87,7 +89,7 @@ class Update:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The factor that turns the sums into their clipped mean, and the norm before clipping."""
         factor = 1 / tf.maximum(count, 1.0)
-        norm = tf.linalg.global_norm(sums) * factor
+        norm = _global_norm(sums) * factor
         if self._clip_norm:
             factor *= self._clip_norm / tf.maximum(norm, self._clip_norm)
         return factor, norm
@@ -110,3 +112,16 @@ class Update:
         else:
             on_all_replicas()
         return tally.outcome(totals, norm, rate)
+
+
+def _global_norm(tensors: list[tf.Tensor]) -> tf.Tensor:
+    """Small tensors are joined first, because a GPU would launch a kernel to sum each one."""
+    small, large = [], []
+    for tensor in tensors:
+        size = tensor.shape.num_elements()
+        is_small = size is not None and size <= _SMALL and tensor.dtype == tf.float32
+        if is_small:
+            small.append(tf.reshape(tensor, [-1]))
+        else:
+            large.append(tensor)
+    return tf.linalg.global_norm([tf.concat(small, 0), *large] if small else large)

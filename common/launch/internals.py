@@ -186,3 +186,8 @@ FOR_WATCHING_KERAS_3 = (
     ),
     GLOBAL_SEED_GENERATOR := Private("keras.src.random.seed_generator:global_seed_generator"),
 )
+
+
+def must_compile(call: tf.Operation) -> bool:
+    """Whether the function that an op calls has `jit_compile=True`."""
+    return "_XlaMustCompile" in call.node_def.attr and call.get_attr("_XlaMustCompile")

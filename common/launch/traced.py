@@ -74,12 +74,8 @@ def copy(op: tf.Operation, inputs: list[tf.Tensor], **changes: int) -> Sequence[
 
 def _is_inlined(op: tf.Operation) -> bool:
     """Keras compiles a few convolutions by themselves, because only XLA can run them."""
-    needs_xla = op.type == "PartitionedCall" and _must_compile(op)
+    needs_xla = op.type == "PartitionedCall" and internals.must_compile(op)
     return op.type in row_independence.CALLS and not needs_xla
-
-
-def _must_compile(op: tf.Operation) -> bool:
-    return "_XlaMustCompile" in op.node_def.attr and op.get_attr("_XlaMustCompile")
 
 
 def _copy_inlining(op: tf.Operation, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:

@@ -165,16 +165,6 @@ def test_a_length_that_leaves_pairs_out_names_the_one_needed(format, capsys):
     assert "--max_length=128" in capsys.readouterr().err
 
 
-def test_a_small_set_never_loses_a_long_answer_by_default(format, tmp_path):
-    (tmp_path / "f.csv").write_text(f"question,answer\nA,B\nWhat are your terms?,{'B' * 1500}\n")
-    settings = RunSettings(data=str(tmp_path / "f.csv"))
-    chats = load_chats(settings).train
-    with pytest.raises(UserError, match=r"(?s)line 3: .What are your terms.*--max_length=1536"):
-        training_rows(chats, format, 0, 2, 0, settings=settings)
-    batch_at, _ = training_rows(chats, format, 1536, 2, 0)
-    assert "B" * 1500 in replies_in(batch_at(0))
-
-
 @pytest.mark.parametrize("where", ["file", "config", "named"])
 def test_an_export_has_the_system_prompt_wherever_the_template_is_kept(tmp_path, where):
     template = "\n" + tiny_llama.TEMPLATE

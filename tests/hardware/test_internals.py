@@ -15,6 +15,7 @@ PRIVATE_MODULE = re.compile(
     r"^(tensorflow|keras|tf_keras|tensorflow_estimator)\.(python|src|compiler|core|tsl)\b"
 )
 STANDARD_LIBRARY = {"_exit", "_getframe", "_replace", "_asdict", "_fields", "_make"}
+OPENPYXL = {"_get_source"}  # pyproject.toml caps its version.
 OUR_TAGS = {"_embedding_lookup"}  # Attributes of our own that we put on tensors.
 
 
@@ -76,6 +77,6 @@ def test_private_names_are_used_in_two_modules_only():
     paths = [path for part in ("common", "recipes") for path in (ROOT / part).rglob("*.py")]
     trees = {str(path.relative_to(ROOT)): ast.parse(path.read_text()) for path in paths}
     trees = {path: tree for path, tree in trees.items() if path not in HOMES}
-    ours = STANDARD_LIBRARY.union(OUR_TAGS, *map(defined_names, trees.values()))
+    ours = STANDARD_LIBRARY.union(OUR_TAGS, OPENPYXL, *map(defined_names, trees.values()))
     found = {path: sorted(set(private_names(tree, ours))) for path, tree in trees.items()}
     assert {path: names for path, names in found.items() if names} == {}

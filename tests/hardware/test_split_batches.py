@@ -98,7 +98,7 @@ MODELS = {
     [
         ("dropout", squared, BOTH, ""),
         ("batch norm", squared, DEVICES, ""),
-        ("batch norm", squared, PARTS, "moving_mean"),
+        ("batch norm", squared, PARTS, "batch_normalization"),
         ("plain", in_batch_negatives, PARTS, "other rows"),
         ("plain", in_batch_negatives, DEVICES, "other rows"),
         ("plain", over_the_mean_length, DEVICES, "statistic of the whole batch"),

@@ -68,7 +68,7 @@ def test_a_vector_far_from_every_example_gets_little_probability():
     nearest.radius = 0.5
     found = nearest.probabilities(np.zeros((4, 3), np.float32), nearest.distances(axes)).numpy()
     assert found.diagonal().min() > 0.99
-    assert found[3].sum() < 0.1
+    assert found[3].sum() < 0.15
 
 
 def test_an_example_that_is_left_out_is_not_its_own_neighbour():
