@@ -34,11 +34,17 @@ def of_pattern(pattern: str) -> list[str]:
 
 def of_files(paths: Sequence[str]) -> list[str]:
     """A file is known by its contents, so that it may move. Anything else is known by its name."""
-    found = {path: tf.io.gfile.stat(path) for path in paths if _is_file(path)}
-    fits = sum(status.length for status in found.values()) <= MAX_BYTES
+    found = {path: _size_and_time(path) for path in paths if _is_file(path)}
+    fits = sum(size for size, _ in found.values()) <= MAX_BYTES
     limit = MAX_BYTES if fits else max(MAX_BYTES // len(found), MIN_SAMPLE)
-    hashes = {path: _hash(path, s.length, s.mtime_nsec, limit) for path, s in found.items()}
+    hashes = {path: _hash(path, size, time, limit) for path, (size, time) in found.items()}
     return [hashes.get(path) or ascii(os.path.basename(path)) for path in paths]
+
+
+def _size_and_time(path: str) -> tuple[int, int]:
+    """TensorFlow rounds a local file's time to seconds, which could hide a change."""
+    status = tf.io.gfile.stat(path)
+    return status.length, status.mtime_nsec if locations.is_url(path) else os.stat(path).st_mtime_ns
 
 
 def _is_file(path: str) -> bool:
