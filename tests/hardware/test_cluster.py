@@ -26,10 +26,8 @@ def finish(processes, status=0):
     return logs
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["shakespeare", *(pytest.param(n, marks=pytest.mark.slow) for n in ("chatbot", "census"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["shakespeare", "chatbot", "census"])
 def test_two_hosts_train_as_one_does(hosts, tmp_path, reference, recipe, name):
     _, (second_out, _) = finish([start(hosts, i, name, tmp_path, "--xla") for i in (0, 1)])
     assert second_out == ""

@@ -165,7 +165,7 @@ def draw_optimizer(draw, weights):
     # Adaptive optimizers would magnify the rounding error of a gradient that is exactly zero.
     if "epsilon" in inspect.signature(kind).parameters:
         given["epsilon"] = 1e-3
-    elif kind is not optimizers.SGD:
+    if kind is optimizers.Lamb or not (kind is optimizers.SGD or "epsilon" in given):
         for weight in weights:
             weight.regularizer = weight.regularizer or keras.regularizers.L2(0.01)
     optimizer = kind(0.02, **given)

@@ -36,6 +36,7 @@ def test_new_characters_join_the_old_which_keep_their_weights(recipe, source, tm
     assert "from step 1." in log
 
 
+@pytest.mark.slow
 def test_a_chatbot_keeps_its_subwords_and_says_what_they_lack(recipe, reference, tmp_path):
     source = reference("chatbot")
     (tmp_path / "new.tsv").write_text((SAMPLES / "dialogues.tsv").read_text().replace("tea", "茶"))

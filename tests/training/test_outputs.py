@@ -88,6 +88,7 @@ def test_tensorboard_gets_the_flags_and_the_final_scores(reference):
         assert event.tensor_proto.float_val == pytest.approx([results(folder)[split]["loss"]])
 
 
+@pytest.mark.slow
 def test_scores_on_trained_pairs_are_not_called_validation_or_test(recipe, tmp_path):
     where = f"--model_dir={tmp_path}"
     outcome = recipe("chatbot", *TINY["chatbot"], "--hold_out=auto", "--train_steps=1", where)

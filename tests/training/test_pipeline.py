@@ -154,6 +154,7 @@ def train(settings, hardware, run):
         step(batch)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_pipeline_is_the_same_resumed_and_on_any_devices(tmp_path, during_step):
     one, stopped, three = (tmp_path / name for name in "abc")
     assert toy(train, one)(train_steps=0, train_epochs=4)["step"] == 12

@@ -37,7 +37,11 @@ def finished(reference, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "number"),
-    [("shakespeare", signal.SIGINT), ("chatbot", signal.SIGTERM), ("census", signal.SIGUSR2)],
+    [
+        ("shakespeare", signal.SIGINT),
+        pytest.param("chatbot", signal.SIGTERM, marks=pytest.mark.slow),
+        ("census", signal.SIGUSR2),
+    ],
 )
 def test_a_stopped_run_ends_as_an_unbroken_one(
     train, reference, during_step, tmp_path, name, number
@@ -56,9 +60,10 @@ def test_a_suspension_warning_saves_and_carries_on(train, during_step, tmp_path)
     assert results(tmp_path)["step"] == 20
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "chatbot")) for n in RECIPES]
-)
+SLOW_BUT_CENSUS = [pytest.param(n, marks=[pytest.mark.slow] * (n != "census")) for n in RECIPES]
+
+
+@pytest.mark.parametrize("name", SLOW_BUT_CENSUS)
 def test_two_and_three_replicas_train_as_one_does(train, reference, during_step, tmp_path, name):
     """With dropout on, and a batch of 8, which 3 does not divide. --accumulate may change too."""
     assert "Weights on CPU:0, CPU:1;" in train(name, "--cpu_replicas=2", "--xla").err
@@ -96,7 +101,7 @@ def test_the_classifier_resumes_exactly_and_shares_a_batch(recipe, during_step, 
     assert results(shared)["min_confidence"] == results(whole)["min_confidence"]
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", SLOW_BUT_CENSUS)
 def test_mixed_precision_trains_about_as_well(train, reference, tmp_path, name):
     train(name, "--precision=auto", "--mixed_precision")
     expected = results(reference(name))["validation"]["loss"]
