@@ -42,7 +42,8 @@ def test_a_date_decides_the_label_and_all_modes_agree(recipe, tmp_path, task):
         "census", f"--data={tmp_path}/new", folder, "--mode=predict", "--explain=1"
     ).out
     predicted = list(csv.DictReader(io.StringIO(printed)))
-    assert np.mean([row["reason_1"].startswith(f"day={row['day']} (") for row in predicted]) > 0.95
+    # One row in seven has the weekday of the typical date, so its own date changes little.
+    assert np.mean([row["reason_1"].startswith(f"day={row['day']} (") for row in predicted]) > 0.8
     scores = recipe("census", folder, "--mode=eval", f"--eval_data={tmp_path}/new").json
     served = tf.saved_model.load(tmp_path / "out").signatures["serving_default"]
     exported = served(day=tf.constant(spelled), noise=tf.constant(noise))["prediction"].numpy()
