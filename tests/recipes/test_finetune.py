@@ -326,9 +326,12 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, tuning):
 
 @pytest.mark.slow
 def test_devices_parts_and_precision_change_only_the_rounding(train, tmp_path):
+    (tmp_path / "pairs.tsv").write_text("".join(f"Add {i}\tIt is {i + 1}\n" for i in range(40)))
+    data = f"--data={tmp_path}/pairs.tsv", "--hold_out=always"
+
     def run(*flags):
         folder = tmp_path / "".join(flags)
-        outcome = train(folder, "--train_steps=4", "--batch_size=5", "--hold_out=always", *flags)
+        outcome = train(folder, *data, "--train_steps=4", "--batch_size=5", *flags)
         assert "computed whole" not in outcome.err
         return folder
 
