@@ -37,7 +37,8 @@ def find(history: tf.Tensor, lookback: int) -> Repeat:
     earlier = _windows(keys, size - lookback, lookback)  # [batch, time, lookback]
     differences = tf.bitwise.bitwise_xor(earlier, keys[:, lookback:, None])
     ranks = differences + np.arange(lookback)[::-1]  # Of equal matches, the nearest one wins.
-    best = -tf.reduce_max(-ranks, axis=2)
+    # A GPU has no int64 minimum, and TensorFlow would rewrite -max(-ranks) into one.
+    best = ~tf.reduce_max(~ranks, axis=2)
 
     length = tf.reduce_sum(tf.cast(best[..., None] < _PLACE_VALUES, tf.int64), axis=2)
     positions = tf.cast(tf.range(lookback, size), tf.int64) - best % FURTHEST
