@@ -54,6 +54,7 @@ def test_no_kill_loses_a_run(module, tmp_path, monkeypatch):
         assert process.returncode == 0, log
 
     finish("unbroken")
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))  # So the data is prepared again.
     newest = []
     for kill in range(KILLS):
         with start("killed", "--checkpoint_secs=0") as process:
