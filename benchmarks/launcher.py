@@ -59,7 +59,8 @@ def main(rounds: int) -> None:
             low, median, high = statistics.quantiles(ours / plain for ours, plain in pairs)
             print(
                 f"{size} model, {name}: {result['rate']:,.0f} steps per second, "
-                f"{median:.3f} of plain (quartiles {low:.3f} and {high:.3f})"
+                f"{median:.3f} of plain (quartiles {low:.3f} and {high:.3f})",
+                flush=True,
             )
 
 
