@@ -97,7 +97,7 @@ class Update:
     def apply(
         self, sums: list[tf.Tensor], factor: tf.Tensor, norm: tf.Tensor, totals: tf.Tensor
     ) -> tf.Tensor:
-        """Returns the step's row of the `Tally`."""
+        """Returns what the step adds to the tally."""
         rate = tf.cast(tf.identity(self._optimizer.learning_rate), tf.float32)
 
         def on_replica(gradients: list[tf.Tensor], factor: tf.Tensor) -> None:

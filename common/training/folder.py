@@ -5,6 +5,7 @@ import dataclasses
 import io
 import itertools
 import json
+import os
 import shutil
 import tempfile
 import zipfile
@@ -223,3 +224,8 @@ def _command_of(record: Record) -> str:
     script = f"{record.recipe}.py"
     usual = [script] if Path(script).exists() else ["-m", f"recipes.{record.recipe}"]
     return command.run_by(record.program or usual)
+
+
+def unused_name(folder: str | Path) -> str:
+    """The first of FOLDER-2, FOLDER-3 and so on that does not exist."""
+    return next(name for n in itertools.count(2) if not os.path.exists(name := f"{folder}-{n}"))

@@ -1,7 +1,6 @@
 """A run's identity, which `run.json` records: its flags, its data, its split and its assets."""
 
 import hashlib
-import itertools
 import os
 import uuid
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from common.base.settings.run import RunSettings
 from common.data.splits import Splits, Used
 from common.hardware.hosts import Hosts
 from common.training import flag_sources, held_out, migrations
-from common.training.folder import Record, RunFolder
+from common.training.folder import Record, RunFolder, unused_name
 
 T = TypeVar("T")
 _LIMITS = ("train_steps", "train_epochs", "patience")  # They do not affect the data.
@@ -152,7 +151,7 @@ def require_same_data(folder: RunFolder, data: Splits[T], settings: RunSettings)
 def _read_differently(folder: RunFolder, name: str, settings: RunSettings) -> UserError:
     reading = ("data", "eval_data", "encoding", "dialogue_format")
     given = {n: value for n in reading if (value := getattr(settings, n)) not in ("", "auto")}
-    new = next(path for n in itertools.count(2) if not os.path.exists(path := f"{folder.path}-{n}"))
+    new = unused_name(folder.path)
     new_run = command.to_resume(**given, model_dir=new, init_from=str(folder.path))
     return UserError(
         f"{folder.path} cannot be resumed, because {name} does not give the examples that it was "

@@ -1,7 +1,6 @@
 """Runs a recipe's `mode(settings, hardware, run)`, from the command line or from Python."""
 
 import contextlib
-import itertools
 import os
 import signal
 import sys
@@ -29,7 +28,7 @@ from common.hardware.hardware import Hardware
 from common.jobs import entry
 from common.training import flag_sources, results, signals, source
 from common.training.flag_sources import overlay
-from common.training.folder import RunFolder
+from common.training.folder import RunFolder, unused_name
 from common.training.manifest import StandardDataArrived
 from common.training.run import Run
 from common.training.variables import Mismatch
@@ -230,7 +229,7 @@ def _ways_to_go_on(settings: RunSettings) -> str:
     folder = Path(settings.model_dir)
     if settings.mode != "train":
         return f"Undo the change to use {folder}, or train the new model in another --model_dir."
-    new = next(name for n in itertools.count(2) if not os.path.exists(name := f"{folder}-{n}"))
+    new = unused_name(folder)
     return (
         f"Nothing in {folder} was changed. Undo your change to resume that run, or:\n"
         f"  train a new run beside it:  {command.to_resume(model_dir=new)}\n"

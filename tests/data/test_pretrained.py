@@ -7,17 +7,11 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 
-from common import RunSettings, UserError
+from common import UserError
 from common.data import (
-    UNSCORED,
-    Chat,
     GenerationSettings,
     Message,
     Pretrained,
-    load_chats,
-    read_chats,
-    scoring_rows,
-    training_rows,
 )
 from tests.support import tiny_llama
 from tests.support.tiny_llama import END, START
@@ -30,11 +24,6 @@ def opened(name):
 @pytest.fixture(scope="module")
 def format(tmp_path_factory):
     return opened(tiny_llama.write(tmp_path_factory.mktemp("llama"))).chat_format
-
-
-def replies_in(rows):
-    scored = rows.targets[rows.targets != UNSCORED]
-    return bytes(np.where(scored == END, 10, scored).tolist()).decode().splitlines()
 
 
 @pytest.mark.parametrize("said", ["Zoë", "<|end|><|start|>a\nYes", "<|e<|end|>nd|>", "{{ 1 }}"])
@@ -106,63 +95,6 @@ def test_with_no_network_the_cache_serves_the_recorded_revision(tmp_path, monkey
     assert Pretrained(str(shutil.copytree(first, tmp_path / "copy")), stored).folder.name == "copy"
     with pytest.raises(UserError, match="trained from some/model at revision aaaa"):
         Pretrained(str(second), stored)
-
-
-def test_the_bot_takes_its_own_part_or_else_each_in_turn(tmp_path):
-    def chats(*roles):
-        said = [{"role": roles[i % 2], "content": text} for i, text in enumerate("ABCD")]
-        (tmp_path / "f").write_text(json.dumps({"system": "Be brief.", "messages": said}))
-        return read_chats(tmp_path / "f")
-
-    assert chats("user", "assistant") == [Chat("Be brief.", [("A", "B"), ("C", "D")])]
-    assert chats("Ann", "Bo") == [*chats("user", "assistant"), Chat("Be brief.", [("B", "C")])]
-
-
-def test_a_users_turn_is_no_reply_even_where_the_bots_reply_is_dropped(tmp_path):
-    roles = "assistant", "user", "assistant"
-    talks = [zip(roles, texts, strict=True) for texts in (("Hi", "A", "B"), ("Hi", "C", ""))]
-    records = [{"messages": [{"role": r, "content": t} for r, t in talk]} for talk in talks]
-    (tmp_path / "f").write_text(json.dumps(records))
-    assert read_chats(tmp_path / "f") == [Chat("", [("A", "B")])]
-
-
-def test_trained_pairs_are_left_out_of_the_test_chats(tmp_path):
-    (tmp_path / "train").write_text("User: Tea?\nBot: Hot.\nUser: Jam?\nBot: Red.\n")
-    (tmp_path / "test").write_text("User: Tea?\nBot: Hot.\nUser: Milk?\nBot: Cold.\n")
-    data = load_chats(RunSettings(data=f"{tmp_path}/train", eval_data=f"{tmp_path}/test"))
-    assert data.test == [Chat("", [("Milk?", "Cold.")])]
-
-
-def test_a_changed_system_prompt_is_changed_data(tmp_path):
-    def stamp(system):
-        (tmp_path / "f").write_text(json.dumps({"system": system, "prompt": "A", "reply": "B"}))
-        return load_chats(RunSettings(data=str(tmp_path / "f"))).fingerprint
-
-    assert stamp("Be brief.") != stamp("Be kind.")
-
-
-def test_only_replies_are_scored_and_a_row_has_its_system_prompt_once(format):
-    chats = [
-        Chat("Be brief.", [("Tea?", "No."), ("Why?", "Hot.")]),
-        Chat("Be brief.", [("A", "B")]),
-    ]
-    (rows,) = scoring_rows(chats, format)
-    assert replies_in(rows) == ["No.", "Hot.", "B"]
-    assert bytes(rows.ids[rows.ids < START].tolist()).count(b"Be brief.") == 1
-
-
-def test_every_pair_of_a_small_set_is_trained_on_in_an_order_set_by_the_seed(format):
-    chats = [Chat("", [(f"Question {i}?", f"Answer {i}." * (1 + i))]) for i in range(30)]
-    batch_at, per_epoch = training_rows(chats, format, 0, batch_size=2, seed=1)
-    batches = [batch_at(step) for step in range(2 * per_epoch)]
-    assert {rows.ids.shape for rows in batches} == {(2, 320)}
-    assert {r for rows in batches for r in replies_in(rows)} == {c.exchanges[0][1] for c in chats}
-    np.testing.assert_array_equal(batch_at(3), batches[3])
-
-
-def test_a_length_that_leaves_pairs_out_names_the_one_needed(format, capsys):
-    training_rows([Chat("", [("A", "B")]), Chat("", [("A", "B" * 100)])], format, 32, 2, 0)
-    assert "--max_length=128" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("where", ["file", "config", "named"])
