@@ -1,71 +1,66 @@
-"""What the launcher's performance report, and --resume, cost a script in throughput.
+"""What the launcher's performance report costs a script in throughput.
 
-python -m benchmarks.launcher [ROUNDS]
+python -m common.launch -m benchmarks.launcher [ROUNDS]
 
-The same `fit` runs under plain Python and under the launcher, one epoch at a time, in turns. The
-small model is the worst case, because the launcher's cost per step is fixed. A second plain run
-shows the noise. The median leaves out the checkpoint that --resume writes once a minute.
+Short calls of `fit` take turns in one process: the launcher's `fit`, which is measured, and Keras's
+own, twice. The second of those shows the noise. Separate processes differ too much for this.
 """
 
-import json
+import inspect
 import statistics
 import sys
-import tempfile
 import time
+from collections.abc import Callable
 
-from benchmarks import contest
+import keras
+import numpy as np
+import tensorflow as tf
 
-SIZES = {"small": (16, 200), "medium": (512, 100)}  # Each layer's units, and the steps in a round.
+UNITS = {"small": 16, "medium": 512}  # The launcher's cost per step is fixed, so small is worst.
+STEPS = 12  # In each call of `fit`. The first two start the pipeline, and are not timed.
 
 
-def fit(size: str) -> None:
-    """A contender for `contest.hold`, whose rounds are the epochs of one `fit`."""
-    import keras
-    import numpy as np
+class Stopwatch(keras.callbacks.Callback):
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: list[float] = []
 
-    units, steps = SIZES[size]
+    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
+        self.times.append(time.perf_counter())
 
-    class TakeTurns(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
-            if epoch and not sys.stdin.readline():
-                sys.exit()
-            self.started = time.perf_counter()
 
-        def on_epoch_end(self, epoch: int, logs: object = None) -> None:
-            seconds = time.perf_counter() - self.started
-            print(json.dumps({"items": steps, "seconds": seconds, "peak_mb": 0}), flush=True)
-
-    layers = [keras.layers.Dense(units, "relu") for _ in range(2)]
-    model = keras.Sequential([*layers, keras.layers.Dense(1)])
-    model.compile("adam", "mse")
-    x = np.random.default_rng(0).normal(size=(64 * steps, 32)).astype("float32")
-    model.fit(x, x[:, 0], batch_size=64, epochs=10**6, verbose=0, callbacks=[TakeTurns()])
+def seconds(fit: Callable, model: keras.Model, batches: tf.data.Dataset) -> float:
+    stopwatch = Stopwatch()
+    fit(model, batches, verbose=0, shuffle=False, callbacks=[stopwatch])
+    return stopwatch.times[-1] - stopwatch.times[1]
 
 
 def main(rounds: int) -> None:
-    for size in SIZES:
-        with tempfile.TemporaryDirectory() as folder:
-            ways = {
-                "plain": [],
-                "launched": ["-m", "common.launch"],
-                "plain again": [],
-                "with --resume": ["-m", "common.launch", "--resume", f"--model_dir={folder}"],
-            }
-            script = ["-m", "benchmarks.launcher", "fit", size]
-            commands = {name: [sys.executable, *words, *script] for name, words in ways.items()}
-            results = contest.hold(commands, rounds)
-        for name, result in results.items():
-            pairs = zip(result["rates"], results["plain"]["rates"], strict=True)
-            low, median, high = statistics.quantiles(ours / plain for ours, plain in pairs)
+    unmeasured = inspect.unwrap(keras.Model.fit)
+    if unmeasured is keras.Model.fit or "common.launch" not in sys.modules:
+        raise SystemExit("Run this as: python -m common.launch -m benchmarks.launcher")
+    ways = {"unmeasured": unmeasured, "measured": keras.Model.fit, "unmeasured again": unmeasured}
+    random = np.random.default_rng(0)
+    x = random.normal(size=(64 * STEPS, 32)).astype("float32")
+    batches = tf.data.Dataset.from_tensor_slices((x, x[:, 0])).batch(64).prefetch(2)
+    for size, units in UNITS.items():
+        layers = [keras.layers.Dense(units, "relu") for _ in range(2)]
+        model = keras.Sequential([*layers, keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        for _ in range(rounds):
+            for name in random.permutation(list(ways)):
+                times[name].append(seconds(ways[name], model, batches))
+        for name, each in times.items():
+            ratios = np.divide(times["unmeasured"], each)
+            medians = np.median(random.choice(ratios, (1000, rounds)), axis=1)  # A bootstrap.
+            low, high = np.quantile(medians, [0.025, 0.975])
             print(
-                f"{size} model, {name}: {result['rate']:,.0f} steps per second, "
-                f"{median:.3f} of plain (quartiles {low:.3f} and {high:.3f})",
+                f"{size} model, {name}: {(STEPS - 2) / statistics.median(each):,.0f} steps per "
+                f"second, ratio {np.median(ratios):.3f} (95% interval {low:.3f} to {high:.3f})",
                 flush=True,
             )
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["fit"]:
-        fit(sys.argv[2])
-    else:
-        main(int(sys.argv[1]) if sys.argv[1:] else 60)
+    main(int(sys.argv[1]) if sys.argv[1:] else 400)

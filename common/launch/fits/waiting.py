@@ -61,13 +61,8 @@ class _TimedIterator:
         return self.iterator.element_spec
 
     def get_next_as_optional(self) -> _Fetched:
-        started = time.perf_counter()
-        optional = self.iterator.get_next_as_optional()
-        self._fit.input_seconds += time.perf_counter() - started
-        if not optional.has_value():
-            return _Fetched(None)
-        self._fit.last_batch = optional.get_value()
-        return _Fetched(self._fit.last_batch)
+        """This takes one op where an Optional takes three, which pays for the measuring."""
+        return _Fetched(next(self, None))
 
     def get_next(self) -> Nest:
         started = time.perf_counter()
