@@ -1,6 +1,7 @@
 """Wide & deep beside CatBoost, each with its defaults. Every fifth row of a table is a test row."""
 
 import csv
+import os
 import statistics
 import sys
 import tempfile
@@ -66,6 +67,7 @@ def main() -> None:
     entries = csv.DictReader(index.read_text().splitlines(), delimiter="\t")
     listed = {entry["file"]: entry for entry in entries}
     names = whole_runs.chosen(settings.only, listed)
+    os.environ["RECIPES_CACHE_DIR"] = ""  # A new table always has to compile its step.
     report = {}
     titles = "our error", "CatBoost's", "ratio", "our seconds", "CatBoost's", "our MB"
     print(" " * 26 + "".join(title.rjust(13) for title in titles))

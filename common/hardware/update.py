@@ -89,7 +89,8 @@ class Update:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The factor that turns the sums into their clipped mean, and the norm before clipping."""
         factor = 1 / tf.maximum(count, 1.0)
-        norm = _global_norm(sums) * factor
+        parts = _small_joined(sums) if self._replicas.on_gpu else sums
+        norm = tf.linalg.global_norm(parts) * factor
         if self._clip_norm:
             factor *= self._clip_norm / tf.maximum(norm, self._clip_norm)
         return factor, norm
@@ -114,8 +115,8 @@ class Update:
         return tally.outcome(totals, norm, rate)
 
 
-def _global_norm(tensors: list[tf.Tensor]) -> tf.Tensor:
-    """Small tensors are joined first, because a GPU would launch a kernel to sum each one."""
+def _small_joined(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """A GPU would launch a kernel to sum each small tensor. On a CPU, joining them is slow."""
     small, large = [], []
     for tensor in tensors:
         size = tensor.shape.num_elements()
@@ -124,4 +125,4 @@ def _global_norm(tensors: list[tf.Tensor]) -> tf.Tensor:
             small.append(tf.reshape(tensor, [-1]))
         else:
             large.append(tensor)
-    return tf.linalg.global_norm([tf.concat(small, 0), *large] if small else large)
+    return [tf.concat(small, 0), *large] if small else large
