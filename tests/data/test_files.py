@@ -122,6 +122,14 @@ def test_an_archive_beyond_the_limit_is_refused(tmp_path, monkeypatch, name, pac
         read_text(tmp_path / name)
 
 
+def test_a_zip_that_python_cannot_decompress_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "f.zip", "w") as archive:
+        archive.writestr("a.txt", TEXT)
+        archive.getinfo("a.txt").compress_type = 9  # Deflate64.
+    with pytest.raises(UserError, match="compression method"):
+        read_text(tmp_path / "f.zip")
+
+
 def test_only_records_have_a_longest_line(tmp_path):
     (tmp_path / "f").write_text("ok\n" + "x" * (text.MAX_LINE + 1))
     assert len(read_text(tmp_path / "f")) == text.MAX_LINE + 5

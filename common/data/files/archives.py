@@ -27,6 +27,7 @@ MAX_UNPACKED_BYTES = limits.MAX_EXPANDED_BYTES
 
 _UNPACKED = "when it is unpacked"
 _TAR_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _MACOS_METADATA = ("__MACOSX", ".DS_Store", "._")
 _ARCHIVE_ERRORS = (
     *(gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError),
@@ -127,6 +128,11 @@ def _zip_members(path: Path) -> list[File]:
     members = [m for m in archive.infolist() if m.filename in visible and not m.is_dir()]
     if any(member.flag_bits & 1 for member in members):
         raise UserError(f"{path} has a password. Unpack it first.")
+    if any(member.compress_type not in _ZIP_METHODS for member in members):
+        raise UserError(
+            f"{path} uses a compression method that Python cannot read, such as Deflate64. "
+            "Unpack it first."
+        )
     expansion = limits.Expansion(str(path), path.stat().st_size)
     expansion.add(sum(member.file_size for member in members), _UNPACKED)
     members.sort(key=lambda member: member.filename)
