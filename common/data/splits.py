@@ -62,11 +62,9 @@ class Splits(Generic[T]):
         """A fingerprint of each split, where its contents can be hashed."""
         found = {}
         for name in NAMES:
+            split = self.keys[name] if self.keys else getattr(self, name)
             with contextlib.suppress(TypeError):
-                parts = (
-                    [self.keys[name]] if self.keys else _parts(getattr(self, name), contents=True)
-                )
-                found[name] = fingerprint(parts)
+                found[name] = fingerprint([split] if self.keys else _parts(split, contents=True))
         return found
 
 
@@ -80,6 +78,9 @@ class Examples(Generic[T]):
     select: Callable[[T, np.ndarray], T]  # Keeps the examples that a mask marks.
     # Marks the keys that are among other keys. It is also given the basis.
     matches: Callable[[np.ndarray, np.ndarray, str], np.ndarray] = lambda a, b, _: np.isin(a, b)
+
+    def keys_by_split(self, data: Splits[T]) -> dict[str, np.ndarray]:
+        return {name: self.keys(getattr(data, name), data.basis) for name in NAMES}
 
     def are_new(self, split: T, name: str, runs: Sequence[Used]) -> np.ndarray:
         """Marks the examples that the named split may still use after these runs."""
@@ -115,7 +116,7 @@ class Loader(Generic[S, T]):
 
     def __call__(self, settings: S) -> Splits[T]:
         data = self._load(settings)
-        keys = data.keys or {name: self._keys(data, name) for name in NAMES}
+        keys = data.keys or self.examples.keys_by_split(data)
         used = Used(self.examples.noun, data.basis, keys["train"], keys["validation"])
         data = replace(data, keys=keys, used=used)
         if settings.eval_data and settings.split_version > 1:
@@ -131,15 +132,12 @@ class Loader(Generic[S, T]):
                 data = replace(data, held_out=held_out, note=note)
         return data
 
-    def _keys(self, data: Splits[T], name: str) -> np.ndarray:
-        return self.examples.keys(getattr(data, name), data.basis)
-
     def _with_new(self, data: Splits[T], name: str, is_new: np.ndarray, source: str) -> Splits[T]:
         if is_new.all():
             return data
         split = self.examples.keep_new(getattr(data, name), is_new, source)
         data = replace(data, **{name: split})  # type: ignore[arg-type]
-        return replace(data, keys={**data.keys, name: self._keys(data, name)})
+        return replace(data, keys={**data.keys, name: self.examples.keys(split, data.basis)})
 
 
 def loads(examples: Examples[T]) -> Callable[[Callable[[S], Splits[T]]], Loader[S, T]]:
@@ -162,7 +160,7 @@ def separated(data: Splits[T], examples: Examples[T], settings: DataSettings) ->
 
     If that would remove most of the training split, the data is too repetitive to hold any out.
     """
-    keys = {name: examples.keys(getattr(data, name), data.basis) for name in NAMES}
+    keys = examples.keys_by_split(data)
     own = [name for name in data.held_out if name != "test" or not settings.eval_data]
     if settings.split_version == 1 or not own:
         return replace(data, keys=keys)

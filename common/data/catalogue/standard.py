@@ -36,6 +36,10 @@ class Standard:
     url: str
     sha256: str
 
+    @property
+    def download_name(self) -> str:
+        return self.url.rpartition("/")[2]
+
 
 SHAKESPEARE = Standard(
     "Tiny Shakespeare",
@@ -96,7 +100,7 @@ def prepared(standard: Standard, data_dir: str = "", may_download: bool = True) 
             if not may_download:
                 raise Unavailable("--nodownload_if_missing forbids a download")
             raw = Path(builder.data_dir_root, "downloads", standard.folder)
-            download(standard.url, standard.sha256, raw / standard.url.rpartition("/")[2])
+            download(standard.url, standard.sha256, raw / standard.download_name)
         builder = _builder(standard.builder, data_dir)  # Another job may have prepared it.
         try:
             _prepare(builder, raw)
@@ -130,16 +134,15 @@ def by_name(name: str, settings: DataSettings) -> DatasetBuilder:
     return builder
 
 
-def batches(builder: DatasetBuilder, split: str) -> Iterator[dict[str, np.ndarray]]:
+def batches(builder: DatasetBuilder, split: str) -> list[dict[str, np.ndarray]]:
     """A split's examples, in a fixed order, as large batches of NumPy columns."""
     with tf.device(local_cpu()), _reporting_damage(builder.data_dir):
         files = builder.info.splits[split].filepaths
         if len(files) == 1 and any(builder.name == standard.builder for standard in ALL):
-            return iter(_parsed_in_bulk(str(files[0]), builder.info.features))
+            return _parsed_in_bulk(str(files[0]), builder.info.features)
         config = tfds.ReadConfig(try_autocache=False)
         dataset = builder.as_dataset(split, batch_size=4096, read_config=config)
-        found = list(tfds.as_numpy(dataset))
-    return iter(found)
+        return list(tfds.as_numpy(dataset))
 
 
 def _parsed_in_bulk(path: str, features: tfds.features.FeaturesDict) -> list[dict[str, np.ndarray]]:
@@ -176,7 +179,7 @@ def _raw_folder(standard: Standard) -> Path | None:
     if not os.environ.get(RAW_DATA):
         return None
     folder = Path(os.environ[RAW_DATA], standard.folder).expanduser()
-    archive = folder / standard.url.rpartition("/")[2]
+    archive = folder / standard.download_name
     if archive.exists() or all((folder / name).exists() for name in standard.files):
         return folder
     console.warn(f"{RAW_DATA} is set, but {folder} lacks {' or '.join(standard.files)}.")

@@ -23,8 +23,6 @@ from common.base import console
 from common.base.errors import UserError
 from common.data.files import limits
 
-MAX_UNPACKED_BYTES = limits.MAX_EXPANDED_BYTES
-
 _UNPACKED = "when it is unpacked"
 _TAR_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)

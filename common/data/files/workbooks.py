@@ -5,7 +5,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from common.base.errors import UserError
 from common.data.files.archives import File
@@ -40,10 +40,16 @@ def opened(file: File) -> Iterator[list[Sheet]]:
 
     with file.open() as stream:
         with reporting_damage(file), warnings.catch_warnings(action="ignore"):  # Unknown styles.
-            unpacked = sum(part.file_size for part in zipfile.ZipFile(stream).infolist())
-            file.expansion().add(unpacked, "when it is unpacked")
+            checked_archive(file, stream)
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
         yield [Sheet(file, s.title, s.sheet_state == "visible", s) for s in book.worksheets]
+
+
+def checked_archive(file: File, stream: IO[bytes]) -> zipfile.ZipFile:
+    """Opens the workbook's zip archive, unless that would unpack to more than the limit."""
+    archive = zipfile.ZipFile(stream)
+    file.expansion().add(sum(part.file_size for part in archive.infolist()), "when it is unpacked")
+    return archive
 
 
 @contextlib.contextmanager

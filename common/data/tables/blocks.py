@@ -52,9 +52,8 @@ def rows(file: File, layout: Layout, keep_blank: bool) -> Iterator[Row]:
                 done += 1
                 yield line
 
-        source = counted()
         for row in delimited.parse(
-            source, layout.delimiter, layout.quoted, file.path, keep_blank, first_line=first
+            counted(), layout.delimiter, layout.quoted, file.path, keep_blank, first_line=first
         ):
             yield row
             if done >= end:

@@ -91,10 +91,6 @@ class Interval:
             return self.margin * (predictions + self.label.guess / 10)
         return self.margin + 0 * predictions
 
-    @property
-    def _floor(self) -> float:
-        return 0.0 if self.label.low >= 0 else -np.inf
-
     def metrics(self, labels: np.ndarray, predictions: np.ndarray) -> Scores:
         lower, upper = self.columns(predictions).values()
         coverage = float(((lower <= labels) & (labels <= upper)).mean())
@@ -103,14 +99,14 @@ class Interval:
     def columns(self, predictions: np.ndarray) -> dict[str, np.ndarray]:
         widths = self._widths(predictions)
         return {
-            "lower": np.maximum(predictions - widths, self._floor),
+            "lower": np.maximum(predictions - widths, self.label.floor),
             "upper": predictions + widths,
         }
 
     def serving_outputs(self, predictions: tf.Tensor) -> dict[str, tf.Tensor]:
         widths = self._widths(predictions)
         return {
-            "lower": tf.maximum(predictions - widths, self._floor),
+            "lower": tf.maximum(predictions - widths, self.label.floor),
             "upper": predictions + widths,
         }
 

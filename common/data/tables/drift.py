@@ -175,8 +175,10 @@ class DriftCheck:
 
     def drifted(self, that_matter: bool = True) -> dict[str, str]:
         """The columns that are unusual in most rows, each with a description."""
+        if self._rows < FEWEST_ROWS:
+            return {}
         found = {}
-        for name, profile in self.profiles.items() if self._rows >= FEWEST_ROWS else ():
+        for name, profile in self.profiles.items():
             kinds = [kind for kind in profile.counts if self._is_beyond_chance(name, kind)]
             shares = {kind: self._counts[name, kind] / self._rows for kind in kinds}
             if sum(shares.values()) > 0.5 and profile.matters == that_matter:
@@ -227,9 +229,8 @@ class DriftCheck:
         # Chernoff's bound: the chance of so many is at most exp(-rows * divergence).
         rest = max(1 - share, 1e-12)
         divergence = share * np.log(share / usual) + rest * np.log(rest / (1 - usual))
-        return bool(
-            np.exp(-self._rows * divergence) < (0.01 if self._rows < FEWEST_ROWS else 0.001)
-        )
+        significance = 0.01 if self._rows < FEWEST_ROWS else 0.001
+        return bool(np.exp(-self._rows * divergence) < significance)
 
     def _in_training(self, name: str) -> str:
         if name not in self.schema.numeric:

@@ -21,11 +21,9 @@ def example_features(schema: Schema) -> AnyFeatures:
     numbers = np.zeros((1, len(schema.numeric)), np.float32)
     categories = np.zeros((1, len(schema.categorical)), np.int32)
     words = np.zeros((1, sum(text.width for text in schema.text.values())), np.int32)
-    return (
-        FeaturesWithText(numbers, categories, words)
-        if words.size
-        else Features(numbers, categories)
-    )
+    if words.size:
+        return FeaturesWithText(numbers, categories, words)
+    return Features(numbers, categories)
 
 
 def parse_crosses(listed: str, schema: Schema) -> list[list[str]]:

@@ -54,9 +54,8 @@ class Column:
             distinct = units.without(distinct, unit)
         if style is None:
             sample = rows[~missing[rows]]
-            style = _style(
-                distinct.take(sample[:: len(sample) // SAMPLE_ROWS + 1]), table.delimiter
-            )
+            sample = sample[:: len(sample) // SAMPLE_ROWS + 1]
+            style = _style(distinct.take(sample), table.delimiter)
         if style in dates.ORDERS:
             orders = dates.possible_orders(distinct)
             style = table.date_order or (style if style in orders else orders[0])
@@ -76,14 +75,12 @@ class Column:
         is_index = inference.is_index(table, name) and style not in dates.ORDERS
         if style in numbers.OTHER_SEPARATOR:
             values = values[rows]
-            is_serial = len(distinct) >= 0.95 * len(rows) and inference.is_serial_number(
-                name, values
-            )
+            is_distinct = len(distinct) >= 0.95 * len(rows)
+            is_serial = is_distinct and inference.is_serial_number(name, values)
             return Column(hashes[rows], values, style, is_index or is_serial)
-        is_varied = not style and len(present) > max((~missing[rows]).sum() / 2, 10)
-        is_text = (
-            not style and len(present) > 10 and inference.is_text(cells.filter(~missing[rows]))
-        )
+        filled = ~missing[rows]
+        is_varied = not style and len(present) > max(filled.sum() / 2, 10)
+        is_text = not style and len(present) > 10 and inference.is_text(cells.filter(filled))
         return Column(hashes[rows], None, style, is_index or is_varied, is_text)
 
     @property
@@ -149,9 +146,9 @@ def _merged(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def label_of(settings: TableSettings, names: Container[str]) -> str:
-    return (
-        column_name(settings.label, names) if isinstance(settings, ColumnSettings) else adult.LABEL
-    )
+    if isinstance(settings, ColumnSettings):
+        return column_name(settings.label, names)
+    return adult.LABEL
 
 
 def compared_columns(

@@ -27,12 +27,7 @@ _MISSING = frozenset(numbers.MISSING)
 
 
 def header_and_rows(
-    rows: Iterator[Row],
-    width: int,
-    path: str,
-    plain: bool,
-    keep_blank: bool = False,
-    second_headers: bool = True,
+    rows: Iterator[Row], width: int, path: str, plain: bool, keep_blank: bool, second_headers: bool
 ) -> tuple[list[str], Iterator[Row]]:
     """The header's cells, and the rows of data.
 
@@ -149,9 +144,8 @@ def _title_rows(top: list[Row]) -> int:
         return 0
     if len(top) > i + 2 and _filled(following := top[i + 1]) >= length:
         set_apart = following[0] > row[0] + 1 and top[i + 2][0] == following[0] + 1
-        if (set_apart or _filled(row) < _filled(following)) and _words_over_numbers(
-            following, top[i + 2 :]
-        ):
+        may_be_title = set_apart or _filled(row) < _filled(following)
+        if may_be_title and _words_over_numbers(following, top[i + 2 :]):
             return i + 1
     return i
 
@@ -221,12 +215,11 @@ def _only_data(
     totals_are_data, repeats, last = False, 0, header[0]
     for row in _unpacked(rows, header):
         number, cells = row
+        set_apart = bool(held) or number > last + 1
         if cells == header[1]:
             repeats += 1
             on_repeat(row)
-        elif _is_note(row, header, bool(held) or number > last + 1) or (
-            not totals_are_data and is_total(cells)
-        ):
+        elif _is_note(row, header, set_apart) or (not totals_are_data and is_total(cells)):
             held.append(row)
         else:
             totals_are_data |= any(is_total(cells) for _, cells in held)

@@ -97,8 +97,7 @@ class RegressionHead:
         return (logits[..., 0] - (labels - self.label.guess) / self.label.spread) ** 2 / 2
 
     def predictions(self, logits: tf.Tensor) -> tf.Tensor:
-        lowest = 0 if self.label.low >= 0 else -np.inf
-        return tf.maximum(self.label.guess + self.label.spread * logits[..., 0], lowest)
+        return tf.maximum(self.label.guess + self.label.spread * logits[..., 0], self.label.floor)
 
     def serving_outputs(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"prediction": self.predictions(logits)}

@@ -44,9 +44,8 @@ def infer_schema(table: Table, settings: ColumnSettings) -> Schema:
     texts, excluded = named_texts(settings, table.names), _excluded(table, settings.exclude_columns)
     named = [*numeric, *categorical, *texts, *(n for n in excluded if n not in adult.NOT_INPUTS)]
     require_columns(table, named, "Correct the flag that names it.")
-    excluded |= dict.fromkeys(
-        names_in(settings.split_by_group, table.names), "it is --split_by_group"
-    )
+    for name in names_in(settings.split_by_group, table.names):
+        excluded[name] = "it is --split_by_group"
 
     schema = Schema(label, {}, {}, {}, rows=len(table))
     overridden = {*numeric, *categorical, *texts}
@@ -75,7 +74,7 @@ def infer_schema(table: Table, settings: ColumnSettings) -> Schema:
                 schema.ignored[name] = "looks like an ID"
             else:
                 found[name], written[name] = values.astype(np.float32), (separator, unit)
-        elif is_free and mostly_distinct(cells):
+        elif is_free and _mostly_distinct(cells):
             schema.ignored[name] = _why_unusable(cells)
         else:
             schema.categorical[name] = _categories(table.cells[name])
@@ -131,15 +130,11 @@ def is_index(table: Table, name: str) -> bool:
     """Whether pandas has saved a column only to tell the rows apart."""
     if name not in table.index_columns:
         return False
-    is_distinct = pc.count_distinct(table.cells[name]).as_py() >= 0.95 * len(table)
-    return is_distinct or (
-        name.startswith(("index_level_", "column_", "unnamed_")) and _counts_rows(table, name)
-    )
-
-
-def _counts_rows(table: Table, name: str) -> bool:
-    """Joining DataFrames repeats the numbers of their rows."""
-    return pc.all(pc.ascii_is_decimal(table.cells[name])).as_py()
+    if pc.count_distinct(table.cells[name]).as_py() >= 0.95 * len(table):
+        return True
+    # Concatenated DataFrames repeat their row numbers, in an index that has no name.
+    is_unnamed = name.startswith(("index_level_", "column_", "unnamed_"))
+    return is_unnamed and pc.all(pc.ascii_is_decimal(table.cells[name])).as_py()
 
 
 def _unit_if_numeric(cells: pa.ChunkedArray, is_numeric: bool, is_categorical: bool) -> str | None:
@@ -155,9 +150,8 @@ def _why_unusable(cells: pa.ChunkedArray) -> str:
     sample = cells.slice(0, CHUNK_ROWS)
     commonest = units.units_in(sample)[:4]
     if len(commonest) > 1 and sum(count for _, count in commonest) > len(sample) / 2:
-        return (
-            f"numbers in several units ({', '.join(u for u, _ in commonest)}); convert them to one"
-        )
+        listed = ", ".join(unit for unit, _ in commonest)
+        return f"numbers in several units ({listed}); convert them to one"
     return "looks like an ID or free text"
 
 
@@ -186,7 +180,7 @@ def _excluded(table: Table, listed: str) -> dict[str, str]:
     return dict.fromkeys(names, "in --exclude_columns by default, for Adult")
 
 
-def mostly_distinct(cells: pa.ChunkedArray) -> bool:
+def _mostly_distinct(cells: pa.ChunkedArray) -> bool:
     return pc.count_distinct(cells).as_py() > max(len(cells) / 2, 10)
 
 
@@ -199,7 +193,7 @@ def _looks_numeric(cells: pa.ChunkedArray) -> bool:
         return False
     if numbers.are_most(sample) or numbers.are_durations(sample):
         return True
-    if not mostly_distinct(cells):
+    if not _mostly_distinct(cells):
         return False
     others = (sample.filter(np.isnan(numbers.read(sample, separator))) for separator in ".,")
     return any(pc.count_distinct(each).as_py() <= 3 for each in others)

@@ -16,10 +16,9 @@ from common.data.catalogue import adult, standard
 from common.data.files import progress
 from common.data.files.archives import File, files_in, report_skipped
 from common.data.splits import NAMES, Examples, Splits, fingerprint, loads
-from common.data.tables import groups, overlap, reading, splitting
+from common.data.tables import groups, overlap, reading, splitting, synthetic
 from common.data.tables.reading import Table
 from common.data.tables.settings import TableSettings
-from common.data.tables.synthetic import synthetic_census
 
 if TYPE_CHECKING:
     from tensorflow_datasets.core import DatasetBuilder
@@ -52,7 +51,7 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
         name, (table, test) = standard.ADULT.title, _from_tfds(tfds)
     elif data in ("", "builtin"):
         name, data = BUILTIN, "builtin"
-        table = reading.from_columns(synthetic_census(20_000), "the synthetic table")
+        table = reading.from_columns(synthetic.synthetic_census(20_000), synthetic.NAME)
     elif data.startswith("tfds:"):
         name = data
         table, test = _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
@@ -80,8 +79,11 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
     basis = overlap.basis_of(columns, table.id_columns, settings)
     all_keys = overlap.keys_of_columns(columns, len(lines), basis)
     keys = [all_keys[np.searchsorted(lines, part.lines)] for part in (train, validation, *rest)]
-    by_split = dict(zip(NAMES, [*keys, overlap.keys(test, basis)] if test else keys, strict=True))
-    test = test or rest[0]
+    if test:
+        keys.append(overlap.keys(test, basis))
+    else:
+        test = rest[0]
+    by_split = dict(zip(NAMES, keys, strict=True))
     return Splits(train, validation, test, name, str(data), contents, basis=basis, keys=by_split)
 
 

@@ -148,9 +148,8 @@ def separator_shown_by(cells: pa.ChunkedArray) -> str:
     if not len(rows := np.flatnonzero(pc.match_substring_regex(cells, "[.,]"))):
         return ""
     for sample in (rows[:200], rows):  # The first few settle nearly every column.
-        point, comma = (
-            np.isfinite(read(cells.take(sample), separator)).sum() for separator in ".,"
-        )
+        sampled = cells.take(sample)
+        point, comma = (np.isfinite(read(sampled, separator)).sum() for separator in ".,")
         if abs(point - comma) > len(sample) / 2:
             break
     return "" if point == comma else "." if point > comma else ","

@@ -81,9 +81,8 @@ def _copies(new: np.ndarray, old: np.ndarray, chance: float) -> np.ndarray:
     # Each trained row accounts for one row of the file at most.
     order, ordered_old = np.argsort(new, kind="stable"), np.sort(old)
     occurrence = np.argsort(order) - np.searchsorted(new[order], new)
-    copies = occurrence < np.searchsorted(ordered_old, new, "right") - np.searchsorted(
-        ordered_old, new
-    )
+    times_trained = np.searchsorted(ordered_old, new, "right") - np.searchsorted(ordered_old, new)
+    copies = occurrence < times_trained
     has_every_trained_row = copies.sum() >= 0.99 * len(old)
     beyond_chance = is_old.mean() > chance + 3 * np.sqrt(chance * (1 - chance) / len(new))
     return copies & (has_every_trained_row or beyond_chance)

@@ -191,19 +191,19 @@ def from_columns(
     """A table of typed data, whose decimal separator is always a point."""
     table = columns if isinstance(columns, pa.Table) else pa.table(columns)
     headers = table.column_names
-    names = dict(zip(headers, names_of(headers, path), strict=True))
+    names = names_of(headers, path)
     texts = [typed.as_text(table[name], f"{path}: {name}", version > 1) for name in headers]
     return Table(
-        pa.table(texts, list(names.values())),
+        pa.table(texts, names),
         first + np.arange(len(table)),
         path,
         decimal_separator=".",
         headers=tuple(headers),
-        index_columns=tuple(names[header] for header in typed.index_columns(table)),
+        index_columns=tuple(names[i] for i in typed.index_positions(table)),
     )
 
 
-def frame_chunks(frame: object, name: str, version: int = 2) -> Iterator[Table]:
+def frame_chunks(frame: object, name: str, version: int) -> Iterator[Table]:
     """Streams a pandas DataFrame or an Arrow table."""
     try:
         table = typed.as_arrow(frame)
@@ -240,11 +240,8 @@ def _not_empty(chunks: Iterator[Table], path: str) -> Iterator[Table]:
     return itertools.chain([first], chunks)
 
 
-def read_table(file: File, decimal_separator: str = "", plain: bool = False) -> Table:
-    table = joined(list(read_chunks(file, plain)))
-    return dataclasses.replace(
-        table, decimal_separator=table.decimal_separator or decimal_separator
-    )
+def read_table(file: File, plain: bool = False) -> Table:
+    return joined(list(read_chunks(file, plain)))
 
 
 def joined(parts: Sequence[Table]) -> Table:

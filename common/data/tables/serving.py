@@ -28,9 +28,7 @@ class RawColumns:
             ids |= {f"{name}:{value}": i for i, value in enumerate(values, 1)}
         for name, values in known.items():
             ids |= {f"{name}={value}": i for value, i in categories.respelled_ids(values).items()}
-        entries = tf.lookup.KeyValueTensorInitializer(
-            list(ids), np.array([*ids.values()], np.int32)
-        )
+        entries = tf.lookup.KeyValueTensorInitializer([*ids], np.array([*ids.values()], np.int32))
         self.vocabulary = tf.lookup.StaticHashTable(entries, 0)
 
     def signatures(
@@ -42,9 +40,9 @@ class RawColumns:
         def columns(cells: Tensors) -> Tensors:
             return outputs(self.encode(cells))
 
-        @tf.function(
-            input_signature=[tf.TensorSpec([None], tf.string, "examples")], autograph=False
-        )
+        examples_spec = tf.TensorSpec([None], tf.string, "examples")
+
+        @tf.function(input_signature=[examples_spec], autograph=False)
         def examples(serialized: tf.Tensor) -> Tensors:
             return columns(tf.io.parse_example(serialized, self.fields))
 

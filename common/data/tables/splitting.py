@@ -16,11 +16,9 @@ def split(table: Table, with_test: bool, by_time: str = "", by_group: str = "") 
     """The training split, and a tenth of the rows each for validation and, if wanted, testing."""
     sizes = [len(table) // 10] * (1 + with_test)
     if by_time:  # The latest rows have the lowest keys, and are the test split.
-        held = _held_out(_ages(table, column_name(by_time, table.names)), sizes, "--split_by_time")[
-            ::-1
-        ]
+        held = _held_out(_ages(table, by_time), sizes, "--split_by_time")[::-1]
     elif by_group:
-        keys = _shuffled_groups(table, column_name(by_group, table.names))
+        keys = _shuffled_groups(table, by_group)
         held = _held_out(_shared_in_groups(table, keys), sizes, "--split_by_group")
     else:
         keys = np.argsort(np.random.default_rng(0).permutation(len(table)))
@@ -34,11 +32,7 @@ def split(table: Table, with_test: bool, by_time: str = "", by_group: str = "") 
 
 def folds_of(table: Table, labels: np.ndarray, count: int, by_group: str = "") -> np.ndarray:
     """Each row's fold. Whole groups are dealt out in order of size, and then of label."""
-    keys = (
-        _shuffled_groups(table, column_name(by_group, table.names))
-        if by_group
-        else np.arange(len(table))
-    )
+    keys = _shuffled_groups(table, by_group) if by_group else np.arange(len(table))
     first, groups, sizes = _unique(_shared_in_groups(table, keys))
     ties = () if by_group else (np.random.default_rng(0).random(len(first)), labels[first])
     return (np.argsort(np.lexsort((*ties, -sizes))) % count)[groups]
@@ -98,8 +92,9 @@ def _without_earlier_groups(table: Table, masks: list[np.ndarray]) -> list[np.nd
     return kept
 
 
-def _ages(table: Table, name: str) -> np.ndarray:
+def _ages(table: Table, by_time: str) -> np.ndarray:
     """Lower for later rows. A row with no time counts as the oldest, so it is trained on."""
+    name = column_name(by_time, table.names)
     require_columns(table, [name], "Correct --split_by_time.")
     cells = table.cells[name]
     present = cells.filter(~numbers.is_missing(cells))
@@ -117,8 +112,9 @@ def _ages(table: Table, name: str) -> np.ndarray:
     return np.nan_to_num(-times, nan=np.inf)
 
 
-def _shuffled_groups(table: Table, name: str) -> np.ndarray:
+def _shuffled_groups(table: Table, by_group: str) -> np.ndarray:
     """A random number for each value of a column. A row with no value gets a number of its own."""
+    name = column_name(by_group, table.names)
     require_columns(table, [name], "Correct --split_by_group.")
     cells = table.cells[name]
     groups = np.asarray(pc.rank(pc.utf8_lower(cells), tiebreaker="dense")).astype(int) - 1

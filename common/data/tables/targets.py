@@ -95,6 +95,11 @@ class Quantity:
     unit: str = ""
 
     @property
+    def floor(self) -> float:
+        """The lowest prediction. A label that was never negative is not predicted to be."""
+        return 0.0 if self.low >= 0 else -np.inf
+
+    @property
     def log_spread(self) -> float:
         """Roughly the standard deviation of a skewed label's logarithm."""
         return min(self.spread / self.guess, 1.0)
@@ -103,9 +108,8 @@ class Quantity:
         require_columns(table, [self.name])
         table = table.without_unit(self.name, self.unit)
         table.refuse_ambiguous_dashes(self.name)
-        values = numbers_as_trained(
-            table, self.name, self.decimal_mark, (self.low, self.high), warn
-        )
+        span = self.low, self.high
+        values = numbers_as_trained(table, self.name, self.decimal_mark, span, warn)
         return values.astype(np.float32)
 
     def describe(self) -> str:

@@ -1,17 +1,20 @@
 """Converts typed columns, from Parquet, Arrow or pandas, to the text that a CSV would hold."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.base.errors import UserError
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _PER_HOUR = {"s": 3600.0, "ms": 3.6e6, "us": 3.6e9, "ns": 3.6e12}
 
 
-def as_arrow(frame: Any) -> pa.Table:
+def as_arrow(frame: "pd.DataFrame | pa.Table") -> pa.Table:
     """Takes a pandas DataFrame, or any table that Arrow can import."""
     if not hasattr(frame, "set_axis"):
         return pa.table(frame)
@@ -26,10 +29,10 @@ def as_arrow(frame: Any) -> pa.Table:
     return renamed.replace_schema_metadata(table.schema.metadata)
 
 
-def index_columns(table: pa.Table) -> list[str]:
-    """The columns in which pandas has stored a DataFrame's index."""
+def index_positions(table: pa.Table) -> list[int]:
+    """The positions of the columns in which pandas has stored a DataFrame's index."""
     listed = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    return [name for name in table.column_names if name in listed]
+    return [i for i, name in enumerate(table.column_names) if name in listed]
 
 
 def as_text(column: pa.ChunkedArray, where: str, durations_in_hours: bool) -> pa.ChunkedArray:

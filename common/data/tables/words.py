@@ -123,6 +123,5 @@ def infer(cells: pa.ChunkedArray, length_feature: str, most_terms: int) -> Text:
     idf = np.log((1 + len(cells)) / (1 + counts[kept])) + 1
     per_row = np.bincount(rows[np.isin(ids, kept)], minlength=1)
     width = int(np.clip(2 * np.quantile(per_row, 0.99), 32, MAX_TERMS_PER_ROW))
-    return Text(
-        encoded.dictionary.take(kept).to_pylist(), idf.round(3).tolist(), width, length_feature
-    )
+    vocabulary = encoded.dictionary.take(kept).to_pylist()
+    return Text(vocabulary, idf.round(3).tolist(), width, length_feature)

@@ -32,6 +32,7 @@ _FORMULA = re.compile(
 )
 # Strict Open XML differs from the usual format in these names.
 _STRICT = re.compile(rb"http://purl\.oclc\.org/ooxml/(spreadsheetml|drawingml|officeDocument)/")
+_USUAL = rb"http://schemas.openxmlformats.org/\1/2006/"
 
 
 def table_rows(file: File, sheet: str, as_shown: bool) -> tuple[Iterator[Row], int]:
@@ -85,17 +86,13 @@ def _rows(file: File, wanted: str, as_shown: bool) -> Iterator[Row]:
 def _in_usual_format(file: File) -> File:
     """Converts a Strict Open XML workbook, which openpyxl would see as having no sheets."""
     with file.open() as stream, workbooks.reporting_damage(file):
-        archive = zipfile.ZipFile(stream)
-        unpacked = sum(part.file_size for part in archive.infolist())
-        file.expansion().add(unpacked, "when it is unpacked")
-        if "_rels/.rels" not in archive.namelist() or not _STRICT.search(
-            archive.read("_rels/.rels")
-        ):
+        archive = workbooks.checked_archive(file, stream)
+        names = archive.namelist()
+        if "_rels/.rels" not in names or not _STRICT.search(archive.read("_rels/.rels")):
             return file
         with zipfile.ZipFile(converted := io.BytesIO(), "w") as copy:
-            for name in archive.namelist():
-                usual = rb"http://schemas.openxmlformats.org/\1/2006/"
-                content = _STRICT.sub(usual, archive.read(name))
+            for name in names:
+                content = _STRICT.sub(_USUAL, archive.read(name))
                 copy.writestr(name, content.replace(b' conformance="strict"', b""))
     return dataclasses.replace(
         file, path=file.path.removesuffix(".gz"), _open=lambda: io.BytesIO(converted.getvalue())
@@ -111,12 +108,11 @@ def _merged_ranges(xml: bytes) -> list[tuple[int, int, int, int]]:
 
 def _unsaved_formulas(xml: bytes) -> dict[int, str]:
     """For each row that has a formula with no value, the name of such a cell."""
-    formulas = [(name, value) for name, value in _FORMULA.findall(xml) if b't="str"' not in name]
+    formulas = [(tag, value) for tag, value in _FORMULA.findall(xml) if b't="str"' not in tag]
     # XlsxWriter calculates nothing, and saves every formula with the value 0.
     placeholders = len(formulas) >= 20 and all(value == b"0" for _, value in formulas)
-    names = (
-        re.search(rb"""r=["']([A-Z]+(\d+))""", n) for n, v in formulas if placeholders or not v
-    )
+    unsaved = (tag for tag, value in formulas if placeholders or not value)
+    names = (re.search(rb"""r=["']([A-Z]+(\d+))""", tag) for tag in unsaved)
     return {int(name[2]): name[1].decode() for name in names if name}
 
 
@@ -138,9 +134,8 @@ def _filled_in(rows: Iterator[Row], merged: list[tuple[int, int, int, int]]) -> 
         if covering and is_below_header and len(filled) > 1 and not is_total(cells):
             for left, right, _, value in covering:
                 cells[left:right] = [value] * (right - left)
-        is_below_header |= len(filled) > 1 and all(
-            right == left + 1 for left, right, *_ in covering
-        )
+        is_merged_across = any(right != left + 1 for left, right, *_ in covering)
+        is_below_header |= len(filled) > 1 and not is_merged_across
         yield number, cells
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 
@@ -77,7 +78,8 @@ def schema_of(columns, **flags):
 
 
 def table_of(content, mark=""):
-    return read_table(File("t.csv", lambda: io.BytesIO(content.encode())), mark)
+    table = read_table(File("t.csv", lambda: io.BytesIO(content.encode())))
+    return dataclasses.replace(table, decimal_separator=mark)
 
 
 def test_race_and_gender_are_left_out_of_adult_alone():

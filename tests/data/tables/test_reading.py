@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import io
 
 import numpy as np
@@ -17,7 +18,8 @@ CLEAN = 'city,unit_price\n"Paris, TX",1234.5\nMalmö,\nOslo,-0.25\n'
 
 def read(content, mark="", plain=False):
     content = content.encode() if isinstance(content, str) else content
-    return reading.read_table(File("t.csv", lambda: io.BytesIO(content)), mark, plain)
+    table = reading.read_table(File("t.csv", lambda: io.BytesIO(content)), plain)
+    return dataclasses.replace(table, decimal_separator=mark) if mark else table
 
 
 def parquet():
