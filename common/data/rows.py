@@ -1,4 +1,4 @@
-"""Which rows each step trains on. It depends on the step and the seed alone."""
+"""Chooses the rows that each step trains on, from the step and the seed alone."""
 
 import functools
 import math

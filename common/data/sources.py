@@ -10,8 +10,8 @@ import numpy as np
 from common.base import internals, locations
 from common.base.backend import tf
 
-# Files are read whole up to this many bytes in all. Beyond that, each is known by its size and by
-# evenly spaced samples, so that terabytes of shards do not delay every start.
+# Files are read whole up to this many bytes in all. Beyond that, only their sizes and evenly spaced
+# samples are hashed, so that terabytes of shards do not delay every start.
 MAX_BYTES, SAMPLES, MIN_SAMPLE = 2**30, 16, 4096
 
 
@@ -33,7 +33,7 @@ def of_pattern(pattern: str) -> list[str]:
 
 
 def of_files(paths: Sequence[str]) -> list[str]:
-    """A file is known by its contents, so that it may move. Anything else is known by its name."""
+    """Identifies a file by its contents, so that it can be moved, and anything else by its name."""
     found = {path: _size_and_time(path) for path in paths if _is_file(path)}
     fits = sum(size for size, _ in found.values()) <= MAX_BYTES
     limit = MAX_BYTES if fits else max(MAX_BYTES // len(found), MIN_SAMPLE)

@@ -31,7 +31,10 @@ class Used(NamedTuple):
     validated: np.ndarray
 
     def ruled_out(self, split: str) -> np.ndarray:
-        """Validation examples were used to choose the weights, so they cannot be test examples."""
+        """The keys that a held-out split must not have.
+
+        Validation examples were used to choose the weights, so they cannot be test examples.
+        """
         return np.concatenate([self.trained, self.validated]) if split == "test" else self.trained
 
 
@@ -190,7 +193,7 @@ def keys_of(examples: Iterable[str]) -> np.ndarray:
 
 
 def _parts(value: object, contents: bool = False) -> Iterator[str | np.ndarray]:
-    """Without `contents`, a path is known by its name, and a Dataset by its elements' shapes."""
+    """Yields what to hash. Without `contents`, that is a path's name and a Dataset's shapes."""
     if isinstance(value, Mapping):
         yield from _parts(list(value.items()), contents)
     elif isinstance(value, list | tuple):

@@ -13,7 +13,7 @@ pooch.get_logger().setLevel("WARNING")
 
 
 class Unavailable(Exception):
-    """The message says why, as the end of a sentence."""
+    """The data cannot be obtained. The message gives the reason, as the end of a sentence."""
 
 
 def download(url: str, sha256: str, target: Path) -> None:

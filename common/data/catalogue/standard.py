@@ -146,7 +146,7 @@ def batches(builder: DatasetBuilder, split: str) -> list[dict[str, np.ndarray]]:
 
 
 def _parsed_in_bulk(path: str, features: tfds.features.FeaturesDict) -> list[dict[str, np.ndarray]]:
-    """Scalars and lists of them. TFDS parses one example at a time, which takes seconds."""
+    """Parses scalars and lists in batches. TFDS parses each example alone, which takes seconds."""
     kinds = {}
     for name, feature in features.items():
         dtype = tf.string if feature.np_dtype in STRING_TYPES else tf.int64

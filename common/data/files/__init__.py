@@ -1,1 +1,1 @@
-"""Users' files, as they really save them. Nothing here imports TensorFlow."""
+"""Reads users' files: archives, text, CSV, Parquet and Excel. Nothing here imports TensorFlow."""

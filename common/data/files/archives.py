@@ -85,7 +85,7 @@ def files_in(source: str | Path, encoding: str = "") -> list[File]:
 
 
 def _measured(file: File) -> File:
-    """Only decompressing shows the size of a gzip file. Seeking does that, and keeps nothing."""
+    """Finds a gzip file's real size by seeking, which decompresses it without storing it."""
     if not file.is_gzipped:
         return file
     expansion = file.expansion()

@@ -99,12 +99,15 @@ class _Fit(NamedTuple):
 
 
 def _fit(sample: list[str], whole: bool, delimiter: str, quoted: bool) -> _Fit:
+    """Measures how regular the sample's rows are with this delimiter and quoting."""
     lines: dict[int, list[int]] = collections.defaultdict(list)  # By width.
     reached = 0
     try:
         for reached, cells in parse(sample, delimiter, quoted):
             lines[len(cells)].append(reached)
     except UserError:
+        # Bad quoting rules out tabs, and any delimiter if the quotes are followed by another one.
+        # It proves nothing near the end of the sample, which may cut a quoted cell in two.
         cut_short = not whole and reached > len(sample) - 100
         after_quotes = set(re.findall(rf'"([{DELIMITERS}])', "\n".join(sample[reached:])))
         is_another = after_quotes and delimiter not in after_quotes

@@ -41,7 +41,7 @@ def counted(items: Sequence[T] | np.ndarray, what: str) -> Iterator[T]:
 
 
 def watched(files: Sequence[File], name: str, growth: float) -> list[File]:
-    """Returns the same files, for a reader that keeps what it reads.
+    """Returns copies of the files that show progress and check the memory while they are read.
 
     `growth` is the caller's peak memory, as a multiple of the memory that reading takes.
     """

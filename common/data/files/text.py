@@ -103,7 +103,7 @@ def _wrong_encoding(file: File, codec: str, line: int) -> UserError:
     problem = (
         f"{file.path}, line {line}: the text is not valid {codec.removesuffix('-sig').upper()}"
     )
-    if codec not in ("utf-8", file.encoding):
+    if codec not in ("utf-8", file.encoding):  # Any other codec came from a byte-order mark.
         return UserError(f"{problem}, although its byte-order mark says so. Save the file again.")
     return UserError(
         f"{problem}.\nName the file's encoding with --encoding, or save the file as UTF-8. For "

@@ -24,7 +24,10 @@ BLOCK_CELLS = 1_000_000
 
 
 class Block(list[str]):
-    """Many consecutive rows that stand in for their last one, whose cells are in the list."""
+    """Many consecutive rows, held as columns.
+
+    As a list, it holds the cells of its last row. Code that expects one row can thus pass it on.
+    """
 
     def __init__(self, columns: list[pa.ChunkedArray]):
         super().__init__(column[-1].as_py() for column in columns)
@@ -48,7 +51,7 @@ def rows(file: File, layout: Layout, keep_blank: bool) -> Iterator[Row]:
 
         def counted(batch: list[str] = batch) -> Iterator[str]:
             nonlocal done
-            for line in itertools.chain(batch, lines):  # The last cell may continue after it.
+            for line in itertools.chain(batch, lines):  # A quoted cell may run past the batch.
                 done += 1
                 yield line
 

@@ -45,7 +45,7 @@ class Threshold:
 
     @staticmethod
     def with_best_f1(label: Label, labels: np.ndarray, probabilities: np.ndarray) -> "Threshold":
-        """It lies halfway between the probabilities of two rows."""
+        """The threshold with the best F1 score. It lies halfway between two rows' probabilities."""
         if not 0 < labels.sum() < len(labels):
             return Threshold(label, 0.5)
         values, places = np.unique(probabilities.astype(float), return_inverse=True)
@@ -68,7 +68,7 @@ class Threshold:
 
 @dataclasses.dataclass(frozen=True)
 class Interval:
-    """Conformal prediction: bounds that are as wide as the errors on held-out rows call for."""
+    """A conformal prediction interval. Its width is a quantile of the errors on held-out rows."""
 
     label: Quantity
     margin: float

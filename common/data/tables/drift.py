@@ -39,7 +39,7 @@ class Range:
     low: float
     high: float
     isolated: list[float]  # Values that lie apart from the others, such as -999 for "unknown".
-    # These two define a scale that draws long tails in. A spread of 0 is a log scale.
+    # These two define a scale that compresses long tails. A spread of 0 is a log scale.
     center: float = 0.0
     spread: float = 1.0
     # On that scale: where the lower and the upper tail start, and their mean lengths.
@@ -71,7 +71,7 @@ class Range:
     def surprise(self, values: np.ndarray) -> np.ndarray:
         """Minus the log of the chance that a value in a tail lies so far out. 0 within the range.
 
-        It takes each tail to be exponential, with a length that `TAIL_ROWS` rows have measured.
+        Each tail is assumed to be exponential. Its length is measured on `TAIL_ROWS` training rows.
         """
         values = values.astype(float)
         scaled, (low, high) = self._scaled(values), self._scaled(np.array([self.low, self.high]))
@@ -188,7 +188,7 @@ class DriftCheck:
         return found
 
     def describe(self, path: str) -> str:
-        """Empty if no column that matters has drifted."""
+        """Lists the columns that have drifted. The text is empty if none of them matters."""
         if not (lines := [f"  {name} is {how}" for name, how in self.drifted().items()]):
             return ""
         others = list(self.drifted(that_matter=False).items())[:10]
@@ -203,7 +203,7 @@ class DriftCheck:
 
     @property
     def _surprise_by_chance(self) -> float:
-        """The longer a file is, the rarer the values that it holds by chance."""
+        """The surprise that chance explains. A longer file holds rarer values by chance."""
         return float(np.log(max(self._rows, 1) / FALSE_ALARMS))
 
     def marks(self, table: Table, features: AnyFeatures) -> np.ndarray:
@@ -242,7 +242,7 @@ class DriftCheck:
 def columns_that_matter(
     importance: Mapping[str, float], error: float, trivial_error: float
 ) -> list[str]:
-    """The increase must be large beside both the model's error and its gain over a guess."""
+    """The columns whose importance is large relative to the error and to the gain over a guess."""
     least = MATTERS * max(error, trivial_error - error)
     return [name for name, increase in importance.items() if increase >= least]
 

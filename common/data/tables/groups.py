@@ -26,7 +26,7 @@ from common.data.tables.settings import ColumnSettings, TableSettings
 MISSING = 0  # The hash of a missing cell.
 SAMPLE_ROWS = 2000
 MANY = 20  # Values in a column, or rows with one value.
-FIXES_LABEL = 0.75  # The share of the label's variance that a repeated ID explains.
+FIXES_LABEL = 0.75  # The share of the label's variance that a repeated ID must explain.
 LIKELY_ID_FIXES_LABEL = 0.5  # The same, for a column that looks like an ID in other ways too.
 
 _PERSON = "account|client|customer|employee|member|participant|patient|person|student|subject|user"
@@ -45,7 +45,7 @@ class Column:
 
     @staticmethod
     def of(table: Table, name: str, style: str | None = None) -> "Column":
-        """`style` is that of the training file. It applies unless this file shows another."""
+        """`style` is the column's style in training. It applies unless this file shows another."""
         cells = table.cells[name]
         distinct = pa.chunked_array([pc.unique(cells)])
         rows, missing = np.asarray(pc.index_in(cells, distinct)), numbers.is_missing(distinct)
@@ -217,7 +217,7 @@ def _is_repeated_id(name: str, column: Column, label: Column, rows: np.ndarray) 
     repeated = rows[sizes(keys[rows]) > 1]
     _, first, ids = np.unique(keys[repeated], return_index=True, return_inverse=True)
     _, labels, counts = np.unique(label.hashes[repeated], return_inverse=True, return_counts=True)
-    # Of the repeats, this many would differ in label by chance. Fewer than 8 prove nothing.
+    # This counts the repeats whose labels would differ by chance. Fewer than 8 prove nothing.
     if not len(ids) or (len(ids) - len(first)) * (1 - ((counts / len(ids)) ** 2).sum()) < 8:
         return False
     regression = label.values is not None and len(counts) > MAX_WHOLE_NUMBER_CLASSES

@@ -237,7 +237,11 @@ def _numeric(values: np.ndarray, separator: str, knots: np.ndarray) -> Numeric:
 
 
 def _rises(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """Half the number itself, with outliers drawn in, and half its rank on a normal scale."""
+    """Computes `Numeric.rises`.
+
+    The transform is the standardized number, with outliers compressed, plus the normal quantile of
+    its rank.
+    """
     ordered = np.sort(values).astype(float)
     ranks = np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, side="right")
     shares = np.clip(ranks / (2 * len(ordered)), 0.002, 0.998)
@@ -247,7 +251,7 @@ def _rises(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
 
 
 def _categories(cells: pa.ChunkedArray) -> list[str]:
-    """The values in lower case. Leaving out those seen once trains the id for unseen values."""
+    """The values in lower case. Those seen once are left out, so they train the unknown id."""
     missing = numbers.is_missing(cells)
     if pc.count_distinct(pc.utf8_lower(cells.filter(missing))).as_py() > 1:
         missing = missing & ~numbers.may_be_a_class(cells)  # NA or None may differ from a blank.

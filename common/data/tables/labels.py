@@ -64,7 +64,7 @@ def _present(counts: dict[str, int]) -> list[str]:
 
 
 def _counts(table: Table, name: str, task: str, na_label: str) -> dict[str, int]:
-    """The rows with each label, apart from the values that stand for a missing label."""
+    """Counts the rows with each label, apart from the values that stand for a missing label."""
     counted = _frequencies(table, name)
     values = _present(counted)
     unclear = [v for v in counted if v in numbers.MISSING_OR_CLASS or v in numbers.DASHES]

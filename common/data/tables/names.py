@@ -23,6 +23,7 @@ def names_in(listed: str, present: Container[str] = ()) -> list[str]:
 
 
 def names_of(header: Sequence[str], path: str) -> list[str]:
+    """The column names for a header. Signs are spelled out only where two names would be alike."""
     if len(header) > MAX_COLUMNS:
         raise UserError(f"{path} has {len(header):,} columns. Keep at most {MAX_COLUMNS:,}.")
     uses = collections.Counter(map(_without_signs, header))

@@ -17,7 +17,7 @@ from common.data.tables.names import names_in
 from common.data.tables.reading import Table
 from common.data.tables.settings import TableSettings
 
-NEGLIGIBLE = 0.02  # A chance that a new row equals a trained one.
+NEGLIGIBLE = 0.02  # If new rows equal trained ones less often by chance, every match is a copy.
 
 
 def basis_of(columns: Mapping[str, Column], ids: tuple[str, ...], settings: TableSettings) -> str:

@@ -177,7 +177,10 @@ def numbers_as_trained(
 
 
 def _near(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """The two readings differ by a factor of 1,000, so a margin of 10 tells them apart."""
+    """Marks the values whose size is within a factor of 10 of the range.
+
+    The two readings of 1,234 differ by a factor of 1,000, so that margin tells them apart.
+    """
     least = max(low, -high, 0)
     return (least / 10 <= np.abs(values)) & (np.abs(values) <= 10 * max(-low, high))
 
@@ -264,7 +267,7 @@ def _parquet(file: File, version: int) -> Iterator[Table]:
 def _chunks(
     header: list[str], rows: Iterator[delimited.Row], path: str, delimiter: str
 ) -> Iterator[Table]:
-    """A sheet has no `delimiter`."""
+    """Collects the rows into tables of limited size. `delimiter` is empty for an Excel sheet."""
     if not header:
         return
     names = names_of(header, path)
@@ -295,7 +298,7 @@ def _chunks(
         for last, block in cast(Iterator[tuple[int, blocks.Block]], group):
             extra = block.columns[len(names) :]
             if len(block) < len(names) or any(pc.max(column).as_py() for column in extra):
-                yield from from_rows(block.rows(last))  # It names the line that is wrong.
+                yield from from_rows(block.rows(last))  # This raises, and names the wrong line.
             else:
                 yield table(block.columns[: len(names)], np.arange(-block.size, 0) + last + 1)
 

@@ -30,7 +30,7 @@ class Numeric:
     decimal_mark: str | None = None  # The separator in training, if any. None: infer it per file.
     # For each gap, how much a smooth transform of the number, with variance 1, rises across it.
     rises: list[float] = dataclasses.field(default_factory=list)
-    dash_is_missing: bool = True  # If not, --dash must say what a dash means.
+    dash_is_missing: bool = True  # If False, --dash must say what a dash means.
     unit: str = ""  # It may be written beside each number, as in 40 kW.
 
     def read(self, table: Table, name: str, warn: Callable[[str], None]) -> np.ndarray:

@@ -26,7 +26,7 @@ def units_in(cells: pa.ChunkedArray) -> list[tuple[str, int]]:
 
 
 def unit_of(cells: pa.ChunkedArray) -> str:
-    """The unit of most cells, if nine in ten are numbers without it. None may be missing."""
+    """The unit of most cells, if nine in ten are numbers without it. No cell may be missing."""
     sample = cells.take(np.linspace(0, len(cells) - 1, min(len(cells), 1000), dtype=int))
     unit, count = next(iter(units_in(sample)), ("", 0))
     enough = len(sample) if _MULTIPLIER.fullmatch(unit) else len(sample) / 2
@@ -34,7 +34,7 @@ def unit_of(cells: pa.ChunkedArray) -> str:
 
 
 def without(cells: pa.ChunkedArray, unit: str) -> pa.ChunkedArray:
-    """A cell with another unit stays as it is, so it is not read as a number."""
+    """Removes the unit. A cell with another unit stays as it is, so it is not read as a number."""
     if not unit:
         return cells
     unit = rf"(?i:\Q{unit}\E)"

@@ -92,7 +92,7 @@ def lengths(cells: pa.ChunkedArray) -> np.ndarray:
 
 
 def _parts(cells: pa.ChunkedArray) -> list[pa.ChunkedArray]:
-    """Split into words, a text takes many times its own memory."""
+    """Slices the cells, because a text takes many times its own memory once it is split."""
     return [cells.slice(start, PART_ROWS) for start in range(0, len(cells), PART_ROWS)]
 
 

@@ -100,7 +100,7 @@ def _in_usual_format(file: File) -> File:
 
 
 def _merged_ranges(xml: bytes) -> list[tuple[int, int, int, int]]:
-    """The first column, first row, last column and last row of each, counted from 1."""
+    """The first column, first row, last column and last row of each merged cell, counted from 1."""
     from openpyxl.utils import range_boundaries
 
     return [range_boundaries(name.decode()) for name in _MERGED.findall(xml)]
