@@ -134,9 +134,10 @@ def _format(file: File, other: File | None, given: str) -> str:
         require_text(file)
         return given
     found = format_of(file)
-    if other and not binary_format(other) and {found, format_of(other)} <= {PLAIN, AMBIGUOUS}:
-        return "parallel"
-    return found
+    # A file with a format of its own is read alone, whatever the other file holds.
+    if found not in (PLAIN, AMBIGUOUS) or other is None or binary_format(other):
+        return found
+    return "parallel" if format_of(other) in (PLAIN, AMBIGUOUS) else found
 
 
 def _read(file: File, other: File | None, format: str, given: str) -> list[Reading]:

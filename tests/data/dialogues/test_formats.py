@@ -199,6 +199,18 @@ def test_files_of_questions_and_of_answers_are_parallel(saved):
     assert read_pairs(path) == read_pairs(path.parent) == [("Tea?", "Yes."), ("Milk?", "No.")]
 
 
+def test_a_table_is_read_whatever_a_file_named_like_its_partner_holds(saved):
+    saved("", "output.csv")
+    path = saved("question,answer\nTea?,No.\n", "input.csv")
+    assert read_pairs(path) == read_pairs(path.parent) == [("Tea?", "No.")]
+
+
+def test_a_folder_is_not_one_of_two_parallel_files(saved, tmp_path):
+    (tmp_path / "output").mkdir()
+    saved("Started.\nFinished.\n", "output/log")
+    assert read_pairs(saved("Tea?\nNo.\n", "input")) == [("Tea?", "No.")]
+
+
 def test_a_conversation_keeps_its_system_prompt_and_who_replies(saved):
     turns = [("system", "Be brief."), ("human", "Tea?"), ("gpt", "No."), ("human", "Oh.")]
     record = {"conversations": [{"from": who, "value": said} for who, said in turns]}

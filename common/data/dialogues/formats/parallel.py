@@ -37,8 +37,9 @@ def partner(path: str | Path) -> str:
 
 
 def partner_on_disk(path: Path) -> Path | None:
-    wanted = partner(path)
-    return next((p for p in path.parent.iterdir() if key(p) == wanted), None) if wanted else None
+    if not (wanted := partner(path)):
+        return None
+    return next((p for p in path.parent.iterdir() if key(p) == wanted and not p.is_dir()), None)
 
 
 def holds_prompts(file: File) -> bool:
