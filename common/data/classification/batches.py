@@ -20,11 +20,12 @@ def padded(ids: Sequence[np.ndarray], rows: np.ndarray, length: int) -> np.ndarr
 
 
 def slices(lengths: np.ndarray, max_rows: int, max_tokens: int) -> list[slice]:
-    """Divides texts that are sorted longest first into batches. The last may pass the end."""
+    """Divides texts, sorted longest first, into batches. The last slice may reach past the end."""
     found, start = [], 0
     while start < len(lengths):
         rows = int(np.clip(max_tokens // (lengths[start] + 2), 1, max_rows))
-        found.append(slice(start, start := start + rows))
+        found.append(slice(start, start + rows))
+        start += rows
     return found
 
 

@@ -13,7 +13,7 @@ from common.data.pretrained import hub, pinning
 from common.data.pretrained.tensors import Tensors
 from common.nn.bert import BertConfig
 
-MAX_TOKENS = 32_768  # In one text, all of whose pieces are in memory at once.
+MAX_TOKENS = 32_768  # The limit for one text, because all of its windows are in memory at once.
 
 _FILES = (
     *("config.json", "tokenizer.json", *hub.WEIGHT_FILES),
@@ -38,7 +38,7 @@ class SentenceEncoder:
         """`name` is the value of --pretrained, and `stored` comes from `identify`."""
         self._name, self.checksum = name, json.loads(stored)["sha256"]
         self.folder = pinning.locate(name, stored, _FILES, partial(_check, name))
-        _check(name, config := hub.read_json(self.folder / "config.json"))
+        config = hub.read_json(self.folder / "config.json")
         self._tensors = Tensors(self.folder)
         self._stored_names = {_current_name(each): each for each in self._tensors}
 

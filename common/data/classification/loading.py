@@ -128,7 +128,9 @@ def _held_out(examples: list[Example], hold_out: str) -> tuple[list[Example], li
             "Too few classes have a second example, so none can be held out. "
             "Leave out --hold_out=always, and give test examples with --eval_data."
         )
-    return ([], []) if hold_out == "never" or size < least else (spare[:size], spare[size:][:size])
+    if hold_out == "never" or size < least:
+        return [], []
+    return spare[:size], spare[size : 2 * size]
 
 
 @dataclass(frozen=True)

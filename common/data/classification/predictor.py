@@ -21,11 +21,11 @@ MAX_SIMILARITIES = 2**23  # In memory at once.
 
 
 def choose_threshold(probabilities: np.ndarray, has_classmate: np.ndarray) -> float:
-    """Takes the top probability of some examples, each predicted as if it were not known.
+    """Chooses --min_confidence from the top probabilities of leave-one-out predictions.
 
-    Such an example stands for a new question, and the threshold answers nine in ten of those. But
-    an example that is alone in its class stands for a question that no class covers. If most are
-    alone, the threshold declines four in five of those.
+    An example with others in its class stands for a new question, and the threshold answers 90% of
+    such examples. An example that is alone in its class stands for a question that no class covers.
+    If most examples are alone, the threshold declines 80% of them.
     """
     if has_classmate.mean() >= 0.5:
         threshold = np.quantile(probabilities[has_classmate], 0.1)

@@ -16,7 +16,8 @@ from common.data.dialogues.formats import fields
 from common.data.files.archives import files_in
 from common.data.tables.labelled import Example
 from common.data.tables.loading import read_file, read_file_in_chunks
-from common.data.tables.reading import Table, column_name, read_chunks, require_columns
+from common.data.tables.names import column_name, names_in
+from common.data.tables.reading import Table, read_chunks, require_columns
 
 S = TypeVar("S", bound=TextSettings)
 
@@ -41,7 +42,7 @@ def with_columns(settings: S, source: str) -> S:
     if not (is_named or _is_table(source, settings)):
         return settings
     table = next(read_file_in_chunks(source, settings))
-    texts, labels = _listed(settings.text_column), _listed(settings.label)
+    texts, labels = names_in(settings.text_column), names_in(settings.label)
     require_columns(table, texts + labels, "Check --text_column and --label.")
     texts = texts or _text_columns(table, but=labels)
     if set(texts) & set(_named(table, "question")):
@@ -67,7 +68,7 @@ def read_examples(source: str, settings: TextSettings) -> list[Example]:
     if not settings.label:
         return _read_faq(source, settings)
     table = read_file(source, settings)
-    names, label = _listed(settings.text_column), column_name(settings.label)
+    names, label = names_in(settings.text_column), column_name(settings.label)
     require_columns(table, [*names, label], "Check --text_column and --label.")
     if label in names:
         raise UserError(f"--text_column and --label both name {label}. Name different columns.")
@@ -95,7 +96,7 @@ def _read_faq(source: str, settings: TextSettings) -> list[Example]:
 
 def texts_in(table: Table, settings: TextSettings) -> list[str]:
     """Returns the texts of a table that is to be predicted."""
-    names = _listed(settings.text_column) or _text_columns(table) or ["text"]
+    names = names_in(settings.text_column) or _text_columns(table) or ["text"]
     require_columns(table, names, "Add a header row, or name the column with --text_column.")
     return _joined(table, names)
 
@@ -118,12 +119,11 @@ def _joined(table: Table, names: list[str]) -> list[str]:
     return ["\n".join(cell for cell in cells if cell not in _MISSING) for cells in rows]
 
 
-def _listed(flag: str) -> list[str]:
-    return [column_name(name) for name in flag.split(",") if name.strip()]
-
-
 def _named(table: Table, usual: str, but: Sequence[str] = ()) -> list[str]:
-    """The columns whose last word is a usual name. `text` and `label` go before all others."""
+    """Returns the columns whose last word is in `usual`.
+
+    A column that is named exactly as the first word, such as `text`, is returned alone.
+    """
     words, names = usual.split(), [name for name in table.names if name not in but]
     if words[0] in names:
         return words[:1]

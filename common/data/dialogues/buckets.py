@@ -12,7 +12,8 @@ from common.data.dialogues.packed import Packed
 Sequences = Sequence[Sequence[int]]
 Batch = tuple[np.ndarray, np.ndarray]
 
-MOST_WIDTHS = (2, 4)  # For sources and for targets. Padding costs more in a target.
+# The number of widths that sources and targets may have. Padding costs more in a target.
+_MAX_WIDTHS = (2, 4)
 
 
 def padded(sequences: Sequences, width: int = 0) -> np.ndarray:
@@ -30,7 +31,7 @@ def _widths(lengths: np.ndarray, most: int) -> np.ndarray:
 
     @functools.cache
     def cheapest(top: int, widths: int) -> tuple[int, tuple[int, ...]]:
-        """The cost and the widths for the `top` shortest lengths."""
+        """Returns the padded size and the best widths for the `top` shortest lengths."""
         options: list[tuple[int, tuple[int, ...]]] = [(below[top] * values[top - 1], ())]
         for cut in range(1, top if widths > 1 else 1):
             cost, lower = cheapest(cut, widths - 1)
@@ -60,7 +61,7 @@ def bucketed(
     plenty = len(sources) >= 64 * batch_size  # Otherwise compiling costs more than padding.
     widths = [
         _widths(n, most if plenty or _is_skewed(n) else 1)
-        for n, most in zip(lengths, MOST_WIDTHS, strict=True)
+        for n, most in zip(lengths, _MAX_WIDTHS, strict=True)
     ]
     buckets: list[tuple[tuple[int, int], np.ndarray, int, int]] = []
     slots: list[tuple[int, int]] = []  # A bucket, and one of its batches.
@@ -69,7 +70,7 @@ def bucketed(
         if not len(members):
             continue
         rows = math.ceil(batch_size * lengths[1].mean() / lengths[1][members].mean())
-        rows = rows if rows < 24 else 16 * round(rows / 16)  # This fills the CPU's vectors.
+        rows = rows if rows < 24 else 16 * round(rows / 16)  # This fills a CPU's SIMD registers.
         shape = (math.ceil(len(members) / rows), min(rows, len(members)))
         slots += [(len(buckets), i) for i in range(shape[0])]
         buckets.append((shape, members, source_width, target_width))

@@ -106,12 +106,12 @@ def _sides(conversation: Conversation) -> Iterator[Chat]:
     """Yields the bot's side of a conversation, or both sides if it is between two people."""
     pairs = pairs_in([conversation])
     has_bot = any(name.lower() in BOT_ROLES for name in conversation.repliers)
-    chat_at: dict[int, Chat] = {}
+    chat_at: dict[int, Chat] = {}  # By the index of the chat's last pair so far.
     for i, pair in itertools.compress(enumerate(pairs), cleaning.bots_turns(conversation)):
         chat = chat_at.pop(i - 2, None)
         follows = chat and pairs[i - 1] == (chat.exchanges[-1][1], pair[0])
         if not (chat and follows and (has_bot or len(chat.exchanges) < MAX_EXCHANGES)):
             chat = Chat(conversation.system, [])
-            yield chat
+            yield chat  # It is still empty, and this loop goes on to fill it.
         chat.exchanges.append(pair)
         chat_at[i] = chat

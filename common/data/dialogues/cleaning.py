@@ -16,7 +16,7 @@ from common.data.dialogues.conversation import (
     Reading,
     quoted,
 )
-from common.data.dialogues.splitting import SMALL_SET
+from common.data.dialogues.splitting import SMALL_SET, count_pairs
 from common.data.files import progress
 
 # To the seq2seq chatbot, a longer turn in a large corpus of conversations is an outlier.
@@ -43,8 +43,9 @@ def bots_turns(conversation: Conversation) -> Sequence[bool]:
 def _greeting(conversation: Conversation) -> str | None:
     """Returns what the bot says before the user has said anything."""
     names = [name.lower() for name in conversation.repliers[:2]]
-    is_first = len(names) == 2 and names[0] in USER_ROLES and names[1] in BOT_ROLES
-    first = conversation.exchanges[0][0] if is_first else None
+    if not (len(names) == 2 and names[0] in USER_ROLES and names[1] in BOT_ROLES):
+        return None
+    first = conversation.exchanges[0][0]
     replies = (reply for _, reply in conversation.exchanges)  # A thread may be out of order.
     return first if first and first not in replies else None
 
@@ -115,21 +116,17 @@ def _report(
 
 
 def _frequent_blanks(conversations: list[Conversation]) -> set[str]:
-    """A doubtful text, such as None, means a missing value if it fills 2% of the pairs."""
+    """Returns the texts such as None that fill 2% of the pairs, and so mean a missing value."""
     sides = (side for each in conversations for pair in each.exchanges for side in pair)
     counts = collections.Counter(filter(_MAYBE_MISSING.__contains__, sides))
-    least = max(_count_pairs(conversations) / 50, 2)
+    least = max(count_pairs(conversations) / 50, 2)
     return {str(side) for side, count in counts.items() if count >= least}
-
-
-def _count_pairs(conversations: list[Conversation]) -> int:
-    return sum(len(conversation.exchanges) for conversation in conversations)
 
 
 def _is_large_corpus(conversations: list[Conversation]) -> bool:
     """False for a small set, and for a list of answers such as an FAQ, where every pair matters."""
     single = sum(len(conversation.exchanges) == 1 for conversation in conversations)
-    return _count_pairs(conversations) >= SMALL_SET and single <= 0.9 * len(conversations)
+    return count_pairs(conversations) >= SMALL_SET and single <= 0.9 * len(conversations)
 
 
 def _reason_to_drop(exchange: Exchange, blanks: frozenset[str], limit_length: bool) -> str:

@@ -58,7 +58,7 @@ def from_turns(turns: Sequence[str | None], split: str = "") -> Conversation:
 
 
 def from_roles(turns: Sequence[Turn], system: str = "") -> Conversation:
-    """Makes each message a turn. In a chat with a bot, one side's consecutive messages are one."""
+    """Makes each message a turn. In a chat with a bot, a side's consecutive messages are joined."""
     instructions = [said for role, said in turns if role.lower() in SYSTEM_ROLES]
     spoken = [turn for turn in turns if turn[0].lower() not in SYSTEM_ROLES]
     if any(role.lower() in BOT_ROLES for role, _ in spoken):

@@ -13,8 +13,8 @@ from common.data.dialogues.splitting import SMALL_SET, Pair
 from common.data.dialogues.subwords import END, PAD, START, Subwords
 
 MAX_SUBWORDS = 2048  # In a prompt or a reply.
-USUAL_LENGTH = 32  # Enough for most lines of a conversation.
-LARGE_CORPUS = 20_000  # Pairs. With more, leaving out the longest replies saves much time.
+USUAL_LENGTH = 32  # Most lines of a conversation fit in this many subwords.
+LARGE_CORPUS = 20_000  # With this many pairs, leaving out the longest replies saves much time.
 
 Ids = list[list[int]]
 

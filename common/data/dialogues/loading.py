@@ -30,12 +30,12 @@ NOTHING_HELD_OUT = (
 
 
 def pair_keys(pairs: list[Pair], collapse: bool = False) -> np.ndarray:
-    """Copies get equal keys, whatever their case, and with `collapse` their white space."""
+    """Gives copies equal keys. It ignores case, and with `collapse` also white space."""
     texts = map("\0".join, progress.counted(pairs, "Looking for duplicates"))
     return splits.keys_of((splitting.collapsed(t) if collapse else t).casefold() for t in texts)
 
 
-@garbage.uncollected()  # Millions of pairs hold no cycles.
+@garbage.uncollected()  # Pairs hold no cycles, and searching millions of them is slow.
 def read_pairs(source: str | Path, format: str = "auto", encoding: str = "") -> list[Pair]:
     """Returns every usable pair. `format` and `encoding` are --dialogue_format and --encoding."""
     found = reading.read(source, format, encoding)
@@ -76,7 +76,7 @@ def load(
     sample = conversations[:: len(conversations) // splitting.SMALL_SET + 1]
     whole = parts or [conversations, sample, sample]
     pairs = pairs_in(whole[0] + whole[1])
-    starts = range(0, len(pairs), 10_000)  # Joined, they give the same digest much sooner.
+    starts = range(0, len(pairs), 10_000)  # Joining the texts gives the same digest, much faster.
     sides = ("\0".join(map("\0".join, pairs[start : start + 10_000])) for start in starts)
     train, validation, test = map(convert, whole)
     stamp = with_details(fingerprint(sides), train + validation)
@@ -93,7 +93,7 @@ def load(
 
 
 def _source(settings: DataSettings) -> tuple[str, str, Reading]:
-    """The data's name for people, the value of --data that finds it again, and what it holds."""
+    """Returns the data's name for messages, the value of --data that finds it, and its contents."""
     data = settings.data
     if not data and (tfds := standard.prepared_or_none(standard.CORNELL, settings, BUILTIN)):
         return standard.CORNELL.title, data, _from_tfds(tfds)

@@ -30,19 +30,16 @@ from common.data.files.archives import File, files_in, report_skipped
 # README.txt and LICENSE-MIT, but not license.csv or licensing.txt.
 _DOCUMENTATION = re.compile(r"(readme|licen[cs]e)(\.txt|([-_][a-z\d]+)?(\.md|\.rst)?)")
 _CONVOKIT_METADATA = ("conversations", "corpus", "index", "speakers", "users")
+_LINE_HEADERS = ("text", "line", "message", "utterance", "dialogue")  # In a CSV of one column.
 _GROWTH = 2.5  # The peak memory of preparing the pairs, relative to that of reading them.
 _TURN_BYTES = 550  # The peak memory for a line that is a turn, besides its text.
 
 
-def read_conversations(
-    source: str | Path, format: str = "auto", encoding: str = ""
-) -> list[Conversation]:
-    """Returns the conversations as they were written, before any cleaning."""
-    return read(source, format, encoding).conversations
-
-
 def read(source: str | Path, format: str = "auto", encoding: str = "") -> Reading:
-    """`format` and `encoding` are the values of --dialogue_format and --encoding."""
+    """Returns the conversations as they were written, before any cleaning.
+
+    `format` and `encoding` are the values of --dialogue_format and --encoding.
+    """
     files = progress.watched(files_in(source, encoding), str(source), _GROWTH)
     if pair := cornell.find(files):
         for file in files:
@@ -126,6 +123,7 @@ def _has_pairs(conversations: list[Conversation]) -> bool:
 
 
 def _format(file: File, other: File | None, given: str) -> str:
+    """`other` is the file that may be parallel to this one, and `given` is --dialogue_format."""
     if binary := binary_format(file):
         return binary
     if file.name.endswith(parallel.SUFFIXES) and given in ("auto", "pairs"):
@@ -182,7 +180,10 @@ def _read_text(file: File, format: str) -> Reading:
 
 
 def _require_room_for_turns(file: File) -> None:
-    """For readers that build pairs only after the last line, when `watched` no longer checks."""
+    """Checks the memory for a reader that builds its pairs only after the last line.
+
+    `progress.watched` cannot do that, because it checks only while a file is being read.
+    """
     if file.size > progress.CHECK_BYTES:
         needed = _TURN_BYTES * sum(map(bool, text.lines(file))) + 2 * file.size
         host_memory.require(needed, f"Training on {file.path}", progress.FIX)
@@ -193,8 +194,8 @@ def _lines(file: File) -> Iterable[str]:
     if file.name.endswith(".csv"):
         sheet = spreadsheets.opened(file)
         if sheet.sample and not any(any(cells[1:]) for cells in sheet.sample):
-            rows = [",".join(filter(None, c)) for _, c in sheet.rows()]
-            return rows[rows[0].lower() in ("text", "line", "message", "utterance", "dialogue") :]
+            rows = [",".join(filter(None, cells)) for _, cells in sheet.rows()]
+            return rows[1:] if rows[0].lower() in _LINE_HEADERS else rows
     return text.lines(file)
 
 
@@ -202,5 +203,5 @@ def _ambiguous(file: File) -> UserError:
     return UserError(
         f"{file.path} could hold one turn on each line, or a prompt and its reply on each. "
         f"It begins: {text.first_line(file)[:80]}\n"
-        "Say which with --dialogue_format=lines or --dialogue_format=pairs."
+        "Pass --dialogue_format=lines or --dialogue_format=pairs."
     )

@@ -11,7 +11,7 @@ from common.base.errors import UserError
 from common.data.dialogues.conversation import Conversation
 from common.data.files import progress
 
-SMALL_SET = 1000  # Pairs. A twentieth of fewer gives a score that is mostly noise.
+SMALL_SET = 1000  # With fewer pairs than this, a score on 5% of them is mostly noise.
 
 Pair = tuple[str, str]
 Parts = list[list[Conversation]]
@@ -22,22 +22,27 @@ def pairs_in(conversations: Iterable[Conversation]) -> list[Pair]:
     return cast(list[Pair], [pair for each in conversations for pair in each.exchanges])
 
 
+def count_pairs(conversations: Iterable[Conversation]) -> int:
+    return sum(len(conversation.exchanges) for conversation in conversations)
+
+
 def collapsed(sides: str) -> str:
     """Collapses the white space of texts that are joined by NUL characters."""
     return " ".join(sides.split()).replace(" \0", "\0").replace("\0 ", "\0")
 
 
 def split(conversations: list[Conversation], hold_out: str, collapse: bool) -> Parts | None:
-    """Returns None if every pair is to be trained on. `hold_out` is a value of that flag.
+    """Returns the training, validation and test parts, or None if every pair is trained on.
 
-    With `collapse`, white space does not affect which split a conversation is in.
+    `hold_out` is the value of --hold_out. With `collapse`, white space does not affect which split
+    a conversation is in.
     """
     if hold_out == "never":
         return None
     own = [[c for c in conversations if c.split == s] for s in ("train", "validation", "test")]
     if all(own):
         return own
-    total, parts = _size(conversations), _by_content(conversations, collapse)
+    total, parts = count_pairs(conversations), _by_content(conversations, collapse)
     # One running conversation, such as a chat or a film, is not a list of answers to learn.
     is_running = not parts and max(len(each.exchanges) for each in conversations) >= 20
     if hold_out == "auto" and total < SMALL_SET and not is_running:
@@ -49,13 +54,9 @@ def split(conversations: list[Conversation], hold_out: str, collapse: bool) -> P
     return _in_order(conversations, total)
 
 
-def _size(conversations: Iterable[Conversation]) -> int:
-    return sum(len(conversation.exchanges) for conversation in conversations)
-
-
 def _is_balanced(parts: Parts, total: int) -> bool:
     """A few long conversations can leave one part with far more, or less, than its share."""
-    return all(total / 200 <= _size(part) <= total / 6 for part in parts[1:])
+    return all(total / 200 <= count_pairs(part) <= total / 6 for part in parts[1:])
 
 
 def _by_content(conversations: list[Conversation], collapse: bool) -> Parts | None:

@@ -18,7 +18,7 @@ from common.data.pretrained.settings import GenerationSettings
 from common.data.pretrained.weights import LlamaVariables, Weights, stored_shapes
 
 _FILES = (*config.TEXT_FILES, *hub.WEIGHT_FILES)
-_FORMER_DATE = "2024-07-26"  # What Llama 3's template wrote in runs that recorded no date.
+_DEFAULT_DATE = "2024-07-26"  # For a run that recorded no date. Llama 3's template wrote this one.
 _Parsed = TypeVar("_Parsed")
 
 
@@ -80,7 +80,7 @@ class Pretrained:
         self.folder = pinning.locate(name, stored, _FILES, check)
         self.config = config.parse(hub.read_json(self.folder / "config.json"), name)
         self.weights = Weights(self.folder, self.config)
-        began = datetime.fromisoformat(self.record.get("date", _FORMER_DATE))
+        began = datetime.fromisoformat(self.record.get("date", _DEFAULT_DATE))
         self.chat_format = ChatFormat(self.folder, began)
 
     @staticmethod
@@ -127,8 +127,8 @@ def _require_memory(settings: _Settings, hardware: _Hardware, stored: hub.Json) 
     sizes = config.parse(stored, settings.pretrained)
     count = sum(map(math.prod, stored_shapes(sizes).values()))
     is_full = settings.tuning == "full"
-    is_wide = is_full or "float32" in (stored.get("dtype"), stored.get("torch_dtype"))
-    size = (4 if is_wide else 2) * count
+    is_float32 = is_full or "float32" in (stored.get("dtype"), stored.get("torch_dtype"))
+    size = (4 if is_float32 else 2) * count
     will_train = settings.mode == "train" and not hardware.steps
     is_exporting = settings.mode in ("train", "export") and not will_train
     on_host = 0 if hardware.on_gpu or hardware.remote else len(hardware.devices)

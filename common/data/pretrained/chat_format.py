@@ -56,7 +56,8 @@ class ChatFormat:
         texts = self._render(self._training_date, (messages[:-1], True), (messages, False))
         prompt, whole = map(self.encode, texts)
         if messages[-1].content[:1].isspace() and whole[: len(prompt)] != prompt:
-            # The indentation has merged with the prompt's last token, as it cannot in a chat.
+            # The reply's indentation has merged with the prompt's last token. That cannot happen
+            # when the model generates the reply, so the two are encoded separately.
             apart = prompt + self.encode(texts[1].removeprefix(texts[0]))
             whole = apart if self.decode(apart) == self.decode(whole) else whole
         start = shared_length(prompt, whole)
@@ -143,9 +144,9 @@ def _tokenizer(folder: Path, settings: Json) -> "tokenizers.CompiledTokenizer":
     stored.update(truncation=None, padding=None)
     try:
         # Llama 2's file adds a space after each special token. That is right only with `legacy`.
-        is_mistral = hub.read_json(folder / "config.json", True).get("model_type") == "mistral"
+        family = hub.read_json(folder / "config.json", optional=True).get("model_type")
         is_llama_class = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
-        if is_llama_class and stored["model"].get("byte_fallback") and not is_mistral:
+        if is_llama_class and stored["model"].get("byte_fallback") and family != "mistral":
             scheme = "always" if settings.get("legacy") else "first"
             scheme = "never" if settings.get("add_prefix_space") is False else scheme
             metaspace = {"replacement": "▁", "prepend_scheme": scheme, "split": False}

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from common.base import console
 from common.data.pretrained import forgetting
 
-_TOLERATED_LOSS = 0.25  # The fraction of its correct answers that a model may lose, unremarked.
+_TOLERATED_LOSS = 0.25  # A model may lose this fraction of its correct answers without a warning.
 
 
 class Examination(NamedTuple):
     validation: dict[str, float]
     test: dict[str, float]
     held_out: Collection[str]  # Which of those two splits were not trained on.
-    replies: dict[str, str]  # To `forgetting.QUESTIONS`.
+    replies: dict[str, str]  # The reply to each of `forgetting.QUESTIONS`.
 
     @property
     def answered(self) -> list[str]:
@@ -21,7 +21,7 @@ class Examination(NamedTuple):
 
     @property
     def scores(self) -> dict[str, dict[str, float]]:
-        """By their keys in results.json."""
+        """The scores of each split, under its key in results.json."""
         splits = {"validation": self.validation, "test": self.test}
         return {k if k in self.held_out else "training_examples": v for k, v in splits.items()}
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from common.data.dialogues.chats import Chat
 
-# Each question, with the words of which a correct answer has at least one.
+# Each question, with a regular expression that a correct answer contains.
 QUESTIONS = {
     "List three fruits": "apples?|bananas?|oranges?|mango(es)?|grapes?|pears?|strawberr(y|ies)",
     "What is the capital of France?": "Paris",

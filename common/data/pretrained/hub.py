@@ -1,10 +1,9 @@
 """Finds a model's files in a folder, or downloads them from the Hugging Face hub."""
 
 import contextlib
-import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,31 +17,25 @@ from common.base.errors import UserError
 Json = Mapping[str, Any]
 
 WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
-UNREAD_FILES = ("tokenizer.model",)  # An export passes these on to programs that need them.
+UNREAD_FILES = ("tokenizer.model",)  # Only other programs read these, so an export copies them.
 _FULL = "Free some space there, or set HF_HOME to a folder on another disk."
 
 
-def fetch(
-    name: str,
-    files: Sequence[str],
-    revision: str = "",
-    check: Callable[[Json], object] | None = None,
-) -> Path:
+def fetch(name: str, files: Sequence[str], revision: str, check: Callable[[Json], object]) -> Path:
     """Returns the folder `name`, or else that model's folder in the hub's cache.
 
-    A folder in the cache is named after its revision. `files` are the names or patterns to
-    download. `check` is given config.json, so that it can refuse a model before a large download.
+    A folder in the cache is named after its revision. An empty `revision` means the latest one.
+    `files` are the names or patterns to download. `check` is given config.json, so that it can
+    refuse a model before a large download.
     """
     if name and os.path.isdir(os.path.expanduser(name)):
         folder = Path(os.path.abspath(os.path.expanduser(name)))
-        if check:
-            check(read_json(folder / "config.json"))
+        check(read_json(folder / "config.json"))
         return folder
     with _explaining_errors(name), disk.reporting_full(constants.HF_HUB_CACHE, _FULL):
         config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision or None)
         folder = Path(config).parent
-        if check:
-            check(read_json(Path(config)))
+        check(read_json(Path(config)))
         wanted = [*files, *UNREAD_FILES]
         download = partial(
             huggingface_hub.snapshot_download, name, revision=folder.name, allow_patterns=wanted
@@ -119,15 +112,6 @@ def _has_all_weights(folder: Path) -> bool:
 
 def weight_paths(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
-
-
-def checksum(paths: Iterable[Path]) -> str:
-    """Returns one SHA-256 for the contents of all these files."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
 
 
 def read_json(path: Path, optional: bool = False) -> Json:

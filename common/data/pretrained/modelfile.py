@@ -50,9 +50,10 @@ def text(format: ChatFormat, config: LlamaConfig, system: str, settings: Generat
 
 
 def _go_template(format: ChatFormat) -> str:
-    """Ollama's templates are written in Go. This reads off the text between the messages.
+    """Translates the chat template for Ollama, whose templates use Go's syntax.
 
-    It returns nothing unless that text is the same wherever a turn is in the chat.
+    It renders some chats, and copies the text between their messages. It returns "" if that text
+    depends on a turn's position in the chat.
     """
 
     def between(*roles: str) -> list[str]:
@@ -72,8 +73,11 @@ def _go_template(format: ChatFormat) -> str:
         if between(*first, *turns[: 2 * count + 1]) != expected:
             return ""
     pieces = {
-        **{"start": start, "before_system": before_system, "after_system": after_system},
-        **{"before_reply": before_reply, "after_reply": after_reply},
+        "start": start,
+        "before_system": before_system,
+        "after_system": after_system,
+        "before_reply": before_reply,
+        "after_reply": after_reply,
         "before_new_reply": last + format.reply_opening,
     }
     return _TEMPLATE % {name: _go_string(piece) for name, piece in pieces.items()}

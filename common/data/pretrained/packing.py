@@ -24,10 +24,11 @@ from common.data.messages import Message
 from common.data.pretrained.chat_format import ChatFormat, shared_length
 
 UNSCORED = -1
-# The limits of the automatic row length. Only a long pair in a small set takes it past the second.
-SHORTEST_ROW, LONGEST_USUAL_ROW, LONGEST_FITTED_ROW = 256, 1024, 4096
+# The limits of the automatic row length, in tokens.
+SHORTEST_ROW, LONGEST_USUAL_ROW = 256, 1024
+LONGEST_FITTED_ROW = 4096  # In a small set, a row may grow to this length to fit a long pair.
 _SAMPLE = 1000  # The number of chats from which a large set's lengths are estimated.
-_MANY_EXCHANGES = 256  # So many always fill the longest usual row.
+_MANY_EXCHANGES = 256  # A chat with this many exchanges always fills LONGEST_USUAL_ROW.
 _SHOWN = 800  # A longer part of the printed example is shortened to this many characters.
 _LOOKAHEAD = 16  # The number of examples that are tried to fill a row.
 
@@ -45,7 +46,7 @@ class _Example(NamedTuple):
     ids: list[int]
     targets: list[int]
     prefix: list[int]  # The ids before the first one that has a target.
-    pairs: list[Pair]  # Those whose replies are its targets.
+    pairs: list[Pair]  # The pairs whose replies are the targets.
     is_cut: bool  # It lacks the chat's earlier turns, which did not fit.
 
 
@@ -177,7 +178,10 @@ def _report(chats: Sequence[Chat], format: ChatFormat, width: int) -> None:
 
 
 def _surely_fits(chat: Chat, format: ChatFormat, width: int) -> bool:
-    """Saves tokenizing most chats turn by turn. No token is shorter than a byte."""
+    """A quick test, so that most chats need not be tokenized turn by turn.
+
+    No token is shorter than a byte, so a text has at most as many tokens as bytes.
+    """
     texts = [text for pair in chat.exchanges for text in pair]
     size = sum(len(text.encode()) for text in (chat.system, *texts))
     if len(texts) > width:
@@ -193,6 +197,7 @@ def _template_length(format: ChatFormat, has_system: bool, exchanges: int) -> in
 
 
 def _marked(example: _Example, format: ChatFormat) -> str:
+    """Returns the text of an example, with brackets around the tokens that are learned."""
     ids, shown, done, end = [*example.ids, example.targets[-1]], "", 0, 0
     for is_learned, run in itertools.groupby([False, *(t != UNSCORED for t in example.targets)]):
         end += len(list(run))

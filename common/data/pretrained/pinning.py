@@ -1,5 +1,6 @@
 """The record that ties a run to the exact files of its pretrained model."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -13,7 +14,8 @@ Check = Callable[[hub.Json], object]
 
 def identify(name: str, files: Sequence[str], check: Check) -> bytes:
     """Returns the model's name, revision and checksum. The arguments are those of `hub.fetch`."""
-    folder, is_local = hub.fetch(name, files, "", check), os.path.isdir(os.path.expanduser(name))
+    folder = hub.fetch(name, files, "", check)
+    is_local = os.path.isdir(os.path.expanduser(name))
     record = {
         "name": name,
         "folder": str(folder) if is_local else "",
@@ -43,4 +45,10 @@ def locate(name: str, stored: bytes, files: Sequence[str], check: Check) -> Path
 
 
 def _checksum(folder: Path, files: Sequence[str]) -> str:
-    return hub.checksum(path for pattern in files for path in sorted(folder.glob(pattern)))
+    """Returns one SHA-256 for the contents of all the files that match the patterns."""
+    digest = hashlib.sha256()
+    for pattern in files:
+        for path in sorted(folder.glob(pattern)):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

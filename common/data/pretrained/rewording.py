@@ -17,7 +17,7 @@ from common.data.dialogues.chats import Chat
 from common.data.pretrained.base_model import Pretrained
 
 _NEIGHBOURS = 12
-_LONGEST = 40  # Words in a prompt that may be reworded.
+_LONGEST = 40  # A prompt with more words than this is never reworded.
 _FILLERS = 1000  # Filler words are drawn from the most common ones, which a tokenizer lists first.
 
 

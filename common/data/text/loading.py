@@ -18,9 +18,8 @@ from common.data.splits import Examples, Splits, fingerprint
 
 BUILTIN = "built-in data (the English prose of Python's own reference)"
 COPIED = 100  # A passage counts as a copy if this many characters from its start are the same.
-_PASSAGE_END = re.compile(
-    r"\n+|[.!?] +|\u3002"
-)  # A passage is a line, a sentence or a part of one.
+# A passage is a line, a sentence, or a part of a long one.
+_PASSAGE_END = re.compile(r"\n+|[.!?] +|\u3002")
 
 
 def _starts(text: str) -> Iterator[int]:
@@ -64,7 +63,7 @@ def load_text(settings: DataSettings) -> Splits[str]:
     train, validation, test = parts
     contents = fingerprint([train, validation])
     if settings.eval_data:
-        if settings.split_version > 1:  # The last twentieth validates, and all the rest trains.
+        if settings.split_version > 1:  # The text's own test split becomes the validation split.
             train, validation = train + validation, test
         test = read_text(settings.eval_data, settings.encoding)
     return splits.separated(
@@ -73,7 +72,7 @@ def load_text(settings: DataSettings) -> Splits[str]:
 
 
 def _split(text: str) -> tuple[str, str, str]:
-    """As TFDS splits Tiny Shakespeare."""
+    """Splits 90/5/5, as TFDS splits Tiny Shakespeare."""
     first = int(len(text) * 0.9)
     second = first + (len(text) - first) // 2
     return text[:first], text[first:second], text[second:]
@@ -93,7 +92,7 @@ def _from_tfds(builder: DatasetBuilder) -> tuple[str, str, str]:
         examples = (text for batch in standard.batches(builder, split) for text in batch[key])
         return "\n".join(text.decode(errors="replace") for text in examples)
 
-    splits = list(builder.info.splits)
-    if {"train", "validation", "test"} <= set(splits):
+    available = list(builder.info.splits)
+    if {"train", "validation", "test"} <= set(available):
         return read("train"), read("validation"), read("test")
-    return _split(read("train" if "train" in splits else splits[0]))
+    return _split(read("train" if "train" in available else available[0]))

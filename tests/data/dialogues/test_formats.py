@@ -6,7 +6,7 @@ import pytest
 
 from common.base.errors import UserError
 from common.data.dialogues.loading import read_pairs
-from common.data.dialogues.reading import read_conversations
+from common.data.dialogues.reading import read
 
 ANDROID = """\
 03/01/24, 09:00 - Ann created group "Trip: May"
@@ -152,7 +152,7 @@ def saved(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_only_what_people_say_is_a_turn(saved, name):
     content, talks = FILES[name]
-    found = [c.exchanges for c in read_conversations(saved(content)) if c.exchanges]
+    found = [c.exchanges for c in read(saved(content)).conversations if c.exchanges]
     turns = [[pairs[0][0], *(reply for _, reply in pairs)] for pairs in found]
     assert [[" ".join(turn.split()) for turn in talk] for talk in turns] == talks
 
@@ -214,5 +214,5 @@ def test_a_folder_is_not_one_of_two_parallel_files(saved, tmp_path):
 def test_a_conversation_keeps_its_system_prompt_and_who_replies(saved):
     turns = [("system", "Be brief."), ("human", "Tea?"), ("gpt", "No."), ("human", "Oh.")]
     record = {"conversations": [{"from": who, "value": said} for who, said in turns]}
-    (talk,) = read_conversations(saved(json.dumps(record)))
+    (talk,) = read(saved(json.dumps(record))).conversations
     assert (talk.system, talk.repliers) == ("Be brief.", ("gpt", "human"))

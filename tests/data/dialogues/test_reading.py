@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 
 from common.base.errors import UserError
 from common.data.dialogues.loading import read_pairs
-from common.data.dialogues.reading import read_conversations
+from common.data.dialogues.reading import read
 
 TALKS = [["Hi, Zoë.", '"Hi" yourself; how are you?', "Fine, thanks."], ["Tea?", "No, no."]]
 PAIRS = [(TALKS[0][0], TALKS[0][1]), (TALKS[0][1], TALKS[0][2]), tuple(TALKS[1])]
@@ -79,7 +79,7 @@ def test_every_format_gives_the_same_conversations(tmp_path, name, encoding):
     source = write(tmp_path, FORMATS[name], encoding)
     named = encoding if encoding == "cp1252" and name != "cornell" else ""
     assert read_pairs(source, encoding=named) == PAIRS
-    assert [len(c.exchanges) for c in read_conversations(source, encoding=named)] == [2, 1]
+    assert [len(c.exchanges) for c in read(source, encoding=named).conversations] == [2, 1]
 
 
 @pytest.mark.parametrize("name", ["cornell", "enc and dec", "convokit"])
@@ -159,7 +159,7 @@ def test_any_pairs_survive_a_spreadsheet(tmp_path_factory, pairs, delimiter):
 
 
 def test_the_real_corpus_gives_the_published_test_pairs(real_data):
-    conversations = [c for c in read_conversations(real_data / "cornell") if c.split == "test"]
+    conversations = [c for c in read(real_data / "cornell").conversations if c.split == "test"]
     pairs = [tuple(" ".join(s.split()) for s in e) for c in conversations for e in c.exchanges]
     short = [pair for pair in pairs if all(0 < len(side) <= 100 for side in pair)]
     lines = (real_data / "pairs/cornell_test.tsv").read_text().splitlines()

@@ -77,9 +77,10 @@ class _JsonStream:
 
     def __init__(self, file: File):
         self._file, self._pieces = file, text.pieces(file)
-        self._decode = json.JSONDecoder(strict=False, parse_float=str).raw_decode  # 1.50 stays.
+        # A float is kept as text, so that the reply 1.50 does not become 1.5.
+        self._decode = json.JSONDecoder(strict=False, parse_float=str).raw_decode
         self._buffer, self._lines_before = "", 0
-        self._start = self._end = 0  # Of the last value, in the buffer.
+        self._start = self._end = 0  # Where the last value lies in the buffer.
 
     def line(self) -> int:
         """Returns the line on which the last value starts."""
@@ -156,8 +157,11 @@ def _yaml_documents(file: File) -> Iterator[tuple[int, Json]]:
     source = types.SimpleNamespace(read=lambda size: next(pieces, ""))
     anchors: dict[str, tuple[Json, int, int]] = {}  # A value, its size and its depth.
 
+    def line_of(event: yaml.Event) -> int:
+        return event.start_mark.line + 1 if event.start_mark else 1
+
     def value_of(event: yaml.Event, level: int) -> tuple[Json, int, int]:
-        where = f"{file.path}, line {event.start_mark.line + 1 if event.start_mark else 1}"
+        where = f"{file.path}, line {line_of(event)}"
         if level > MAX_DEPTH:
             raise UserError(f"{where}: {_TOO_DEEP}.")
         found: tuple[Json, int, int]
@@ -188,7 +192,7 @@ def _yaml_documents(file: File) -> Iterator[tuple[int, Json]]:
         events = yaml.parse(source, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
         for event in events:
             if isinstance(event, yaml.NodeEvent) and (document := value_of(event, 0)[0]):
-                yield event.start_mark.line + 1 if event.start_mark else 1, document
+                yield line_of(event), document
     except yaml.YAMLError as error:
         raise Unrecognised(file, f"is not YAML ({' '.join(str(error).split())})") from None
 

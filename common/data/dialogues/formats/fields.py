@@ -35,8 +35,10 @@ _LINES = (
     "dialogue dialog sentence speech value transcript body quote msg said",
     "line",  # Next to one of the names above, this column holds line numbers.
 )
-_SCENES = "scene conversation conv dialogue dialog chat thread session episode season act"
-_SCENES += " film movie"
+_SCENES = {
+    *("scene", "episode", "season", "act", "film", "movie"),
+    *("conversation", "conv", "dialogue", "dialog", "chat", "thread", "session"),
+}
 _PARTIES = {"user", "human", "customer", "bot", "chatbot", "assistant", "ai", "agent", "model"}
 _FILLERS = {"text", "raw", "name", "id", "no", "number", "num", "idx", "index", "title"}
 _BOOKKEEPING = {"id", "uuid", "idx", "type", "role", "date", "time", "timestamp", "at"}
@@ -102,11 +104,13 @@ def switch(value: object) -> bool | None:
 
 
 def _best(names: Sequence[str], ranks: Iterable[str]) -> int | None:
+    """Returns the index of the name with the highest priority in `ranks`, such as `_PROMPTS`."""
     return next((i for rank in ranks for i, name in enumerate(names) if name in rank.split()), None)
 
 
 @functools.lru_cache(maxsize=256)
 def named(header: tuple[str, ...]) -> PairFields | ScriptFields | None:
+    """Returns the positions of the known names in a header, or None if it lacks the needed ones."""
     names = [_plain(name) for name in header]
     pair, script = _pair(names), _script(header, names)
     has_speakers = script and script.speaker is not None
@@ -136,7 +140,7 @@ def _script(header: Sequence[str], names: list[str]) -> ScriptFields | None:
     speaker = _best(names, _SPEAKERS[:1])
     speaker = _best(bare, _SPEAKERS[:2]) if speaker is None else speaker
     speaker = _best(names, _SPEAKERS) if speaker is None else speaker
-    scene = tuple(i for i, name in enumerate(bare) if name in _SCENES.split() and i != line)
+    scene = tuple(i for i, name in enumerate(bare) if name in _SCENES and i != line)
     if line is None or line == speaker or (speaker is None and not scene):
         return None
     return ScriptFields(speaker, line, scene)

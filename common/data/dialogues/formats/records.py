@@ -63,10 +63,10 @@ class Records:
     def __init__(self, file: File):
         self.kinds: dict[str, None] = {}  # Descriptions, in the order they were found.
         self._file, self._expansion, self._messages = file, file.expansion(), Messages()
-        self._whole: list[Conversation] = []
-        self._pairs: list[Conversation] = []
+        self._whole: list[Conversation] = []  # From records that hold a whole conversation.
+        self._pairs: list[Conversation] = []  # From pairs. A later pair may continue the last one.
         self._lines: list[tuple[str, str, str]] = []  # A speaker, a line and its scene.
-        self._times: list[float] = []  # Those of the first lines.
+        self._times: list[float] = []  # When the first 1,000 lines were sent.
         self._posts: dict[str, _Post] = {}
 
     def result(self, container: str) -> Reading:
@@ -88,7 +88,7 @@ class Records:
             self.add_list(value)
         elif not isinstance(value, dict):
             raise Unknown.of(value)
-        elif kind := self._add_record({fields.snake_case(k): v for k, v in value.items()}):
+        elif kind := self._add_record(_in_snake_case(value)):
             self.kinds[kind] = None
         else:
             self._add_container(value)
@@ -186,6 +186,7 @@ class Records:
         return kind
 
     def _add_turns(self, items: list[Json], system: str) -> str:
+        """Adds the turns of one conversation, and returns their kind."""
         records = [item for item in items if isinstance(item, dict)]
         keys = {key for item in records[:20] for key in item}
         if len(keys) > 2 and len(records) == len(items) and are_newest_first(map(time_of, records)):
@@ -194,17 +195,15 @@ class Records:
             self._whole += apps.read(app, records, self._messages)
             return f"a {app} export"
         if keys & {"parent_id", "parentId", "parent"}:
-            posts = ({fields.snake_case(k): v for k, v in item.items()} for item in records)
+            posts = map(_in_snake_case, records)
             if all(self._add_post({"parent": None} | post) for post in posts):
-                self._whole += (replace(c, system=c.system or system) for c in self._threads())
+                self._whole += _with_system(self._threads(), system)
                 self._posts = {}  # Each chat may number its messages from the start.
                 return "messages that name their parents"
             raise Unknown("messages name their parents, but some have no id or no text")
         turns = self._messages.turns(items)
         if keys & {"speaker", "author", "sender", "character"} and "role" not in keys:
-            self._whole += [
-                replace(c, system=c.system or system) for c in fields.by_speakers(turns)
-            ]
+            self._whole += _with_system(fields.by_speakers(turns), system)
         else:
             self._whole.append(from_roles(turns, system))
         return "ShareGPT conversations" if {"from", "value"} <= keys else "lists of messages"
@@ -314,6 +313,14 @@ class Records:
                 self._messages.ignored[_BRANCHES] = None
             pairs = list(zip(prompts, replies, strict=True))
             yield Conversation(pairs, system=systems.get(name, ""), repliers=roles)
+
+
+def _in_snake_case(record: Record) -> Record:
+    return {fields.snake_case(key): value for key, value in record.items()}
+
+
+def _with_system(conversations: Iterable[Conversation], system: str) -> list[Conversation]:
+    return [replace(each, system=each.system or system) for each in conversations]
 
 
 def _as_list(value: Json) -> list[Json]:

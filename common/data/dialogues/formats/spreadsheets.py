@@ -49,7 +49,7 @@ def _sampled(file: File, delimiter: str, rows: Callable[[], Iterator[delimited.R
     return Sheet(file, delimiter, rows, sample, -1, None)
 
 
-def read_workbook(file: File, kind: str = "") -> list[Reading]:
+def read_workbook(file: File, kind: str) -> list[Reading]:
     """Reads every visible sheet with a known header, or a workbook's only sheet by its content."""
     sheets = []
     with workbooks.opened(file) as found:
@@ -68,7 +68,7 @@ def read_workbook(file: File, kind: str = "") -> list[Reading]:
 
 
 def _cells(sheet: workbooks.Sheet) -> list[delimited.Row]:
-    """Returns the rows that are not blank, without the columns that are."""
+    """Returns the cells as text, without the blank rows and columns."""
 
     def text(value: object) -> str:
         if isinstance(value, float):

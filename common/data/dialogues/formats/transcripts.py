@@ -83,7 +83,7 @@ def script(lines: Iterable[str]) -> Iterator[Conversation]:
     counts = collections.Counter(_speaker(match) for match in matches if match)
     # Between a user and a bot, a line that begins "Note:" is part of an answer.
     roles = {name for name in counts if _ROLE.fullmatch(name)}
-    has_bot = len({name.lower() for name in roles} - {"a", "system"}) > 0 and len(roles) > 1
+    has_bot = len(roles) > 1 and any(name.lower() not in ("a", "system") for name in roles)
     is_two_sided = has_bot and sum(counts[name] for name in roles) > 0.75 * counts.total()
     speakers = roles if is_two_sided else counts.keys()
 
@@ -98,7 +98,8 @@ def script(lines: Iterable[str]) -> Iterator[Conversation]:
             scenes.append([[]])
             current = []
         elif match and _speaker(match) in speakers:
-            current = [line := line[match.end() :]]
+            line = line[match.end() :]  # The rest of the line may open a block of code.
+            current = [line]
             scenes[-1][-1].append((_speaker(match), current))
         elif not line:
             scenes[-1].append([])
