@@ -49,10 +49,9 @@ def _act(action: str, remote: Connection, record: Record) -> int:
     state = session.state_of(remote, record)["state"]
     if action == "remove":
         if not (record.fetched or state == MISSING):
-            first = "stop" if state in ACTIVE else "fetch"
             raise UserError(
                 f"Job {record.name} is {state}, and its results have not been fetched. First run: "
-                f"python -m common.jobs {first} {record.name}"
+                + record.command_to("stop" if state in ACTIVE else "fetch")
             )
         session.remove(remote, record)
         return 0

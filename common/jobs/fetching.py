@@ -134,7 +134,7 @@ class Fetcher:
     def _failure(self, cause: str) -> UserError:
         return UserError(
             f"{cause}\nThe job's files are safe on {self._remote.name}. Fix the cause, and then "
-            f"run: python -m common.jobs fetch {self._record.name}"
+            f"run: {self._record.command_to('fetch')}"
         )
 
     def _download(

@@ -103,6 +103,10 @@ class Record:
     def _folder(self) -> Path:
         return folder() / "jobs" / self.id
 
+    def command_to(self, action: str) -> str:
+        """The command that applies an action, such as `stop`, to this job."""
+        return f"python -m common.jobs {action} {self.name or self.id}"
+
     def save(self) -> None:
         atomic.write(self._folder / "job.json", json.dumps(dataclasses.asdict(self), indent=2))
 

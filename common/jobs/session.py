@@ -123,11 +123,13 @@ def _stem(job: Job) -> str:
 
 
 def _check_beside(job: Job, other: Record, has_ended: bool) -> None:
-    """`other` is a job whose results have not all been fetched."""
+    """Refuses a job that conflicts with `other`, whose results have not all been fetched."""
+    if not other.name:  # Its files were never all sent, so it has not started.
+        return
     if other.name == job.name and not has_ended:
         raise UserError(
             f"A job named {job.name} was started with another command, and has not ended:\n  "
-            f"{other.command}\nChoose another --job_name, or stop it: {_command('stop', other)}"
+            f"{other.command}\nChoose another --job_name, or stop it: {other.command_to('stop')}"
         )
     if not (job.model_dir and other.model_dir == job.model_dir):
         return
@@ -136,7 +138,7 @@ def _check_beside(job: Job, other: Record, has_ended: bool) -> None:
     if not (has_ended or job.starts_over) and any(is_inside(p, job.model_dir) for p in written):
         raise UserError(
             f"{folder} holds the unfinished run of job {other.name}, which this job would continue "
-            f"from.\nChoose another --model_dir, or end that job first: {_command('stop', other)}"
+            f"from.\nChoose another --model_dir, or end that job first: {other.command_to('stop')}"
         )
     if other.host:
         console.warn(
@@ -218,7 +220,7 @@ def follow(remote: Connection, record: Record, detach: bool = False, stop: bool 
                     detail = terminal.job["detail"] and f" ({terminal.job['detail']})"
                     console.say(f"Job {record.name} is {(said := state)} on {remote.name}{detail}.")
                 if terminal.wants_to_leave or (detach and state in ACTIVE[1:]):
-                    console.say(f"To follow it: {_command('attach', record)}")
+                    console.say(f"To follow it: {record.command_to('attach')}")
                     return 0
                 if (now := time.monotonic()) > due and state == "running":
                     fetcher.fetch(ended=False, while_waiting=terminal.exchange)
@@ -229,7 +231,7 @@ def follow(remote: Connection, record: Record, detach: bool = False, stop: bool 
         pending = " before the request to stop reached it" if terminal.stop_is_pending else ""
         raise UserError(
             f"The connection to {remote.name} was lost{pending}. The job keeps running.\n"
-            f"To attach again, repeat the command, or run: {_command('attach', record)}"
+            f"To attach again, repeat the command, or run: {record.command_to('attach')}"
         ) from None
     return _exit_status(remote, record, job)
 
@@ -268,10 +270,6 @@ def remove(remote: Connection, record: Record) -> None:
 
 def missing(remote: Connection, record: Record) -> UserError:
     return UserError(
-        f"Job {record.name} is not on {remote.name}. It never started, or its folder was deleted.\n"
-        f"To forget it: {_command('remove', record)}"
+        f"Job {record.name or record.id} is not on {remote.name}. It never started, or its folder "
+        f"was deleted.\nTo forget it: {record.command_to('remove')}"
     )
-
-
-def _command(action: str, record: Record) -> str:
-    return f"python -m common.jobs {action} {record.name}"

@@ -6,12 +6,15 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from common.base.errors import UserError
 from common.base.settings.devices import JobSettings
+from common.jobs import records, session
 from common.jobs.entry import in_order
+from common.jobs.plan import Job
 from tests.support import read_until, wait_until
 
 slow = pytest.mark.slow
@@ -51,6 +54,14 @@ def test_only_the_order_of_different_flags_does_not_matter(one, other, is_same):
 def test_a_flag_that_would_do_nothing_is_refused(keywords, cause):
     with pytest.raises(UserError, match=cause):
         JobSettings(**keywords)
+
+
+def test_an_interrupted_upload_blocks_no_other_job_and_can_be_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    unnamed = records.Record("desktop", str(tmp_path), "key", "python train.py", "", "3.11")
+    unnamed.save()
+    session._check_beside(Job("cluster", Path("train.py"), []), unnamed, has_ended=False)
+    assert records.named(unnamed.command_to("remove").split()[-1]) == unnamed
 
 
 def test_each_job_has_its_own_files_and_unchanged_data_is_stored_once(desk):
