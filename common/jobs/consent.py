@@ -12,7 +12,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from common.base import atomic, console
 from common.base.errors import UserError
 from common.jobs import records
-from common.jobs.selection import Reason, Selection, folders_above, shown
+from common.jobs.paths import folders_above, shown, shown_list
+from common.jobs.selection import Reason, Selection
 
 _MOST_OF_A_KIND = 5  # More files than this with one folder and suffix are listed as a pattern.
 
@@ -72,7 +73,7 @@ def check_size(paths: Sequence[str], host: str, max_send_gb: float) -> None:
     size = sum(sizes.values())
     total = f"{console.count(len(paths), 'file')} ({readable_size(size)})"
     if size > max_send_gb * 1e9:
-        largest = some(sorted(paths, key=sizes.__getitem__, reverse=True), 3)
+        largest = shown_list(sorted(paths, key=sizes.__getitem__, reverse=True), 3)
         question = f"This would send {total} to {host}. The largest: {largest}."
         if not (has_terminal() and _ask(f"{question} Continue? [y/N]") == "y"):
             raise UserError(
@@ -86,7 +87,7 @@ def report_left_out(selection: Selection) -> None:
     for reason in Reason:
         if not (paths := selection.left_out(reason)):
             continue
-        console.say(f"Leaving out ({reason.value}): {some(paths)}")
+        console.say(f"Leaving out ({reason.value}): {shown_list(paths)}")
         if reason in (Reason.SECRET, Reason.LINK):
             sendable = [p for p in paths if reason is Reason.LINK or os.path.isfile(p)]
             if sendable:
@@ -99,11 +100,6 @@ def has_terminal() -> bool:
 
 def send_flag(pattern: str) -> str:
     return f"--send={shlex.quote(pattern)}"
-
-
-def some(paths: Sequence[str], most: int = 6) -> str:
-    more = f" and {len(paths) - most:,} more" if len(paths) > most else ""
-    return ", ".join(map(shown, paths[:most])) + more
 
 
 def readable_size(size: int) -> str:

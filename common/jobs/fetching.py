@@ -11,12 +11,13 @@ from common.base import atomic, console, errors, privacy
 from common.base.errors import UserError
 from common.jobs import consent, records, sensitive
 from common.jobs.connection import Connection, is_disk_full
+from common.jobs.paths import folders_above, is_inside, shown, shown_list, unused_path
 from common.jobs.records import Entry, Record, Waiting
 from common.jobs.remote import files
 from common.jobs.remote.agent import Agent
 from common.jobs.remote.files import FOLDER, Stamp
 from common.jobs.run_folders import RunFolder
-from common.jobs.selection import STAGING, folders_above, is_inside, shown, unused_path
+from common.jobs.selection import STAGING
 
 
 class Fetcher:
@@ -54,7 +55,7 @@ class Fetcher:
             console.say(f"Fetched {console.count(len(fetched), 'file')} ({size}) from {host}.")
         if left := [path for path in self._changed() if not self._may_write(path)]:
             console.warn(
-                f"the job wrote {consent.some(left)}, outside the working folder and the paths "
+                f"the job wrote {shown_list(left)}, outside the working folder and the paths "
                 f"that the command names, or as links that lead there. Those files stay on {host}, "
                 f"under {self._remote.root(self._record.id)}."
             )
@@ -186,7 +187,7 @@ class Fetcher:
         inputs = [path for path in paths if path in entries and not entries[path].fetched]
         if inputs and (shared := self._remote.call(Agent.shared, self._record.id, inputs)):
             console.warn(
-                f"a job overwrote {consent.some(shared)} in place, although several jobs share "
+                f"a job overwrote {shown_list(shared)} in place, although several jobs share "
                 "that read-only file. Each of them now sees the new contents, so check its results."
             )
 

@@ -9,7 +9,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from common.jobs import path_arguments, sensitive
-from common.jobs.selection import Selection, folders_above, is_clutter, is_environment, is_inside
+from common.jobs.paths import folders_above, is_inside
+from common.jobs.selection import Selection, is_clutter, is_environment
 
 _LARGEST_COPY = 1_000_000  # In bytes.
 _MOST_COPIES = 1000

@@ -11,7 +11,8 @@ from common.base import console
 from common.base.errors import UserError
 from common.jobs import consent, overlay, packages, path_arguments, sensitive
 from common.jobs.path_arguments import PathArgument
-from common.jobs.selection import Reason, Selection, is_inside, shown
+from common.jobs.paths import is_inside, shown
+from common.jobs.selection import Reason, Selection
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ import filelock
 
 from common.base import atomic
 from common.base.errors import UserError
+from common.jobs.paths import folders_above, is_inside
 from common.jobs.remote.files import Stamp, stamp
-from common.jobs.selection import folders_above, is_inside
 
 Waiting = Callable[[], object] | None  # Something to call again and again during a long wait.
 

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from common.base import console
+from common.jobs.paths import is_inside, shown, unused_path
 from common.jobs.records import Entry, Ledger
 from common.jobs.remote import files
-from common.jobs.selection import SUPERSEDED, is_inside, shown, unused_path
+from common.jobs.selection import SUPERSEDED
 
 _CHECKPOINT = re.compile(r"/(checkpoints|estimator)/.*")
 # These files say which run a folder holds, and how far it has come.

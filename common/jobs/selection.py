@@ -6,16 +6,15 @@ user has agreed. Even then it is held back if it looks like a secret, unless --s
 
 import enum
 import glob
-import itertools
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from common.jobs import sensitive
+from common.jobs.paths import is_inside
 
 SUPERSEDED = ".superseded"  # In a run folder, this holds the files of a run that was started over.
 STAGING = ".fetched-"  # The name of a folder that files are being fetched into starts with this.
@@ -162,29 +161,6 @@ class Selection:
                 self._left_out[path] = Reason.SECRET
             else:
                 self._add(path, boundary, git, (*above, real))
-
-
-def is_inside(path: str, folder: str) -> bool:
-    """A folder counts as inside itself."""
-    return f"{path}/".startswith(folder.rstrip("/") + "/")
-
-
-def folders_above(path: str) -> Iterator[str]:
-    """From the nearest one up to the root."""
-    while (parent := os.path.dirname(path)) != path:
-        yield (path := parent)
-
-
-def shown(path: str) -> str:
-    """A path as messages give it."""
-    return path.removeprefix(os.getcwd() + "/")
-
-
-def unused_path(path: str, word: str, keep_suffix: bool = True) -> str:
-    """The first of model.WORD.keras, model.WORD-2.keras and so on that does not exist."""
-    stem, suffix = os.path.splitext(path) if keep_suffix else (path, "")
-    names = (f"{stem}.{word}{f'-{n}' if n > 1 else ''}{suffix}" for n in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
 
 
 def is_clutter(path: str) -> bool:

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 
 from common.base import console, mirrored
 from common.base.errors import UserError
-from common.jobs import connection, consent, packages, records, snapshot, streams
+from common.jobs import connection, packages, records, snapshot, streams
 from common.jobs.connection import Connection
 from common.jobs.fetching import Fetcher
+from common.jobs.paths import is_inside, shown, shown_list
 from common.jobs.plan import Job, Plan
 from common.jobs.records import Record
 from common.jobs.remote.agent import ACTIVE, ENDED, MISSING, Agent, JobState
 from common.jobs.remote.job_folder import Task
-from common.jobs.selection import is_inside, shown
 
 _FETCH_SECONDS = 3
 _STOP_SIGNALS = {0: signal.SIGINT, 30: signal.SIGTERM, 120: signal.SIGKILL}  # By seconds waited.
@@ -86,7 +86,7 @@ def _say_found(remote: Connection, record: Record) -> None:
 def warn_of_changes(record: Record) -> None:
     if changed := snapshot.changed_files(record):
         console.warn(
-            f"local files have changed since job {record.name} started: {consent.some(changed)}. "
+            f"local files have changed since job {record.name} started: {shown_list(changed)}. "
             "The job has the earlier versions. To run the new ones, repeat the command after this "
             "job has ended, or give it another --job_name."
         )

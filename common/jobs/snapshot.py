@@ -11,11 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from common.base.errors import UserError
 from common.jobs import consent, records
 from common.jobs.connection import Connection, is_disk_full
+from common.jobs.paths import folders_above, is_inside
 from common.jobs.plan import Plan
 from common.jobs.records import Entry, Ledger, Record
 from common.jobs.remote import files
 from common.jobs.remote.agent import Agent
-from common.jobs.selection import Reason, folders_above, is_inside
+from common.jobs.selection import Reason
 
 # Native libraries and shell commands write without `copy_on_write` noticing. So the files that
 # they are likely to change are never shared: these kinds, small files, and earlier jobs' outputs.
