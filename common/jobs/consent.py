@@ -63,8 +63,7 @@ def settle_untracked(
         )
     selection.files.update(filter(answers.get, untracked))
     # A script may take an existing folder to mean that its contents are there too.
-    withheld = {folder for path in untracked for folder in folders_above(path)}
-    selection.folders -= withheld - _folders_with_files(selection.files)
+    selection.folders -= _folders_with_files(untracked) - _folders_with_files(selection.files)
 
 
 def check_size(paths: Sequence[str], host: str, max_send_gb: float) -> None:

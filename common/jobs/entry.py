@@ -37,7 +37,7 @@ class _Command:
 def for_recipe(
     name: str, script: Path | None = None, settings: type[JobSettings] = JobSettings
 ) -> None:
-    """The default run folder is runs/NAME. A sweep passes its recipe's file as `script`."""
+    """For a recipe whose default run folder is runs/NAME. A sweep passes its file as `script`."""
     # A recipe may have replaced one of our flags, such as --env, by its own.
     declared = flags.specs(settings)
     replaced = [flag for flag, spec in flags.specs(JobSettings).items() if declared[flag] != spec]
@@ -56,9 +56,8 @@ def for_launch(script_argv: Sequence[str], script: Path | None = None, model_dir
     words = arguments.expanded(typed)
     if given := _job_flags(words):
         implied = [*arguments.split(typed, ["flagfile"])[0], f"--model_dir={model_dir}"]
-        _run(
-            given, _Command(script or Path(script_argv[0]), words, script_argv, implied, model_dir)
-        )
+        script = script or Path(script_argv[0])
+        _run(given, _Command(script, words, script_argv, implied, model_dir))
 
 
 def for_script(given: Values) -> None:
@@ -75,7 +74,7 @@ def _is_the_job() -> bool:
 
 
 def _job_flags(words: Sequence[str]) -> Values:
-    """Returns nothing if the command is to run in this process."""
+    """The job's flags. The result is empty if the command is to run in this process."""
     switches = [word for word in words if _is_switch(word)]
     is_submitted = any(arguments.flag_name(word) == "submit" for word in switches)
     if _is_the_job() or not (is_submitted or arguments.value(words, "run_on")):
@@ -83,7 +82,8 @@ def _job_flags(words: Sequence[str]) -> Values:
     valued, _ = arguments.split(words, (*_VALUED, *_HARDWARE))
     given = flags.parse(DeviceSettings, ["", *valued, *switches], "")
     if counts := [word.partition("=")[2] for word in arguments.split(words, ["gpus"])[0]]:
-        given["gpus"] = max(counts, key=lambda count: (len(count), count))  # It may be an axis.
+        # In a sweep, --gpus may be an axis. The job then needs the largest number.
+        given["gpus"] = max(counts, key=lambda count: (len(count), count))
     return given if given.get("run_on") or given.get("submit") else {}
 
 

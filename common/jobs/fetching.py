@@ -24,31 +24,31 @@ class Fetcher:
     def __init__(self, remote: Connection, record: Record):
         self._remote, self._record = remote, record
         self._label = remote.name.strip("[]") if record.host else record.name  # For file names.
-        self._ledger = record.ledger()
-        self._there: dict[str, Stamp] = {}  # What the snapshot holds now.
+        self._sync_state = record.sync_state()
+        self._snapshot: dict[str, Stamp] = {}  # What the snapshot holds now.
         self._run_ids: dict[str, str] = {}  # The ID of each run folder in it.
         self._may_send: dict[str, bool] = {}  # Whether a later job may have each new file.
-        sent = [path for path, entry in self._ledger.entries.items() if not entry.fetched]
+        sent = [path for path, entry in self._sync_state.entries.items() if not entry.fetched]
         self._mask = privacy.mask_for(filter(os.path.isfile, sent))
 
     def fetch(self, ended: bool, while_waiting: Waiting = None) -> None:
-        """The new files are no more readable than the files that the job was given."""
+        """Fetches what has changed. Only users who can read the job's inputs can read it."""
         with records.locked(self._record.id, while_waiting), contextlib.ExitStack() as stack:
             stack.callback(os.umask, os.umask(privacy.current_mask() | self._mask))
-            self._ledger, before = self._record.ledger(), self._record.ledger()
+            self._sync_state, before = self._record.sync_state(), self._record.sync_state()
             try:
                 while not self._try_to_fetch(ended, while_waiting):
                     pass
             except OSError as error:
                 raise self._failure(errors.describe(error)) from None
             finally:
-                if self._ledger != before:
-                    self._record.save_ledger(self._ledger)
+                if self._sync_state != before:
+                    self._record.save_sync_state(self._sync_state)
                 if self._record.host:
                     consent.Answers(self._remote.name).remember(self._may_send)
 
     def report(self) -> None:
-        entries, host = self._ledger.entries, self._remote.name
+        entries, host = self._sync_state.entries, self._remote.name
         fetched = [e.remote for e in entries.values() if e.fetched and e.remote != FOLDER]
         size = consent.readable_size(sum(s[0] for s in fetched if isinstance(s, list)))
         if self._record.host:
@@ -61,45 +61,45 @@ class Fetcher:
             )
 
     def _list(self) -> None:
-        listing = self._remote.call(Agent.listing, self._record.id, not self._there)
-        self._there.update(listing["changed"])
+        listing = self._remote.call(Agent.listing, self._record.id, not self._snapshot)
+        self._snapshot.update(listing["changed"])
         for path in listing["gone"]:
-            del self._there[path]
+            del self._snapshot[path]
         self._run_ids = listing["runs"]
 
     def _changed(self) -> list[str]:
-        entries = self._ledger.entries
-        return [p for p, now in self._there.items() if p not in entries or entries[p].remote != now]
+        known = self._sync_state.entries
+        return [p for p, now in self._snapshot.items() if p not in known or known[p].remote != now]
 
     def _wanted(self, ended: bool) -> list[str]:
         paths = self._changed()
         if ended:  # An output that was deleted here is fetched again.
-            outputs = (p for p, entry in self._ledger.entries.items() if entry.fetched)
-            paths += (p for p in outputs if not os.path.lexists(self._ledger.target(p)))
+            outputs = (p for p, entry in self._sync_state.entries.items() if entry.fetched)
+            paths += (p for p in outputs if not os.path.lexists(self._sync_state.target(p)))
         else:
             paths = [
-                p for p in paths if not p.endswith(atomic.PARTIAL) and self._there[p] != FOLDER
+                p for p in paths if not p.endswith(atomic.PARTIAL) and self._snapshot[p] != FOLDER
             ]
-        return sorted(path for path in self._there.keys() & paths if self._may_write(path))
+        return sorted(path for path in self._snapshot.keys() & paths if self._may_write(path))
 
     def _may_write(self, path: str) -> bool:
         """The remote host chooses these paths, so neither they nor a link may leave our roots."""
-        if not isinstance(self._there[path], str):
+        if not isinstance(self._snapshot[path], str):
             return self._is_in_roots(path)
         # Through a link, a later job could be sent a local file that the user has kept back.
         end = self._end_of_link(path)
-        is_the_jobs = not os.path.lexists(end) or any(is_inside(p, end) for p in self._there)
+        is_the_jobs = not os.path.lexists(end) or any(is_inside(p, end) for p in self._snapshot)
         return self._is_in_roots(path) and self._is_in_roots(end) and is_the_jobs
 
     def _is_in_roots(self, path: str) -> bool:
         if path != os.path.normpath(path) or files.NOT_FETCHED.intersection(path.split("/")):
             return False
-        real = os.path.realpath(self._ledger.target(path))
-        roots = [*self._ledger.roots, *self._ledger.moved.values()]
+        real = os.path.realpath(self._sync_state.target(path))
+        roots = [*self._sync_state.roots, *self._sync_state.moved.values()]
         return any(is_inside(real, os.path.realpath(root)) for root in roots)
 
     def _end_of_link(self, path: str) -> str:
-        text = str(self._there[path]).removeprefix(self._remote.root(self._record.id))
+        text = str(self._snapshot[path]).removeprefix(self._remote.root(self._record.id))
         return os.path.normpath(os.path.join(os.path.dirname(path), text))
 
     def _try_to_fetch(self, ended: bool, while_waiting: Waiting) -> bool:
@@ -107,7 +107,7 @@ class Fetcher:
         self._list()
         wanted = self._wanted(ended)
         runs = [
-            RunFolder(folder, run_id, self._ledger, self._there, self._record.name)
+            RunFolder(folder, run_id, self._sync_state, self._snapshot, self._record.name)
             for folder, run_id in self._run_ids.items()
         ]
         changing = [run for run in runs if any(is_inside(path, run.folder) for path in wanted)]
@@ -128,7 +128,7 @@ class Fetcher:
                         run.follow_removals()
         if missing := set(wanted) - arrived.keys():
             self._list()
-            if ended and not missing.isdisjoint(self._there):  # Otherwise a later fetch retries.
+            if ended and not missing.isdisjoint(self._snapshot):  # Otherwise a later fetch retries.
                 raise self._failure(error)
         return True
 
@@ -148,7 +148,7 @@ class Fetcher:
         """
         beside, groups = {os.stat(".").st_dev: os.getcwd()}, defaultdict(list)
         for path in paths:
-            above = folders_above(os.path.realpath(self._ledger.target(path)))
+            above = folders_above(os.path.realpath(self._sync_state.target(path)))
             folder = next(filter(os.path.isdir, above))
             groups[beside.setdefault(os.stat(folder).st_dev, folder)].append(path)
         arrived: dict[str, str] = {}
@@ -173,17 +173,17 @@ class Fetcher:
         return arrived, error
 
     def _stage(self, staged: str, path: str) -> None:
-        """Makes what needs no rsync: the folder of a file, an empty folder or a link."""
+        """Creates what needs no rsync: a file's parent folder, an empty folder or a link."""
         os.makedirs(
-            staged if self._there[path] == FOLDER else os.path.dirname(staged), exist_ok=True
+            staged if self._snapshot[path] == FOLDER else os.path.dirname(staged), exist_ok=True
         )
-        if isinstance(self._there[path], str):
-            start = os.path.realpath(os.path.dirname(self._ledger.target(path)))
-            folder, name = os.path.split(self._ledger.target(self._end_of_link(path)))
+        if isinstance(self._snapshot[path], str):
+            start = os.path.realpath(os.path.dirname(self._sync_state.target(path)))
+            folder, name = os.path.split(self._sync_state.target(self._end_of_link(path)))
             os.symlink(os.path.relpath(f"{os.path.realpath(folder)}/{name}", start), staged)
 
     def _warn_of_shared(self, paths: list[str]) -> None:
-        entries = self._ledger.entries
+        entries = self._sync_state.entries
         inputs = [path for path in paths if path in entries and not entries[path].fetched]
         if inputs and (shared := self._remote.call(Agent.shared, self._record.id, inputs)):
             console.warn(
@@ -193,11 +193,11 @@ class Fetcher:
 
     def _install(self, staged: str, path: str) -> None:
         self._make_room_for_folders(path)
-        ledger, is_link = self._ledger, os.path.islink(staged)
-        target, entry = ledger.target(path), ledger.entries.get(path)
-        if self._there[path] == FOLDER:
+        sync_state, is_link = self._sync_state, os.path.islink(staged)
+        target, entry = sync_state.target(path), sync_state.entries.get(path)
+        if self._snapshot[path] == FOLDER:
             os.makedirs(target, exist_ok=True)
-            ledger.entries[path] = Entry(None, FOLDER, fetched=True)
+            sync_state.entries[path] = Entry(None, FOLDER, fetched=True)
             return
         if not is_link:  # The new version is no more readable than the old one.
             allowed = os.stat(target).st_mode | 0o700 if os.path.isfile(target) else 0o777
@@ -205,53 +205,53 @@ class Fetcher:
         is_untouched = entry and entry.is_current(target)
         if os.path.lexists(target) and not (is_untouched or _is_same(staged, target)):
             self._resolve_conflict(path)
-        target = ledger.target(path)
+        target = sync_state.target(path)
         replaces_link = is_link or (entry and isinstance(entry.local, str))
         real = target if replaces_link else os.path.realpath(target)
         os.makedirs(os.path.dirname(real), exist_ok=True)
         if os.path.islink(real):  # A move would follow a link to a folder.
             os.unlink(real)
         shutil.move(staged, real)
-        ledger.entries[path] = Entry(files.stamp(real, not is_link), self._there[path], True)
+        sync_state.entries[path] = Entry(files.stamp(real, not is_link), self._snapshot[path], True)
         if not is_link:
             self._may_send[target] = target == path
 
     def _make_room_for_folders(self, path: str) -> None:
         """Handles a local file or link that stands where the job has a folder."""
-        folders = [*[path] * (self._there[path] == FOLDER), *folders_above(path)]
-        for folder in reversed(folders):
-            target, entry = self._ledger.target(folder), self._ledger.entries.get(folder)
+        itself = [path] if self._snapshot[path] == FOLDER else []
+        for folder in reversed([*itself, *folders_above(path)]):
+            target, entry = self._sync_state.target(folder), self._sync_state.entries.get(folder)
             was_link = entry and isinstance(entry.local, str) and os.path.islink(target)
             if was_link or (os.path.lexists(target) and not os.path.isdir(target)):
                 self._resolve_conflict(folder)
 
     def _resolve_conflict(self, path: str) -> None:
         """Keeps both versions. The local one keeps its name if it is newer than the job."""
-        ledger, target = self._ledger, self._ledger.target(path)
+        sync_state, target = self._sync_state, self._sync_state.target(path)
         if self._is_older(path):
             kept = unused_path(target, f"before-{self._label}")
             os.rename(target, kept)
             self._may_send[kept] = False
-            ledger.forget(path)
+            sync_state.forget(path)
             console.say(f"The job replaced {shown(target)}. The earlier one is now {shown(kept)}.")
         else:
-            ledger.moved[path] = unused_path(path, f"from-{self._label}")
-            ledger.forget(path)
+            sync_state.moved[path] = unused_path(path, f"from-{self._label}")
+            sync_state.forget(path)
             console.warn(
                 f"{shown(target)} was changed both here and by job {self._record.name}. Yours is "
-                f"kept, and the job's is {shown(ledger.moved[path])}."
+                f"kept, and the job's is {shown(sync_state.moved[path])}."
             )
 
     def _is_older(self, path: str) -> bool:
-        """Whether all of it is as the job got it, or is an old output that the job never saw."""
-        target = self._ledger.target(path)
+        """Whether each local file at this path is as the job got it, or is older than the job."""
+        target = self._sync_state.target(path)
         is_folder = os.path.isdir(target) and not os.path.islink(target)
         for inner in [name for name, _ in files.listing(target)] if is_folder else [""]:
             here = target + inner
-            if entry := self._ledger.entries.get(path + inner):
+            if entry := self._sync_state.entries.get(path + inner):
                 if not (entry.is_current(here) or os.path.isdir(here)):
                     return False
-            elif os.lstat(here).st_ctime_ns >= self._ledger.sent_at or (
+            elif os.lstat(here).st_ctime_ns >= self._sync_state.sent_at or (
                 os.path.isfile(here) and sensitive.looks_secret(here)
             ):
                 return False

@@ -50,7 +50,7 @@ def _is_small(path: str) -> bool:
 
 
 def _small_files_and_folders(projects: Iterable[str], model_dir: str) -> Iterator[str]:
-    """The nearest ones come first."""
+    """Walks the projects breadth first, so that the limit leaves out the deepest files."""
     pending, seen = collections.deque(projects), 0
     runs = {os.path.dirname(model_dir)}.difference(pending)  # Other jobs may be training there.
     while pending and seen < _MOST_COPIES:

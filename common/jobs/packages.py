@@ -46,10 +46,10 @@ def python_version(tf_version: str) -> str:
     return _ESTIMATOR_PYTHON if tf_version == _ESTIMATOR_TF else f"3.{sys.version_info.minor}"
 
 
-def imports_of(script: Path, words: Iterable[str] = ()) -> tuple[set[Path], set[str]]:
+def imports_of(script: Path, words: Iterable[str]) -> tuple[set[Path], set[str]]:
     """Returns the script with the user's modules that it uses, and their third-party imports.
 
-    Those include "common" if the code uses what is there for recipes. `words` is the command.
+    The imports include "common" if the code uses the recipes' library. `words` is the command.
     """
     files, outside, pending = {script}, set(), [script]
     while pending:

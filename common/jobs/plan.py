@@ -52,7 +52,7 @@ class Plan:
         self._sources = list(map(str, sources))
 
         arguments = list(path_arguments.find([*job.words, *job.implied]))
-        self.data = [argument.path for argument in arguments if argument.is_data]  # Their paths.
+        self.data_paths = [argument.path for argument in arguments if argument.is_data]
         if job.host:
             self._plan_for_another_host(arguments, find_remote)
         else:

@@ -65,7 +65,7 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Ledger:
+class SyncState:
     """The files of one job, by their absolute paths on this machine."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Ledger:
         return self.moved[moved] + path.removeprefix(moved) if moved else path
 
     def forget(self, folder: str) -> None:
-        """All that the job has at this path will be fetched again."""
+        """Makes the next fetch copy everything that the job has at this path again."""
         self.entries = {p: entry for p, entry in self.entries.items() if not is_inside(p, folder)}
 
 
@@ -119,20 +119,20 @@ class Record:
     def delete(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def ledger(self) -> Ledger:
+    def sync_state(self) -> SyncState:
         try:
-            ledger = Ledger(**json.loads((self._folder / "files.json").read_bytes()))
+            sync_state = SyncState(**json.loads((self._folder / "files.json").read_bytes()))
         except FileNotFoundError:
-            return Ledger()
-        ledger.entries = {path: Entry(*entry) for path, entry in ledger.entries.items()}
-        return ledger
+            return SyncState()
+        sync_state.entries = {path: Entry(*entry) for path, entry in sync_state.entries.items()}
+        return sync_state
 
-    def save_ledger(self, ledger: Ledger) -> None:
-        atomic.write(self._folder / "files.json", json.dumps(vars(ledger)))
+    def save_sync_state(self, sync_state: SyncState) -> None:
+        atomic.write(self._folder / "files.json", json.dumps(vars(sync_state)))
 
 
 def every() -> list[Record]:
-    """The oldest comes first."""
+    """Returns all the records, the oldest first."""
     found = []
     for path in folder().glob("jobs/*/job.json"):
         with contextlib.suppress(FileNotFoundError):  # Another command has just removed it.

@@ -16,9 +16,10 @@ from common.jobs.fetching import Fetcher
 from common.jobs.paths import is_inside, shown, shown_list
 from common.jobs.plan import Job, Plan
 from common.jobs.records import Record
-from common.jobs.remote.agent import ACTIVE, ENDED, MISSING, Agent, JobState
+from common.jobs.remote.agent import ENDED, MISSING, Agent, JobState
 from common.jobs.remote.job_folder import Task
 
+_STARTED = ("queued", "running")  # The states in which --detach returns.
 _FETCH_SECONDS = 3
 _STOP_SIGNALS = {0: signal.SIGINT, 30: signal.SIGTERM, 120: signal.SIGKILL}  # By seconds waited.
 
@@ -41,7 +42,8 @@ def run(job: Job) -> int:
         place, name = records.digest(job.host, record.folder), job.name or job.key
         with records.locked(place), records.locked(records.digest(name)):
             if found := _find(remote, job):
-                _say_found(remote, record := found)
+                record = found
+                _say_found(remote, record)
             else:
                 _start(remote, job, record)
         return follow(remote, record, job.detach)
@@ -67,7 +69,7 @@ def state_of(remote: Connection, record: Record) -> JobState:
 
 
 def _find(remote: Connection, job: Job) -> Record | None:
-    """The job that this command has started before, unless the user has its results."""
+    """The job that this command started earlier, unless its results have been fetched."""
     for record in reversed(records.every()):
         is_same = record.key == job.key and job.name in ("", record.name) and not record.fetched
         if is_same and state_of(remote, record)["state"] != MISSING:
@@ -133,8 +135,8 @@ def _check_beside(job: Job, other: Record, has_ended: bool) -> None:
         )
     if not (job.model_dir and other.model_dir == job.model_dir):
         return
-    folder, ledger = shown(job.model_dir), other.ledger()
-    written = (ledger.target(path) for path, entry in ledger.entries.items() if entry.fetched)
+    folder, sync_state = shown(job.model_dir), other.sync_state()
+    written = (sync_state.target(p) for p, entry in sync_state.entries.items() if entry.fetched)
     if not (has_ended or job.starts_over) and any(is_inside(p, job.model_dir) for p in written):
         raise UserError(
             f"{folder} holds the unfinished run of job {other.name}, which this job would continue "
@@ -191,7 +193,7 @@ def _task(job: Job, record: Record, plan: Plan, remote: Connection) -> Task:
 
 
 def deliver(job: str) -> None:
-    """Runs at the end of a job that was queued from this machine, which so needs no fetch."""
+    """Fetches the files of a job that was queued from this machine. The job calls this last."""
     try:
         record = records.named(job)
         os.chdir(record.folder)
@@ -202,24 +204,25 @@ def deliver(job: str) -> None:
 
 
 def follow(remote: Connection, record: Record, detach: bool = False, stop: bool = False) -> int:
-    """Shows the job's output and fetches its files. Returns its exit status, or 0 on leaving."""
+    """Shows the job's output and fetches its files. Returns its exit status, or 0 on detaching."""
     terminal = streams.Streams(remote, record, state_of(remote, record), not (detach or stop))
     fetcher, began, said = Fetcher(remote, record), time.monotonic(), ""
     stops, due = dict(_STOP_SIGNALS) if stop else {}, began + _FETCH_SECONDS
-    if stop or (detach and terminal.job["state"] in ACTIVE[1:]):
+    if stop or (detach and terminal.job["state"] in _STARTED):
         terminal.skip_earlier_output()
     try:
         with terminal.forwarding_signals():
             while not terminal.ended:
                 if stops and time.monotonic() - began >= min(stops):
                     terminal.send(stops.pop(min(stops)))
-                if not (detach and terminal.job["state"] in ACTIVE[1:]):
+                if not (detach and terminal.job["state"] in _STARTED):
                     terminal.exchange()
                 state = terminal.job["state"]
-                if state in ACTIVE[1:] and state != said and not stop:
+                if state in _STARTED and state != said and not stop:
                     detail = terminal.job["detail"] and f" ({terminal.job['detail']})"
-                    console.say(f"Job {record.name} is {(said := state)} on {remote.name}{detail}.")
-                if terminal.wants_to_leave or (detach and state in ACTIVE[1:]):
+                    console.say(f"Job {record.name} is {state} on {remote.name}{detail}.")
+                    said = state
+                if terminal.wants_to_leave or (detach and state in _STARTED):
                     console.say(f"To follow it: {record.command_to('attach')}")
                     return 0
                 if (now := time.monotonic()) > due and state == "running":

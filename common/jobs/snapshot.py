@@ -6,14 +6,14 @@ files are read-only, and `copy_on_write` gives a job its own copy when it opens 
 
 import os
 import stat
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from common.base.errors import UserError
 from common.jobs import consent, records
 from common.jobs.connection import Connection, is_disk_full
 from common.jobs.paths import folders_above, is_inside
 from common.jobs.plan import Plan
-from common.jobs.records import Entry, Ledger, Record
+from common.jobs.records import Entry, Record, SyncState
 from common.jobs.remote import files
 from common.jobs.remote.agent import Agent
 from common.jobs.selection import Reason
@@ -25,23 +25,23 @@ _SMALL_FILE, _ALL_SMALL_FILES = 100_000, 2_000_000  # In bytes.
 
 
 def send(remote: Connection, record: Record, plan: Plan) -> None:
-    """Asks what may be sent, and then builds the snapshot and saves the job's ledger."""
+    """Asks what may be sent, builds the snapshot, and records the state of its files."""
     job, selection, host = plan.job, plan.selection, remote.name
     earlier = [r for r in records.every() if r.host == record.host and r.id != record.id]
-    ledgers = {other.id: other.ledger() for other in earlier}
+    sync_states = {other.id: other.sync_state() for other in earlier}
+    same_folder = [other for other in earlier if other.folder == record.folder]
     if job.host:
-        nearby = (ledgers[other.id] for other in earlier if other.folder == record.folder)
-        agreed = (path for ledger in nearby for path in _current(ledger))
+        agreed = (path for other in same_folder for path in _current(sync_states[other.id]))
         consent.settle_untracked(selection, consent.Answers(host), bool(job.send), agreed)
         consent.report_left_out(selection)
         selection.keep_inner_links()
 
-    ledger = Ledger(roots=sorted(plan.roots))
+    sync_state = SyncState(roots=sorted(plan.roots))
     stamps = {path: files.stamp(path) for path in sorted(selection.files)}
-    private = _private_files(plan, ledgers.values())
+    private = _private_files(plan, sync_states.values())
     sources = {
         path: (other, entry.remote, path not in private)
-        for other, each in ledgers.items()
+        for other, each in sync_states.items()
         for path, entry in each.entries.items()
         if path in stamps and entry.local == stamps[path] and each.target(path) == path
     }
@@ -57,13 +57,13 @@ def send(remote: Connection, record: Record, plan: Plan) -> None:
             remote.call(Agent.remove, record.id)
             record.delete()
             raise
-    _copy(remote, record, paths, [other for other in earlier if other.folder == record.folder])
+    _copy(remote, record, paths, same_folder)
     remote.call(Agent.set_modes, record.id, {p: _mode(p, p in private) for p in stamps})
     for path, there in remote.call(Agent.listing, record.id, True)["changed"].items():
         link = selection.links.get(path)  # If it leads to the original, the job may replace that.
         here = files.stamp(path) if link == path else link or stamps.get(path)
-        ledger.entries[path] = Entry(here, there)
-    record.save_ledger(ledger)
+        sync_state.entries[path] = Entry(here, there)
+    record.save_sync_state(sync_state)
     for other in earlier:
         if other.fetched:
             _remove_inputs(remote, other, plan)
@@ -71,26 +71,26 @@ def send(remote: Connection, record: Record, plan: Plan) -> None:
 
 def changed_files(record: Record) -> list[str]:
     """The files that the job was given, and that have since changed on this machine."""
-    entries = record.ledger().entries.items()
+    entries = record.sync_state().entries.items()
     sent = ((p, e) for p, e in entries if e.local and isinstance(e.remote, list) and not e.fetched)
     changed = {path for path, entry in sent if not entry.is_current(path)}
     return sorted(changed.difference(consent.our_own_streams(filter(os.path.exists, changed))))
 
 
-def _current(ledger: Ledger) -> list[str]:
+def _current(sync_state: SyncState) -> list[str]:
     """The local files that have not changed since they were copied."""
-    entries = ledger.entries.items()
+    entries = sync_state.entries.items()
     return [path for path, e in entries if isinstance(e.local, list) and e.is_current(path)]
 
 
-def _private_files(plan: Plan, earlier: Iterable[Ledger]) -> set[str]:
+def _private_files(plan: Plan, earlier: Iterable[SyncState]) -> set[str]:
     """The files that the job gets a copy of. Code and the files of a data flag are all shared."""
     paths = [
         path
         for path in plan.selection.files
-        if not (path.endswith(".py") or any(is_inside(path, data) for data in plan.data))
+        if not (path.endswith(".py") or any(is_inside(path, data) for data in plan.data_paths))
     ]
-    outputs = {path for ledger in earlier for path, e in ledger.entries.items() if e.fetched}
+    outputs = {path for each in earlier for path, entry in each.entries.items() if entry.fetched}
     outputs = {path for path in outputs if "/checkpoints/" not in path}  # They are never rewritten.
     private = {path for path in paths if path in outputs or path.endswith(_WRITTEN_NATIVELY)}
     room = _ALL_SMALL_FILES
@@ -121,14 +121,14 @@ def _copy(remote: Connection, record: Record, paths: list[str], earlier: Sequenc
 
 
 def _remove_inputs(remote: Connection, old: Record, plan: Plan) -> None:
-    """Removes a fetched job's inputs, except those that only it has for a later job to reuse.
+    """Removes the inputs of a fetched job that are outdated, or that the new job also has.
 
-    Its outputs and its run folders stay. A secret that an earlier --send allowed does not.
+    Its outputs and its run folders stay. A secret that an earlier --send allowed is removed.
     """
     secrets = set(plan.selection.left_out(Reason.SECRET))
     with records.locked(old.id):
-        ledger = old.ledger()
-        entries: Mapping[str, Entry] = ledger.entries
+        sync_state = old.sync_state()
+        entries = sync_state.entries
         runs = {os.path.dirname(path) for path in entries if path.endswith("/run.json")}
         paths = [
             path
@@ -145,8 +145,8 @@ def _remove_inputs(remote: Connection, old: Record, plan: Plan) -> None:
         ]
         if paths:
             remote.call(Agent.remove_files, old.id, paths)
-            ledger.entries = {path: entries[path] for path in entries.keys() - set(paths)}
-            ledger.entries |= {
+            sync_state.entries = {path: entries[path] for path in entries.keys() - set(paths)}
+            sync_state.entries |= {
                 folder: Entry(None, files.FOLDER) for folder in map(os.path.dirname, paths)
             }
-            old.save_ledger(ledger)
+            old.save_sync_state(sync_state)

@@ -84,7 +84,7 @@ class Agent:
         return f"{self._folder(job)}/files"
 
     def existing(self, paths: Sequence[str]) -> list[str]:
-        """Returns the paths that this host has of its own."""
+        """Returns the paths that exist on this host, outside any snapshot."""
         return [path for path in paths if os.path.exists(os.path.expanduser(path))]
 
     def build(
@@ -151,9 +151,12 @@ class Agent:
         os.listdir(folder)  # A network disk then notices the files that another host has made.
         statuses = job_folder.numbers(folder / "status")
         if statuses or not state:
-            was_stopped = any(job_folder.numbers(folder / "signals"))
-            state = "stopped" if was_stopped else "failed" if statuses else "cut off"
-            state = "finished" if statuses == [0] and not was_stopped else state
+            if any(job_folder.numbers(folder / "signals")):
+                state = "stopped"
+            elif statuses:
+                state = "finished" if statuses == [0] else "failed"
+            else:
+                state = "cut off"
         return JobState(
             state=state,
             status=statuses[0] if statuses else None,
@@ -177,7 +180,7 @@ class Agent:
         if time.monotonic() > due and not (folder / "status").exists():
             try:
                 state, reason = schedulers.BY_NAME[name].state(number)
-            except schedulers.Refused:  # Its jobs go on without it.
+            except schedulers.Refused:  # Jobs keep running while the scheduler is down.
                 reason = "the scheduler does not answer"
             self._asked[job] = (time.monotonic() + _ASK_SCHEDULER_EVERY, state, reason)
         if not state:

@@ -27,8 +27,8 @@ def prepare(home: Path, wanted: Mapping[str, str], cuda: bool = False) -> str:
     if "tensorflow" in wanted and (cuda or any(map(os.path.exists, driver))):
         wanted["tensorflow"] = wanted["tensorflow"].replace("tensorflow", "tensorflow[and-cuda]")
         wanted["nvidia-cudnn-cu12"] = "nvidia-cudnn-cu12<9.11"  # Later ones drop Pascal and Volta.
-    versions = [wanted.get(name, "").partition("==")[2] or "any" for name in _FRAMEWORK]
-    folder = home / "environments/py{}.{}-tf{}-keras{}".format(*sys.version_info[:2], *versions)
+    tensorflow, keras = (wanted.get(name, "").partition("==")[2] or "any" for name in _FRAMEWORK)
+    folder = home / f"environments/py3.{sys.version_info.minor}-tf{tensorflow}-keras{keras}"
     python, record = folder / "bin/python", folder / "installed.json"
     folder.mkdir(parents=True, exist_ok=True)
     with open(f"{folder}.lock", "w") as lock:

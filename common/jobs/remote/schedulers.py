@@ -85,7 +85,9 @@ class GridEngine:
 
     def submit(self, name: str, gpus: int, options: Sequence[str]) -> str:
         ours = ["-N", f"job-{name}" if name[0].isdigit() else name, "-cwd", "-S", "/bin/sh", "-V"]
-        ours += ["-j", "y", "-r", "y", "-notify", "-terse", *(["-o", LOG] * ("-o" not in options))]
+        ours += ["-j", "y", "-r", "y", "-notify", "-terse"]
+        if "-o" not in options:
+            ours += ["-o", LOG]
         if gpus and not re.search(rf"[ ,]({_GPU_RESOURCES})=", " ".join(options)):
             ours += ["-l", f"{self.gpu_resource() or 'gpu'}={gpus}"]
         return _queue("qsub", *ours, *options, SCRIPT)
@@ -101,7 +103,7 @@ class GridEngine:
         _run("qdel", job)
 
     def seconds_left(self, elapsed: float) -> float:
-        """Counts to the lowest of the job's limits and its queue's."""
+        """The time until the lowest of the job's limits and its queue's limits."""
         limits = []
         for command in (
             ("qstat", "-j", os.environ["JOB_ID"]),

@@ -106,7 +106,7 @@ def _begin(folder: Path, task: Task) -> None:
         command = shlex.join(_command(python, folder, scheduler.name))
         # A scheduler's warning may come before Python has started.
         Path(schedulers.SCRIPT).write_text(f"#!/bin/sh\ntrap '' USR1 USR2\nexec {command}\n")
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # The job would take it for its grant.
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # It would look like the scheduler's grant.
         job = scheduler.submit(task["name"], gpus, options or ())
     except schedulers.Refused as error:
         sys.exit(f"Error: The job was not queued on {os.uname().nodename}.\n{error}")
