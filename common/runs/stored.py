@@ -49,11 +49,11 @@ class StoredRun:
         return self.results.get("validation_examples") or split
 
     def flags(self, migrated: bool) -> dict:
-        """`migrated` presents the flags of an earlier format as those of the current one."""
+        """With `migrated`, the flags of an earlier format are converted to the current one."""
         if "script" in self.record:
             return _as_flags(self.record.get("arguments", []))
-        with contextlib.suppress(UserError):
-            if migrated:
+        if migrated:
+            with contextlib.suppress(UserError):
                 return RunFolder(self.path, self.program).saved_settings()
         return self.record.get("settings", {})
 

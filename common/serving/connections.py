@@ -12,9 +12,10 @@ BACKLOG = MAX_IDLE // 2  # asyncio accepts this many at once, before any of them
 
 
 class Connection(H11Protocol):
-    """A connection is idle from its start, or from its last response, until a request's headers.
+    """A connection that is closed if a request's headers do not arrive within IDLE_SECONDS.
 
-    uvicorn's own timeout starts only after a response, and any byte cancels it.
+    The time counts from its start or its last response. uvicorn's own timeout starts only after a
+    response, and any byte cancels it.
     """
 
     _timers: ClassVar[dict["Connection", asyncio.TimerHandle]] = {}  # The oldest is first.

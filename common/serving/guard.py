@@ -1,4 +1,4 @@
-"""Decides who may use the server: its owner, or with a key, whoever has that key.
+"""Decides who may use the server: whoever has its key, or only its owner if there is no key.
 
 Any page that is open in the owner's browser can also send requests to loopback, as the owner. So
 the Host and Origin headers are checked too.
@@ -57,8 +57,7 @@ def _require_same_origin(headers: Headers, is_api: bool) -> None:
 
 def _require_key(headers: Headers, key: str) -> None:
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not secrets.compare_digest(
-        given.strip().encode(), key.encode()
-    ):
+    is_right = secrets.compare_digest(given.strip().encode(), key.encode())
+    if scheme.lower() != "bearer" or not is_right:
         message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         raise ApiError(401, "invalid_api_key", message)

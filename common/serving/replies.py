@@ -52,7 +52,7 @@ Recent = Callable[[Sequence[Message]], Sequence[Message]]  # Keeps the newest me
 
 
 def text_pieces(ids: Iterable[int], decode: Callable[[list[int]], str]) -> Iterator[str]:
-    """Yields the text that each token adds. A character of several tokens comes with the last."""
+    """Yields the text that each token adds. An incomplete character waits for its last token."""
     tokens: list[int] = []
     shown = 0
     for id_ in ids:

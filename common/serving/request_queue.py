@@ -68,7 +68,7 @@ class RequestQueue:
 
     def run(self, answer: Answer, recent: Recent) -> NoReturn:
         """Answers requests until it is interrupted, and then fails the unfinished ones."""
-        current: list[QueuedRequest] = []
+        current: list[QueuedRequest] = []  # The request that is being answered, if any.
         try:
             while True:
                 with self._changed:

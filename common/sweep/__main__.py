@@ -75,8 +75,8 @@ def _run(trials: Sequence[Trial], folder: SweepFolder, clean: bool) -> int:
     # The logs hold samples of the data. Earlier runs may remember data that no flag names now.
     path, inputs = folder.path, {value for trial in trials for value in trial.possible_paths}
     inputs |= {*map(str, path.glob("*/run.json")), os.environ.get("RECIPES_RAW_DATA", "")}
-    with privacy.as_private_as(inputs, path), folder.opened():
-        privacy.restrict([*path.glob("*.log"), path / "sweep.json"], privacy.mask_for(inputs, path))
+    with privacy.as_private_as(inputs, path) as mask, folder.opened():
+        privacy.restrict([*path.glob("*.log"), path / "sweep.json"], mask)
         pending = folder.prepare(trials, clean)
         done = len(trials) - len(pending)
         earlier = f", of which {done:,} finished earlier" if done else ""

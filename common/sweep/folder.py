@@ -48,7 +48,8 @@ class SweepFolder:
             except OSError:  # The disk has no locks. Each run warns of that.
                 pass
             os.set_inheritable(lock.fileno(), True)  # If the sweep is killed, its runs keep it.
-            saved = read_json(self._file)  # If it is lost, each run finds that it has ended.
+            # If this file is lost, every run is started again, and a finished one ends at once.
+            saved = read_json(self._file)
             # The flags, and the hash of the program's file, with which the run last succeeded.
             self._ended: dict[str, dict[str, Value]] = saved.get("ended", {})
             self._codes: dict[str, str] = saved.get("codes", {})
@@ -77,7 +78,7 @@ class SweepFolder:
         return pending
 
     def _check_flags(self, trial: Trial) -> None:
-        """A run would accept a new learning rate, say, and report the old weights' scores."""
+        """Refuses changed flags. The run would accept them, and report its old weights' scores."""
         run, ended = self._stored(trial), self._ended.get(trial.name)
         if "settings" not in run.record or ended == _relevant_flags(trial):
             return
@@ -91,17 +92,18 @@ class SweepFolder:
             asked = dict.fromkeys(plain, "(its default)") | asked
         asked = json.loads(json.dumps(asked))
         paths = run.record.get("paths", migrations.PATH_FLAGS)  # The run checks the data itself.
-        for name in sorted(asked.keys() & saved.keys() - set(paths)):
+        for name in sorted((asked.keys() & saved.keys()) - set(paths)):
             old, new = saved[name], asked[name]
             if new in (old, run.record.get("automatic", {}).get(name)):
                 continue
             if not (name in LIMITS and isinstance(new, int | float) and 0 < old < new):
                 raise self._conflict(trial, f"--{name}={old}, not {new}")
             limits = self._earlier_limits.setdefault(trial.name, [])
-            limits += {f"--{name}={old}"}.difference(limits)
+            if (limit := f"--{name}={old}") not in limits:
+                limits.append(limit)
 
     def _check_script(self, trial: Trial) -> None:
-        """Running a changed script, or changed flags, would replace the run's results."""
+        """Refuses a changed script or changed flags, which would replace the run's results."""
         ended, record = self._ended.get(trial.name), self._stored(trial).record
         if not record or self._is_current(trial):
             return
@@ -131,7 +133,7 @@ class SweepFolder:
         return [word.replace("{model_dir}", folder) for word in trial.arguments]
 
     def log(self, trial: Trial) -> Path:
-        """It lies beside the run folder, which must be empty for a run to begin in it."""
+        """The log lies beside the run folder, because a new run needs an empty folder."""
         return self.path / f"{trial.name}.log"
 
     def mark(self, trial: Trial, succeeded: bool) -> None:
@@ -168,7 +170,9 @@ class SweepFolder:
         return StoredRun.read(run) if is_kept else StoredRun(run, {}, {})
 
     def _must_clean(self, trial: Trial) -> bool:
-        return 0 != self._to_clean.get(trial.name, 0) == self._written_at(trial)
+        """Whether the folder still has the run.json that --clean was to replace."""
+        outdated = self._to_clean.get(trial.name, 0)
+        return outdated != 0 and outdated == self._written_at(trial)
 
     def _written_at(self, trial: Trial) -> int:
         record = self.path / trial.name / "run.json"

@@ -37,7 +37,7 @@ def take(settings: GpuSettings, ours: Collection[str]) -> Choice:
         choice = _within(
             choose(request, inventory, grant, claims.holders(uuids)), ours, grant.count
         )
-        wanted = {gpu.uuid for gpu in choice.gpus} & uuids - set(grant.inherited)
+        wanted = ({gpu.uuid for gpu in choice.gpus} & uuids) - set(grant.inherited)
         return choice if is_busy(choice) or claims.claim(wanted) else _ALL_OURS
 
 
@@ -46,7 +46,10 @@ def is_busy(choice: Choice) -> bool:
 
 
 def _within(choice: Choice, ours: Collection[str], granted: int | None) -> Choice:
-    """Where NVML cannot tell the GPUs apart, the same one is chosen each time."""
+    """Returns a busy choice if this one would reuse a GPU of ours, or exceed the grant.
+
+    That can happen if NVML cannot tell the GPUs apart, because the same one is chosen each time.
+    """
     taken_twice = any(gpu.uuid in ours for gpu in choice.gpus)
     too_many = granted is not None and len(ours) + len(choice.gpus) > granted
     return _ALL_OURS if taken_twice or too_many else choice

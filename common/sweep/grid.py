@@ -68,9 +68,9 @@ def read(cls: type[Flags], words: Sequence[str]) -> dict[str, list[Value]]:
     try:
         _, *extra = registry(["sweep", *words])
     except absl_flags.Error as error:
-        fix = "A script's own flags go after its name."
-        fix = "The recipe's --help lists its flags." if issubclass(cls, RunSettings) else fix
-        raise UserError(f"{error}\n{fix}") from None
+        if issubclass(cls, RunSettings):
+            raise UserError(f"{error}\nThe recipe's --help lists its flags.") from None
+        raise UserError(f"{error}\nA script's own flags go after its name.") from None
     if extra:
         raise UserError(
             f"Unexpected argument {extra[0]!r}. Give a flag once for each of its values: "
@@ -97,8 +97,8 @@ def trials(
 ) -> list[Trial]:
     axes = {name: values for name, values in given.items() if len(values) > 1}
     script_axes = _script_axes(script_arguments)
-    for name in axes.keys() & script_axes.keys():
-        raise UserError(f"--{name} is an axis both before and after the script. Keep only one.")
+    if both := [name for name in axes if name in script_axes]:
+        raise UserError(f"--{both[0]} is an axis both before and after the script. Keep only one.")
     axes |= script_axes
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise UserError(f"That is {count:,} runs, and a sweep has {MAX_RUNS:,} at most. Split it.")
@@ -113,7 +113,7 @@ def trials(
 
 
 def _script_axes(words: Sequence[str]) -> dict[str, list[Value]]:
-    """A script's flags are unknown, so only a repeated --flag=value can be told to be an axis."""
+    """A script's flags are unknown, so only a repeated --flag=value counts as an axis."""
     words = list(itertools.takewhile(lambda word: word != "--", words))
     values: dict[str, dict[Value, None]] = {}
     for match in filter(None, map(_FLAG_AND_VALUE.fullmatch, words)):

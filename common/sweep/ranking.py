@@ -24,7 +24,7 @@ _MAY_CHANGE_THE_UNIT = re.compile(r"\w*(vocab|tokenizer)\w*|label|task|loss")
 
 @dataclass(frozen=True)
 class Outcome(StoredRun):
-    """Its results are empty unless they are from the current flags and code."""
+    """One run of a sweep. Its results are empty unless they are from the current flags and code."""
 
     trial: Trial
     state: str  # finished, unfinished or failed.

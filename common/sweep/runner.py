@@ -69,7 +69,7 @@ class Runner:
             try:
                 yield
             finally:
-                for running in self._running:  # There are some only if the sweep itself failed.
+                for running in self._running:  # Runs are left only if the sweep itself failed.
                     running.process.terminate()
 
     def _place(self, trial: Trial) -> Choice | None:
@@ -97,7 +97,7 @@ class Runner:
         if values.get("export_dir"):
             values["export_dir"] = os.path.join(str(values["export_dir"]), trial.name)
         uuids = [gpu.uuid for gpu in choice.gpus]
-        # With one seed for all the runs, a script that sets none splits its data alike in each.
+        # A script that sets no seed must still split its data in the same way in every run.
         environ = {"PYTHONUNBUFFERED": "1", "RECIPES_DEFAULT_SEED": "0"}
         if uuids:
             environ[CVD] = environ[INHERITED] = ",".join(uuids)
