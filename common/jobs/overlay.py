@@ -9,7 +9,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from common.jobs import path_arguments, sensitive
-from common.jobs.selection import Selection, folders_above, is_clutter, is_environment, is_inside
+from common.jobs.paths import folders_above, is_inside
+from common.jobs.selection import Selection, is_clutter, is_environment
 
 _LARGEST_COPY = 1_000_000  # In bytes.
 _MOST_COPIES = 1000
@@ -49,7 +50,7 @@ def _is_small(path: str) -> bool:
 
 
 def _small_files_and_folders(projects: Iterable[str], model_dir: str) -> Iterator[str]:
-    """The nearest ones come first."""
+    """Walks the projects breadth first, so that the limit leaves out the deepest files."""
     pending, seen = collections.deque(projects), 0
     runs = {os.path.dirname(model_dir)}.difference(pending)  # Other jobs may be training there.
     while pending and seen < _MOST_COPIES:

@@ -11,7 +11,8 @@ from common.base import console
 from common.base.errors import UserError
 from common.jobs import consent, overlay, packages, path_arguments, sensitive
 from common.jobs.path_arguments import PathArgument
-from common.jobs.selection import Reason, Selection, is_inside, shown
+from common.jobs.paths import is_inside, shown
+from common.jobs.selection import Reason, Selection
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Plan:
         self._sources = list(map(str, sources))
 
         arguments = list(path_arguments.find([*job.words, *job.implied]))
-        self.data = [argument.path for argument in arguments if argument.is_data]  # Their paths.
+        self.data_paths = [argument.path for argument in arguments if argument.is_data]
         if job.host:
             self._plan_for_another_host(arguments, find_remote)
         else:
