@@ -56,6 +56,25 @@ def test_the_report_names_the_bottleneck(launched, tmp_path, source, figure, adv
     assert not (tmp_path / "runs").exists()
 
 
+def test_measuring_keeps_a_last_step_in_which_a_replica_has_no_batch(launched, tmp_path):
+    (tmp_path / "read.py").write_text("""
+import types, tensorflow as tf
+from common.launch.fits import waiting
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+batches = tf.data.Dataset.range(3).batch(1, drop_remainder=True)
+for data in (batches, strategy.distribute_datasets_from_function(lambda context: batches)):
+    timed, steps = waiting._TimedIterator(types.SimpleNamespace(input_seconds=0.0)), []
+    timed.iterator = iter(data)
+    while (fetched := timed.get_next_as_optional()).has_value():
+        parts = strategy.experimental_local_results(fetched.get_value())
+        steps.append([part.numpy().tolist() for part in parts])
+    print(steps)
+""")
+    plain, distributed = launched("--cpu_replicas=2", "read.py").stdout.splitlines()
+    assert plain == "[[[0]], [[1]], [[2]]]"
+    assert distributed == "[[[0], [1]], [[2], []]]"
+
+
 def timings(**changes):
     usual = {"steps": 1001, "timed_steps": 1000, "seconds": 20.0, "input_seconds": 0.2}
     usual |= {"compile_seconds": 3.0, "first_compile_seconds": 2.0, "retraces": 1}

@@ -61,8 +61,17 @@ class _TimedIterator:
         return self.iterator.element_spec
 
     def get_next_as_optional(self) -> _Fetched:
-        """This takes one op where an Optional takes three, which pays for the measuring."""
-        return _Fetched(next(self, None))
+        if isinstance(self.iterator, tf.data.Iterator):
+            # This takes one op where an Optional takes three, which pays for the measuring.
+            return _Fetched(next(self, None))
+        # On a strategy's iterator, `next` may drop a last step in which some replica has no batch.
+        started = time.perf_counter()
+        optional = self.iterator.get_next_as_optional()
+        self._fit.input_seconds += time.perf_counter() - started
+        if not optional.has_value():
+            return _Fetched(None)
+        self._fit.last_batch = optional.get_value()
+        return _Fetched(self._fit.last_batch)
 
     def get_next(self) -> Nest:
         started = time.perf_counter()
