@@ -73,7 +73,8 @@ class ScriptRun:
                 if not ending.code and os.getpid() == process:
                     self._finish()
                 raise
-            self._finish()
+            if os.getpid() == process:  # A forked child can also reach the script's last line.
+                self._finish()
 
     def _open_folder(self, stack: contextlib.ExitStack) -> None:
         command.resume_with(self._resume_command)

@@ -8,6 +8,7 @@ import filelock
 import pytest
 
 from common.launch import command_line
+from common.launch.fits import identity
 from tests.support import contents, python, results
 
 slow = pytest.mark.slow
@@ -143,6 +144,24 @@ def test_whatever_has_changed_is_refused_and_clean_starts_over(launched, small, 
     record = json.loads((run / "run.json").read_text())
     assert (record["script"], record["arguments"]) == (small, ["--clean"])
     assert record["id"] != json.loads(saved[run / "run.json"])["id"]
+
+
+def test_a_setting_that_only_looks_different_is_not_a_change():
+    before = {"layer 1": json.dumps({"class": "Dropout", "rate": 0}), "the loss": '"mse"'}
+    now = before | {"layer 1": json.dumps({"class": "Dropout", "rate": 0.0, "added": None})}
+    assert identity.change_in(now, before) == ""
+    assert "the loss has changed" in identity.change_in(now | {"the loss": '"mae"'}, before)
+
+
+def test_a_forked_child_that_ends_does_not_finish_the_run(launched, tmp_path):
+    (tmp_path / "fork.py").write_text("""
+import os, sys
+if child := os.fork():
+    os.waitpid(child, 0)
+    sys.exit(3)
+""")
+    launched("--model_dir=run", "fork.py", status=3)
+    assert not (tmp_path / "run/results.json").exists()
 
 
 def test_a_folder_in_use_or_of_another_program_is_left_alone(launched, small, tmp_path):

@@ -83,13 +83,20 @@ def _config_of(value: Nest) -> dict[str, Nest]:
 
 
 def change_in(now: dict[str, str], before: dict[str, str]) -> str:
-    for name in [name for name in now if now[name] != before.get(name, now[name])][:1]:
-        old, new = json.loads(before[name]), json.loads(now[name])
-        while isinstance(old, dict) and isinstance(new, dict):
-            key = next(key for key in ("class", *old, *new) if old.get(key) != new.get(key))
-            name = name if key == "class" else f"{key} in {name}"
-            old, new = old.get(key), new.get(key)
+    """Describes the first difference between two results of `settings_of`, if there is one."""
+    names = [name for name in now if name in before and now[name] != before[name]]
+    changes = (_change(name, json.loads(before[name]), json.loads(now[name])) for name in names)
+    return next(filter(None, changes), "")
+
+
+def _change(name: str, old: Nest, new: Nest) -> str:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
         return f"{name} has changed from {_short(old)} to {_short(new)}"
+    for key in ("class", *old, *new):
+        if old.get(key) != new.get(key):  # A new release of Keras may add a setting that is None.
+            inner_name = name if key == "class" else f"{key} in {name}"
+            if change := _change(inner_name, old.get(key), new.get(key)):
+                return change
     return ""
 
 
