@@ -7,7 +7,6 @@ through each op, by the rules in `row_rules`. It assumes that any other op combi
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,13 +20,6 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 LOOPS = ("While", "StatelessWhile")
 _READS = ("ReadVariableOp", "VariableShape", "ResourceGather", "LookupTableFindV2")
 _NEW_LISTS = ("TensorListReserve", "EmptyTensorList")
-
-
-class Verdict(NamedTuple):
-    """How a tensor depends on the batch. For "mixed", the reason names the op that mixes rows."""
-
-    kind: Literal["rows", "sum", "constant", "mixed"]
-    reason: str = ""
 
 
 class Analysis:
@@ -56,22 +48,12 @@ class Analysis:
         self._inputs |= {tensor.name: Facts(Form(Kind.ROWS, 0, PerRow(1))) for tensor in batch}
         self._facts: dict[str, Facts] = {}
         self._functions: dict[tuple[tf.Operation, str], tf.Graph] = {}
-        self._unsplit: set[tf.Operation] = set()  # Their results cannot be put together.
+        self._unsplit: set[tf.Operation] = set()  # Ops whose results cannot be joined, if split.
         while not self._follow_rows():
             pass
 
     def __getitem__(self, tensor: tf.Tensor) -> Facts:
         return self._facts[tensor.name]
-
-    def verdict(self, tensor: tf.Tensor) -> Verdict:
-        facts = self[tensor]
-        if facts.reason:
-            return Verdict("mixed", facts.reason)
-        if facts.form == Form(Kind.ROWS, 0):
-            return Verdict("rows")
-        if facts.form == SUM or facts.is_constant:
-            return Verdict("sum" if facts.form == SUM else "constant")
-        return Verdict("mixed", f"{_name(tensor.op)} does not have the rows on its first axis")
 
     def _follow_rows(self) -> bool:
         """Plans every op. It returns False if an earlier op's plan has proved unusable."""
@@ -255,7 +237,7 @@ def _broadcast_axes(node: Node) -> list[tuple[bool | None, ...]]:
 
 
 def _reason(node: Node, plan: Plan, follows_sizes: bool = False) -> str:
-    """Why the op needs more than its own part of the batch, or an earlier op did."""
+    """Why this op, or an earlier one, needs more than its own part of the batch."""
     name, own = _name(node.op), "takes a mean over the rows" if plan.is_mean else ""
     for tensor, facts, wanted in zip(node.op.inputs, node.facts, plan.inputs, strict=True):
         has, wants = facts.form.kind, wanted.kind

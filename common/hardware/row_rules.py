@@ -598,14 +598,12 @@ def rows_of_whole_output(node: Node) -> Form:
         if name == "SpaceToBatchND":
             return _rows_among([row_sizes.product([rows, blocks])])
         return _rows_among([row_sizes.divide(rows, blocks)])
-    if name in ("ConcatV2", "Tile"):
-        if name == "Tile":  # As when a class token is repeated for each row.
-            pairs = zip(node.shape(0), node.sizes(1), strict=True)
-            shape = [row_sizes.product(list(pair)) for pair in pairs]
-        else:
-            shape, along = node.shape(0), node.integers(-1).item()
-            lengths = [node.shape(i)[along] for i in range(len(node.facts) - 1)]
-            shape[along] = row_sizes.total(lengths)
+    if name == "Tile":  # As when a class token is repeated for each row.
+        pairs = zip(node.shape(0), node.sizes(1), strict=True)
+        return _rows_among([row_sizes.product(list(pair)) for pair in pairs])
+    if name == "ConcatV2":
+        shape, along = node.shape(0), node.integers(-1).item()
+        shape[along] = row_sizes.total([node.shape(i)[along] for i in range(len(node.facts) - 1)])
         return _rows_among(shape)
     keeps_shape = ("Cumsum", "Roll", "ReverseV2", "RandomShuffle", "TensorScatter", "MatrixSetDiag")
     require(name.startswith(keeps_shape) and first.axis is not None)

@@ -58,14 +58,15 @@ def obstacle(gradients: Gradients, replicas: Replicas, batch: Batch) -> str:
                 op = batch_statistics.find(gradients.row_outputs, undivided)
             return op and f"the op {op} computes a statistic of the whole batch"
     except SHAPE_ERRORS as error:
-        return f"it fails on a part of a batch ({str(error).strip().splitlines()[0][:200]})"
+        first_line = str(error).strip().partition("\n")[0]
+        return f"it fails on a part of a batch ({first_line[:200]})"
 
 
 def _outcome(fn: Callable[[Nest], list[tf.Tensor]], shard: Nest) -> _Outcome:
     """Calls `fn`, and then undoes what it did to any variable."""
     graph = tf.function(lambda: fn(shard), autograph=False).get_concrete_function()
     variables = graph.variables if graphs.has_op(graph, graphs.ASSIGNING_OPS) else ()
-    before = [tf.identity(variable) for variable in variables]  # These share their memory.
+    before = [tf.identity(variable) for variable in variables]  # This copies no memory yet.
     outputs, changed = [each.numpy() for each in graph()], {}
     for variable, value in zip(variables, before, strict=True):
         if tf.reduce_any(tf.not_equal(variable, value)):

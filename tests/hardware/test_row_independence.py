@@ -4,6 +4,7 @@ import pytest
 
 from common.base.backend import tf
 from common.hardware.row_independence import Analysis
+from common.hardware.row_rules import SUM, Form, Kind
 
 
 def rows_of(x):
@@ -43,8 +44,15 @@ CASES = {
 }
 
 
+def verdict(facts):
+    if facts.reason:
+        return "mixed"
+    if facts.is_constant:
+        return "constant"
+    return {Form(Kind.ROWS, 0): "rows", SUM: "sum"}.get(facts.form, "mixed")
+
+
 @pytest.mark.parametrize(("kind", "fn"), [(kind, fn) for kind in CASES for fn in CASES[kind]])
 def test_the_verdict(kind, fn):
     graph = tf.function(fn, autograph=False).get_concrete_function(tf.TensorSpec([None, 4])).graph
-    verdict = Analysis(graph, graph.inputs[:1]).verdict(graph.outputs[0])
-    assert verdict.kind == kind and bool(verdict.reason) == (kind == "mixed")
+    assert verdict(Analysis(graph, graph.inputs[:1])[graph.outputs[0]]) == kind
