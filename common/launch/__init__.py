@@ -1,1 +1,1 @@
-"""A script of the user's own: running it, and giving it devices that it does not ask for."""
+"""Runs a user's own script, unedited, on the devices that the flags choose."""

@@ -59,7 +59,7 @@ def parse(argv: Sequence[str], about: str) -> tuple[LaunchSettings, list[str]]:
     if settings.clean and not (settings.resume or settings.model_dir):
         raise UserError("--clean needs --resume or --model_dir.")
     # The script may use absl too, and define flags with the same names.
-    for name in set(absl_flags.FLAGS) & _names().keys():
+    for name in set(absl_flags.FLAGS) & _takes_value().keys():
         delattr(absl_flags.FLAGS, name)
     absl_flags.FLAGS.unparse_flags()
     return settings, list(argv[start:])
@@ -73,8 +73,8 @@ def to_resume(launcher: Sequence[str], script: Sequence[str]) -> str:
     return command.with_flags(*kept, *script)
 
 
-def _names() -> dict[str, bool]:
-    """Maps each name of each flag to whether it takes a value."""
+def _takes_value() -> dict[str, bool]:
+    """For each long or short name of a flag, whether the flag takes a value."""
     return {"flagfile": True} | {
         alias: not isinstance(getattr(LaunchSettings, name), bool)
         for name, spec in flags.specs(LaunchSettings).items()
@@ -83,11 +83,11 @@ def _names() -> dict[str, bool]:
 
 
 def _index_of_script(argv: Sequence[str]) -> int:
-    takes_value = _names()
+    takes_value = _takes_value()
     index = 1
     while index < len(argv) and argv[index].startswith("-") and argv[index] != "-m":
-        is_next = takes_value.get(arguments.flag_name(argv[index])) and "=" not in argv[index]
-        index += 2 if is_next else 1
+        value_is_next = takes_value.get(arguments.flag_name(argv[index])) and "=" not in argv[index]
+        index += 2 if value_is_next else 1
     return min(index, len(argv))
 
 

@@ -19,7 +19,7 @@ from common.launch.splitting import Split
 TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
 FLOOR = 1e-2  # As a share of the tolerance. It covers rounding in sums that cancel to zero.
 
-# The check leaves out the ops that only report, and it can repeat the others without a trace.
+# The check leaves out the reporting ops. It can run the repeatable ops with no lasting effect.
 _REPORTING = ("PrintV2", "Write", "FlushSummaryWriter")
 _LOOKUPS = ("LookupTableFind", "LookupTableSize")
 _REPEATABLE = (

@@ -37,7 +37,6 @@ def prepare(settings: DeviceSettings, source: bytes) -> None:
     _launch = _Launch(settings)
     _launch.claim.acquire()
     _launch.watch()
-    atexit.register(_launch.report)
 
 
 def setup(given: dict[str, object]) -> "Hardware":
@@ -49,7 +48,6 @@ def setup(given: dict[str, object]) -> "Hardware":
         _launch = _Launch(settings)
         _launch.watch()
         advice.follow_tracebacks([], sys.argv)
-        atexit.register(_launch.report)
     settings = _launch.claim.settings
     changed = [name for name, value in given.items() if getattr(settings, name) != value]
     if changed and _launch.claim.is_held:
@@ -85,10 +83,11 @@ class _Launch:
         self.claim = Claim(settings)
         self.runtime: Runtime | None = None
         self._process = os.getpid()
-        self._backend = ""  # Keras's, once it is imported.
+        self._backend = ""  # Keras's backend, once Keras is imported.
 
     def watch(self) -> None:
         imports.Watcher(self._on_import).install()
+        atexit.register(self._report)
 
     def _on_import(self) -> None:
         if "tensorflow" in sys.modules and not self.runtime:
@@ -121,11 +120,11 @@ class _Launch:
             "--remote, --precision and the thread flags do not, because they need TensorFlow."
         )
 
-    def report(self) -> None:
+    def _report(self) -> None:
         if os.getpid() != self._process or not self.claim.is_held:
             return
         asked = os.environ.get("KERAS_BACKEND") or self._backend
-        if self._backend == "tensorflow" != asked:
+        if self._backend == "tensorflow" and asked != "tensorflow":
             console.warn(
                 f"KERAS_BACKEND={asked} had no effect. It must be set before TensorFlow or Keras "
                 "is imported, and Keras 2 ignores it."

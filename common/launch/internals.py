@@ -18,7 +18,7 @@ from common.launch import patching
 @dataclass(frozen=True)
 class Private:
     path: str  # As `pkgutil.resolve_name` takes it.
-    parameters: str = ""  # The first ones that the function must have.
+    parameters: str = ""  # The names with which the function's signature must begin.
     used_by: str = ""  # A function whose code must mention the name.
     on_instance: bool = False  # The name is an instance attribute, so only `used_by` can show it.
 
@@ -32,14 +32,9 @@ class Private:
     def of(self, instance: object) -> Nest:
         return getattr(instance, self.name)
 
-    def set(self, value: object) -> None:
-        setattr(self._owner(), self.name, value)
-
     def wrap(self, wrapper: Callable[..., object]) -> None:
-        patching.wrap(self._owner(), self.name, wrapper)
-
-    def _owner(self) -> object:
-        return pkgutil.resolve_name(self.path.removesuffix(self.name).rstrip(".:"))
+        owner = pkgutil.resolve_name(self.path.removesuffix(self.name).rstrip(".:"))
+        patching.wrap(owner, self.name, wrapper)
 
     def is_as_expected(self) -> bool:
         try:
@@ -131,7 +126,7 @@ def traced_graph(op: tf.Operation, attribute: str) -> tf.Graph:
 
 
 FOR_A_WORKER = (
-    CONTEXT := Private("tensorflow.python.eager.context:context"),
+    EAGER_CONTEXT := Private("tensorflow.python.eager.context:context"),
     DEVICE_NAME := Private(f"{_CONTEXT}.device_name"),
     CREATE_VARIABLE := Private(f"{_OPS}.resource_variable_ops:ResourceVariable._init_from_args"),
     CALL_FUNCTION := Private(
@@ -159,7 +154,7 @@ FOR_WATCHING_FIT = (
     OWNED_ITERATOR := Private("tensorflow.python.data.ops.iterator_ops:OwnedIterator"),
     OP_SEED := Private("tensorflow.python.framework.random_seed:get_seed", "op_seed"),
     DATASET_SEED := Private("tensorflow.python.data.util.random_seed:get_seed", "seed"),
-    EAGER_CONTEXT := Private("tensorflow.python.eager.context:context"),
+    EAGER_CONTEXT,
     EAGER_SEEDS := Private(
         f"{_CONTEXT}._rng", used_by=f"{_CONTEXT}._internal_operation_seed", on_instance=True
     ),

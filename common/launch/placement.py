@@ -20,7 +20,7 @@ from common.launch.patching import wrap
 class Placement:
     def __init__(self, device: str):
         self._device, self._local_cpu = device, local_cpu()
-        self._context = internals.CONTEXT.get()()
+        self._context = internals.EAGER_CONTEXT.get()()
         self._tapes: dict[int, contextlib.ExitStack] = {}
         self._warned = False
         self._data_layers: tuple[type, ...] = ()  # They run in the input pipeline.
@@ -131,8 +131,10 @@ class Placement:
         options.experimental_io_device = options.experimental_io_device or "/job:localhost"
 
     def _runner(self, model: keras.Model, step: steps.Step, kind: str) -> steps.Step:
-        """One call sends the batch and returns all the logs. Keras would fetch each log separately,
-        from several threads, which can crash TensorFlow."""
+        """Runs a step with one call, which sends the batch and returns all the logs.
+
+        Keras would fetch each log separately, from several threads, which can crash TensorFlow.
+        """
         inner = steps.graph_of(step, xla=True) if model.jit_compile else step
 
         def there_and_back(batch: Nest) -> Nest:

@@ -33,7 +33,7 @@ class Runtime:
         self._own_strategy: tf.distribute.Strategy | None = None
         self._named_devices: set[str] = set()  # Those that the script passed to `tf.device`.
         self._adapted: list[ModuleType] = []
-        self._has_chosen_strategy = False
+        self._has_tried_sharing = False
 
     def install(self) -> None:
         internals.require(internals.FOR_EVERY_SCRIPT, "run a script")
@@ -101,17 +101,18 @@ class Runtime:
 
         That starts TensorFlow, so the script must have had its chance to configure it.
         """
-        if self._has_chosen_strategy or self.devices.is_configuring or not tf.executing_eagerly():
+        if self._has_tried_sharing or self.devices.is_configuring or not tf.executing_eagerly():
             return
         self.devices.start()
-        self._has_chosen_strategy = True
+        self._has_tried_sharing = True
         keras_modules = list(filter(_runs_on_tensorflow, self._adapted))
         several = len(self.devices.labels()) > 1 and not self.devices.remote
         if several and not self._own_strategy and keras_modules == [keras] and _is_keras_3(keras):
             with self.devices.configuring():
                 from common.launch.sharing import Sharing
 
-                if not tf.distribute.has_strategy():  # One from before `devices.setup`.
+                # The script may have entered a strategy before it called `devices.setup`.
+                if not tf.distribute.has_strategy():
                     self._sharing = Sharing(self.devices.hardware().devices)
                     self._sharing.install()
         elif not several and self.devices.settings.asked_precision != "auto":
@@ -169,7 +170,8 @@ class Runtime:
     def _ran_eagerly_on(self, name: str) -> bool:
         if "GPU" in name and not tf.config.experimental.get_memory_info(name)["peak"]:
             return False
-        if self._sharing.used if self._sharing else "GPU" in name:
+        has_computed = self._sharing.used if self._sharing else "GPU" in name
+        if has_computed:
             return True
         # Any other device may hold a copy of the weights, which is not computing.
         is_default = name.endswith(":0") and not (self._own_strategy and "CPU" in name)

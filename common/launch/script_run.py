@@ -34,9 +34,10 @@ class Record:
     id: str
     script: str
     arguments: list[str]
-    seed: str  # For what the script does not seed itself.
+    seed: str  # It seeds the generators that the script does not seed itself.
     checksum: str  # The script's SHA-256.
-    modules: dict[str, str] = dataclasses.field(default_factory=dict)  # That of each of its own.
+    # The SHA-256 of each module that the script imports from its own folder.
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)
     format: int = FORMAT
 
 

@@ -1,4 +1,4 @@
-"""TensorFlow 1 sessions. One with its own ConfigProto ignores `tf.config`, and so the flags."""
+"""Applies the device flags to TensorFlow 1 sessions, whose ConfigProto overrides `tf.config`."""
 
 from __future__ import annotations
 
@@ -124,9 +124,11 @@ class _Watched:
         self._seen: set[Hashable] = set()
 
     def has_run(self, fetches: Nest) -> bool:
-        count = len(self._seen)
-        self._seen.add(key_of(fetches))
-        return len(self._seen) == count
+        """Whether these fetches have run before. From now on, they count as having run."""
+        key = key_of(fetches)
+        was_seen = key in self._seen
+        self._seen.add(key)
+        return was_seen
 
 
 def _for_worker(local: tf.compat.v1.ConfigProto) -> tf.compat.v1.ConfigProto:

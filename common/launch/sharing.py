@@ -88,7 +88,7 @@ class _SharedStep:
         self._sharing, self._step, self._usage, self._model = sharing, step, usage, model
         self._is_eager = bool(model and model.run_eagerly)
         xla = bool(model and model.jit_compile)
-        self._is_compiled = xla and "GPU" in sharing.devices[0]  # Once it is split.
+        self._is_compiled = xla and "GPU" in sharing.devices[0]  # Whether the split step uses XLA.
         self._graph = steps.graph_of(step, xla)
         self._alone = step if self._is_eager else self._graph
         # For each structure of batch, the shapes that the split step takes, and that step.
@@ -114,7 +114,8 @@ class _SharedStep:
         try:
             if self._is_eager or tf.config.functions_run_eagerly():
                 raise _Obstacle("it runs eagerly")
-            specs, rows = _specs(_arrays(batch)), _rows(_arrays(batch))
+            arrays = _arrays(batch)
+            specs, rows = _specs(arrays), _rows(arrays)
             if rows is not None and rows < len(self._sharing.devices):
                 return None
             structure = _structure(batch, specs)
@@ -148,7 +149,7 @@ class _SharedStep:
                 built = splitting.Split(step, analysis, devices, step.inputs(arrays))
                 return step.structured(built.outputs())
 
-            shared = _graph_of(split, MAX_SHAPES if self._is_compiled else 0, arrays)
+            shared = _traced_by_shape(split, MAX_SHAPES if self._is_compiled else 0, arrays)
         if not tf.executing_eagerly():
             self._usage.unchecked = "it runs inside a tf.function"
         elif op := comparison.side_effect(step):
@@ -158,7 +159,7 @@ class _SharedStep:
         return shared
 
 
-def _graph_of(
+def _traced_by_shape(
     split: Callable[..., Nest], exact_shapes: int, first: list[tf.Tensor]
 ) -> Callable[..., Nest]:
     """Traces `split` for each of the first few shapes, and after that as Keras does.

@@ -127,7 +127,7 @@ class Split:
             return self._inputs[tensor.name]
         if has.kind is Kind.SHAPE:
             part, batch = self._scales(tensor, index)
-            return tf.maximum(parts[index] // part * batch, -1)  # It stands for an unknown length.
+            return tf.maximum(parts[index] // part * batch, -1)  # -1 stands for an unknown length.
         joined = tf.add_n(parts) if has.kind is Kind.SUM else tf.concat(parts, has.axis)
         return self._on_join(tensor, joined)
 
@@ -151,7 +151,10 @@ class Split:
         return whole[(slice(None),) * axis + (slice(start, end),)]
 
     def _scales(self, sizes: tf.Tensor, index: int) -> tuple[tf.Tensor, tf.Tensor]:
-        """The rows of a part and of the batch, for the sizes that have rows, and 1 for others."""
+        """The number of rows in a part and in the batch, for each entry of `sizes`.
+
+        Both are 1 for an entry that is not a multiple of the batch size.
+        """
         has_rows = row_sizes.per_row(self._analysis[sizes].sizes)
         if (key := (str(has_rows), sizes.dtype, index)) not in self._known_scales:
             part, batch = (

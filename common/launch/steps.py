@@ -37,7 +37,7 @@ def take_over(
         if not is_ours(model.distribute_strategy) or (model.predict_function and not force):
             return original(model, force)
         on_batch = runner(model, model.predict_step, "predict")
-        model.predict_function = lambda batches: joined([on_batch(batch) for batch in batches])
+        model.predict_function = lambda batches: _joined([on_batch(batch) for batch in batches])
 
     internals.MAKE_FUNCTION.wrap(make_function)
     internals.MAKE_PREDICT_FUNCTION.wrap(make_predict_function)
@@ -49,7 +49,7 @@ def graph_of(step: Step, xla: bool = False) -> tf.types.experimental.Polymorphic
     return tf.function(plain, reduce_retracing=True, jit_compile=xla)
 
 
-def joined(outputs: list[Nest]) -> Nest:
+def _joined(outputs: list[Nest]) -> Nest:
     """The rows of several batches' predictions, as one batch."""
     if len(outputs) == 1:
         return outputs[0]

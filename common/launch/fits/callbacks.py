@@ -29,7 +29,7 @@ class Callbacks:
         self._models = [Path(name) for name in names if "{" not in name]
 
     def custom(self) -> list[str]:
-        """The names of those that may have other state."""
+        """The names of the script's own callbacks, which may have state that is not saved."""
         kinds = {type(callback) for callback in self._fit.callbacks.callbacks}
         return sorted(
             kind.__name__
@@ -99,7 +99,6 @@ def _plain_leaves(value: object) -> list[object] | None:
         parts = [*value, *value.values()] if isinstance(value, dict) else value
         leaves = list(map(_plain_leaves, parts))
         return None if None in leaves else [leaf for each in leaves for leaf in each or ()]
-    is_array = isinstance(value, tf.Tensor | np.ndarray)
-    if is_array:
+    if isinstance(value, tf.Tensor | np.ndarray):
         return None if np.asarray(value).dtype == object else [value]
     return [value] if isinstance(value, _PLAIN) else None

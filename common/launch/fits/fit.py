@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from common.base.backend import Nest, keras, tf
 
-Steps = Iterator[tuple[int, int, Nest]]  # An epoch: each call's first and last step, and iterator.
+# An epoch. For each call of the train function: its first step, its last step and its iterator.
+Steps = Iterator[tuple[int, int, Nest]]
 
 
 class Trace(NamedTuple):
@@ -28,7 +29,7 @@ class Fit:
         self.epoch_iterator: Nest = None  # Keras 3's reader of the training data.
         self.traces: list[Trace] = []  # The tf.functions that were traced since the last step.
         self.step = 0
-        self.epoch_logs: list[dict[str, Nest]] = []  # Each one's `epoch`, `step` and `logs`.
+        self.epoch_logs: list[dict[str, Nest]] = []  # Each has the keys `epoch`, `step` and `logs`.
         self.input_seconds = 0.0
         self.last_batch: Nest = None  # It stays None if the step reads its batches in a graph.
 

@@ -29,9 +29,10 @@ class Meter:
         self.timings.reads_arrays = all(isinstance(each, np.ndarray | tf.Tensor) for each in parts)
         self._uses_xla = bool(model.jit_compile)
         self._shapes: set[tuple[object, ...]] = set()
-        self._traced: set[str] = set()  # Outside the steps.
+        self._traced: set[str] = set()  # The functions that were traced outside the steps.
         self._started, self._last_batch, self._is_first = 0.0, -1, True
-        self._graph_seconds: float | None = None  # Its value when the epoch's timed steps began.
+        # What `waiting.graph_seconds` returned when the epoch's timed steps began.
+        self._graph_seconds: float | None = None
         self._gpus = _GpuSampler(devices)
         fit.cleanup.callback(self._end_steps)
         fit.cleanup.callback(lambda: self.timings.gpus.update(self._gpus.close()))
@@ -92,7 +93,7 @@ class Meter:
         return 0 < before < len(self._shapes)
 
     def _count_other_traces(self, epoch: int, logs: Nest = None) -> None:
-        """Those in validation and in the callbacks at the end of an epoch."""
+        """Counts the traces in validation, and in the callbacks at the end of an epoch."""
         for graph, seconds in self._fit.traces:
             self.timings.compile_seconds += seconds
             if graph.name in self._traced:

@@ -62,13 +62,17 @@ class Position:
         self._pipeline = randomness.PipelineState(data)
         self._validation = randomness.PipelineState(fit.arguments["validation_data"])
         self._epochs: list[_Epoch] = []
-        self._hook_states: list[dict[str, Nest]] = []  # What each of a PyDataset's hooks drew from.
+        # For each call of a PyDataset's hook, the earlier state of the generators that it used.
+        self._hook_states: list[dict[str, Nest]] = []
         self._saved_hook_states: list[dict[str, Nest]] = []
-        self._passes, self._pass = 0, None  # type: int, _Pass | None
+        self._passes = 0
+        self._pass: _Pass | None = None
         self._iterator: Nest = None  # Of the current pass, until that ends.
         self._pass_start: dict[str, Nest] = {}
         self._pass_began = 0.0
-        self._can_save_whole = self._is_pipeline and isinstance(self._dataset, tf.data.Dataset)
+        # A script's own strategy replaces the pipeline with a distributed dataset.
+        self._is_plain_pipeline = self._is_pipeline and isinstance(self._dataset, tf.data.Dataset)
+        self._can_save_whole = self._is_plain_pipeline
         self._interrupted: Steps | None = None  # The rest of the epoch that is being resumed.
         self.doubt, self.first_batch = self._examine()
 
@@ -82,7 +86,7 @@ class Position:
             wrap(self._adapter, "on_epoch_end", self._call_hook)
 
     def _examine(self) -> tuple[str, np.ndarray | None]:
-        """Why a resumed run may get other batches, and a digest of the first if it repeats."""
+        """Why a resumed run may get other batches, and the first batch's digest if it is fixed."""
         if isinstance(self._data, collections.abc.Iterator):
             return "the state of a generator cannot be saved", None
         if self._is_pipeline and not randomness.is_repeatable(self._data):
@@ -122,8 +126,9 @@ class Position:
         return contextlib.nullcontext()
 
     def _call_hook(self, hook: Callable[[], None]) -> None:
-        for states in self._saved_hook_states[len(self._hook_states) :][:1]:
-            self._python.set(states)
+        index = len(self._hook_states)
+        if index < len(self._saved_hook_states):
+            self._python.set(self._saved_hook_states[index])
         before = self._python.get()
         hook()
         self._hook_states.append(_changed(before, self._python.get()))
@@ -158,8 +163,8 @@ class Position:
     def _open(self) -> None:
         self._pass_start = {"python": self._python.get(), "pipeline": self._pipeline.get()}
         self._pass_began = time.monotonic()
-        is_plain = self._is_pipeline and isinstance(self._dataset, tf.data.Dataset)
-        self._iterator = SavedIterator(self._dataset) if is_plain else iter(self._dataset)
+        dataset = self._dataset
+        self._iterator = SavedIterator(dataset) if self._is_plain_pipeline else iter(dataset)
 
     def _real_iterator(self) -> Nest:
         iterator = self._iterator
@@ -287,7 +292,7 @@ def _first_digest(batches: Iterator[Nest]) -> np.ndarray:
 
 
 def _digest(batch: Nest) -> np.ndarray:
-    """It is the same for a batch that a strategy has split between devices."""
+    """A batch has the same digest whether or not a strategy has split it between devices."""
     arrays = []
     for part in tf.nest.flatten(batch):
         shards = part.values if isinstance(part, tf.distribute.DistributedValues) else [part]

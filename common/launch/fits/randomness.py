@@ -16,13 +16,15 @@ _OTHER_STATE = ("PyFunc", "EagerPyFunc", "SampleDistortedBoundingBox", "Assign",
 
 
 class PythonState:
-    """The global generators, those that the script names, and a PyDataset's, with its counters."""
+    """The state of Python's random generators, and of a PyDataset's counters.
+
+    It covers the default generators, the script's global variables and the PyDataset's attributes.
+    """
 
     def __init__(self, py_dataset: object = None):
-        own = getattr(py_dataset, "__dict__", {})
+        self._own = getattr(py_dataset, "__dict__", {})
         modules = {"__main__", type(py_dataset).__module__} & sys.modules.keys()
-        scopes = {name: vars(sys.modules[name]) for name in modules} | {"dataset": own}
-        self._own, self._scopes = own, scopes
+        self._scopes = {name: vars(sys.modules[name]) for name in modules} | {"dataset": self._own}
 
     def generators(self) -> dict[str, Nest]:
         named = {

@@ -32,7 +32,7 @@ class Timings:
     is_eager: bool = False
     knows_input: bool = True  # The wait cannot be seen if a graph reads a distributed dataset.
     reads_arrays: bool = False  # Then there is no pipeline to improve.
-    has_grouped_steps: bool = False  # By steps_per_execution.
+    has_grouped_steps: bool = False  # Whether steps_per_execution is above 1.
     steps: int = 0
     timed_steps: int = 0  # All but the first.
     seconds: float = 0.0  # Of those steps, with their input and their callbacks.
