@@ -34,9 +34,10 @@ class Record:
     id: str
     script: str
     arguments: list[str]
-    seed: str  # For what the script does not seed itself.
+    seed: str  # It seeds the generators that the script does not seed itself.
     checksum: str  # The script's SHA-256.
-    modules: dict[str, str] = dataclasses.field(default_factory=dict)  # That of each of its own.
+    # The SHA-256 of each module that the script imports from its own folder.
+    modules: dict[str, str] = dataclasses.field(default_factory=dict)
     format: int = FORMAT
 
 
@@ -73,7 +74,8 @@ class ScriptRun:
                 if not ending.code and os.getpid() == process:
                     self._finish()
                 raise
-            self._finish()
+            if os.getpid() == process:  # A forked child can also reach the script's last line.
+                self._finish()
 
     def _open_folder(self, stack: contextlib.ExitStack) -> None:
         command.resume_with(self._resume_command)
