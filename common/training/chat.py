@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -18,11 +19,9 @@ def converse(
     A reply that comes in pieces is shown as it comes. In a pipe, it is always one line.
     """
     typed = console.in_notebook() or (sys.stdin.isatty() and sys.stdout.isatty())
+    path = os.path.expanduser(transcript)  # A shell does not expand the ~ in --transcript=~/log.
     exchanges = []
-    with contextlib.ExitStack() as stack:
-        record = (
-            stack.enter_context(open(transcript, "a", encoding="utf-8")) if transcript else None
-        )
+    with open(path, "a", encoding="utf-8") if path else contextlib.nullcontext() as record:
         for line in _typed_lines() if typed else sys.stdin:
             prompt = " ".join(line.removeprefix("\ufeff").split())
             reply = _shown(reply_to(prompt), typed)
