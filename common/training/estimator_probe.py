@@ -10,6 +10,7 @@ import dataclasses
 import json
 import zlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from common.base.backend import tf
 from common.base.errors import UserError
 from common.data.splits import fingerprint
 from common.data.tables.reading import Table, from_columns
+from common.training.folder import unused_name
 from common.training.run import Run
 
 ASSET, ROWS = "probe.json", 256
@@ -59,21 +61,22 @@ def require_same_model(
         outputs = np.empty(0)
     same = len(outputs) == len(probe.outputs) and np.allclose(outputs, probe.outputs, 1e-4, 1e-3)
     if not same or (train is not None and _as_read(train, read) != probe.training_data):
-        folder = run.folder.path
-        raise UserError(
-            f"The model, or the way it reads the data, has changed since {folder} was trained. "
-            "The saved weights do not belong to it, so nothing was run or changed.\n"
-            "To use that run, undo the change to the code or the flags.\n"
-            f"To train the new model, choose another --model_dir, as in: "
-            f"{_train_in(f'{folder}-2', is_training=train is not None)}\n"
-            "To replace that run instead, add --clean."
-        )
+        raise _changed(run.folder.path, is_training=train is not None)
 
 
-def _train_in(folder: str, is_training: bool) -> str:
+def _changed(folder: Path, is_training: bool) -> UserError:
+    new = unused_name(folder)
     if is_training:
-        return command.to_resume(model_dir=folder)
-    return command.with_flags(f"--model_dir={folder}")
+        new_run = command.to_resume(model_dir=new)
+    else:
+        new_run = command.with_flags(f"--model_dir={new}")
+    return UserError(
+        f"The model, or the way it reads the data, has changed since {folder} was trained. "
+        "The saved weights do not belong to it, so nothing was run or changed.\n"
+        "To use that run, undo the change to the code or the flags.\n"
+        f"To train the new model, choose another --model_dir, as in: {new_run}\n"
+        "To replace that run instead, add --clean."
+    )
 
 
 def _as_read(table: Table, read: Reader) -> str:
