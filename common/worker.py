@@ -45,7 +45,7 @@ class Settings(GpuSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.gpus not in ("auto", "0", "1") or len(self.request.ids) > 1:
+        if self.request.may_be_several:
             raise UserError("A worker serves one device. Start one worker for each GPU.")
         if not self.listen:
             raise UserError("--listen needs an address, such as 0.0.0.0 for all of them.")

@@ -54,20 +54,16 @@ def configure(settings: DeviceSettings) -> None:
             f'To compute on another host from Python, pass remote="ssh://{host}".'
         )
     inter, intra = thread_counts(settings)
+    asked_inter = settings.inter_op_parallelism_threads
+    asked_intra = settings.intra_op_parallelism_threads
     threading = tf.config.threading
     if not internals.has_started():
         compiled.keep_on_disk(intra)
         threading.set_inter_op_parallelism_threads(inter)
         threading.set_intra_op_parallelism_threads(intra)
-    elif settings.inter_op_parallelism_threads not in (
-        0,
-        threading.get_inter_op_parallelism_threads(),
-    ):
+    elif asked_inter and asked_inter != threading.get_inter_op_parallelism_threads():
         raise started.too_late(f"set --inter={inter}")
-    elif settings.intra_op_parallelism_threads not in (
-        0,
-        threading.get_intra_op_parallelism_threads(),
-    ):
+    elif asked_intra and asked_intra != threading.get_intra_op_parallelism_threads():
         raise started.too_late(f"set --intra={intra}")
     tf.config.set_soft_device_placement(settings.soft_placement)
     tf.debugging.set_log_device_placement(settings.log_device_placement)

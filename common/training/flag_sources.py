@@ -24,13 +24,12 @@ def overlay(below: Values, above: Values) -> dict[str, Value]:
 
 def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict[str, Value]:
     """Fills in from the run folder whatever the command leaves out."""
+    specs = flags.specs(cls)
     # A default that is marked as automatic is an ordinary value when a command gives it.
     automatic = {
         name: value
         for name, value in folder.read_record().automatic.items()
-        if name in (specs := flags.specs(cls))
-        and specs[name].fixed
-        and not flags.is_automatic(getattr(cls, name))
+        if name in specs and specs[name].fixed and not flags.is_automatic(getattr(cls, name))
     }
     saved = _recorded(cls, folder.saved_settings())
     # Asking again for a fixed flag's automatic value gives the one that the run resolved.

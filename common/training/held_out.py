@@ -66,7 +66,9 @@ def to_score(loader: Loader[RunSettings, T], settings: RunSettings, folder: RunF
                 f"Give --eval_data a file of new {examples.noun}s, or --data the original file."
             )
         split = examples.read(source, settings) if is_file else data.test
-    if not stored or (settings.split_version == 1 and source == _saved(folder, "eval_data")):
+    if not stored:
+        return split
+    if settings.split_version == 1 and source == folder.read_record().settings.get("eval_data"):
         return split
     is_new = examples.are_new(split, "test", stored)
     return examples.keep_new(split, is_new, source or "the test split")
@@ -81,10 +83,6 @@ def has_same_split(folder: RunFolder, data: Splits[T], has_eval_data: bool = Fal
         return bool(record.settings.get("eval_data")) == has_eval_data
     ours = data.identity()
     return all(record.split.get(name) == ours.get(name) for name in ("train", "validation"))
-
-
-def _saved(folder: RunFolder, name: str) -> object:
-    return folder.read_record().settings.get(name)
 
 
 def _own_test_split(data: Splits[T], folder: RunFolder, has_record: bool) -> T:

@@ -33,17 +33,17 @@ class Loop:
         folder: RunFolder,
         step: TrainStep,
         summaries: Summaries,
-        variables: Variables | None = None,  # Of all the run's steps.
-        number: int = 0,  # How many loops the run has had before.
+        variables: Variables,  # Those of all the run's steps, including `step`.
+        number: int,  # How many loops the run has had before.
     ):
         self._settings, self._folder, self._step = settings, folder, step
         self._summaries, self._hosts = summaries, step.hardware.hosts
-        self._variables, self._number = variables or Variables(), number
-        self._variables.add(step)
+        self._variables, self._number = variables, number
         self.state = State()
         self.evaluation_due = self.finished = self.was_left = False
         self.timings: Metrics = {}
-        self.unsure: Path | None = None  # A checkpoint that holds only if no exception caused it.
+        # The checkpoint of `_leave`, if it is valid only after a `break` and not an exception.
+        self.provisional: Path | None = None
         self._pipeline: pipeline.Pipeline | None = None
         self._position: dict[str, np.ndarray] | None = None
         if folder.checkpoints.paths():
@@ -79,11 +79,12 @@ class Loop:
                 raise Mismatch("The files or arrays of the tf.data pipeline have changed.")
         elif state.first_batch:
             first, before = probes.digest(batch_at(0)), np.array(state.first_batch)
-            differs = not may_change and not probes.agree(first, before, 1e-5)
-            if differs and np.array_equal(first, probes.digest(batch_at(0))):  # It is not random.
-                raise Mismatch("The data is no longer read or encoded as it was in training.")
             if may_change:
                 state.first_batch = first.tolist()
+            elif not probes.agree(first, before, 1e-5):
+                is_repeatable = np.array_equal(first, probes.digest(batch_at(0)))
+                if is_repeatable:
+                    raise Mismatch("The data is no longer read or encoded as it was in training.")
 
     def _placed(self, batch_at: Callable[[int], Nest], step: int) -> Placed:
         batch = batch_at(step)
@@ -105,6 +106,7 @@ class Loop:
         state, settings = self.state, self._settings
 
         def is_done() -> bool:
+            """The chief decides on an early stop, so that all hosts stop at the same step."""
             reached = self._is_out_of_patience or (
                 until and state.validation and until(state.validation)
             )
@@ -199,7 +201,7 @@ class Loop:
         if state.step > self._saved_step:
             self._count(meter.read(state.step))
             path = self._save()
-            self.unsure = path if unreported or len(steps) > 1 else None
+            self.provisional = path if unreported or len(steps) > 1 else None
         self.finished, self.timings = True, meter.timings()
 
     def _profile(self, profiling: contextlib.ExitStack, steps: range) -> None:

@@ -26,10 +26,10 @@ class Meter:
         summaries: Summaries,
         steps: range,
         unit: str,
-        all_steps: Sequence[TrainStep] = (),  # The recipe may add steps later.
+        all_steps: Sequence[TrainStep],  # It includes `step`. The recipe may add more later.
     ):
         self._step, self._summaries, self._steps, self._unit = step, summaries, steps, unit
-        self._all_steps = all_steps or [step]
+        self._all_steps = all_steps
         self._progress = Progress(steps.start, steps.stop, unit)
         self._interval = 4.0 if isinstance(step, RemoteTrainStep) or step.hardware.on_gpu else 1.0
         self._seconds: dict[str, float] = collections.defaultdict(float)
@@ -72,9 +72,8 @@ class Meter:
         with self.timing("saving"):
             self._summaries.scalars("train", step, scalars)
         self._progress.update(step, loss, throughput)
-        if not self._has_shown_placement and step >= min(
-            self._steps.start + 1 + PLACEMENT_STEPS, self._steps.stop
-        ):
+        placement_step = min(self._steps.start + 1 + PLACEMENT_STEPS, self._steps.stop)
+        if step >= placement_step and not self._has_shown_placement:
             self._show_placement()
         self._read_at = time.monotonic()
         return totals

@@ -62,7 +62,7 @@ class Recipe(Generic[S]):
         """Runs the command line. A `UserError` ends it with a message."""
         console.tolerate_any_text()
         with errors.reported():
-            given = flags.parse(self.settings, sys.argv, self._help(), self._unused_flags())
+            given = flags.parse(self.settings, sys.argv, self._help(), self._unlisted_flags())
             if given.get("run_on") or given.get("submit"):
                 entry.for_recipe(self.name, settings=self.settings)
             if given.get("mode", "train") == "train":
@@ -91,13 +91,13 @@ class Recipe(Generic[S]):
             lines.append(f"--preset={name} is {spelled}")
         return "\n".join(lines)
 
-    def _unused_flags(self) -> list[str]:
+    def _unlisted_flags(self) -> list[str]:
         is_used = {"export_dir": "export" in self.modes, "preset": bool(self.presets)}
         return ["split_version", *(name for name in is_used if not is_used[name])]
 
     def _run(self, given: Values) -> object:
         given = self._completed(given)
-        settings = self._settings_from(overlay({}, given))
+        settings = self._settings_from(given)
         self._check(settings)
         folder = RunFolder(Path(settings.model_dir), self.name)
         training = settings.mode == "train"
@@ -108,8 +108,8 @@ class Recipe(Generic[S]):
             targets = (folder.path, settings.export_dir or folder.path)
             mask = stack.enter_context(privacy.as_private_as(_inputs(settings, folder), *targets))
             if training:
-                first = {"clean": settings.clean, "init_from": bool(settings.init_from)}
-                flag_sources.require_agreement(hardware.hosts, first)
+                how_to_start = {"clean": settings.clean, "init_from": bool(settings.init_from)}
+                flag_sources.require_agreement(hardware.hosts, how_to_start)
                 opened = folder.opened_for_training(hardware.hosts, settings.clean)
                 folder = stack.enter_context(opened)
                 folder.restrict(mask)
@@ -125,7 +125,7 @@ class Recipe(Generic[S]):
 
     def _in_folder(self, given: Values, folder: RunFolder, hardware: Hardware) -> object:
         """Completes the flags from the run folder or from --init_from, and calls the mode."""
-        settings, origin = self._settings_from(overlay({}, given)), None
+        settings, origin = self._settings_from(given), None
         with contextlib.ExitStack() as stack:
             if folder.is_trained() and not settings.clean:
                 given = flag_sources.with_saved(self.settings, given, folder)
@@ -137,16 +137,17 @@ class Recipe(Generic[S]):
                 path = Path(settings.init_from).expanduser()
                 origin = stack.enter_context(source.opened(path, self.name, hardware.hosts))
                 given = flag_sources.with_inherited(self.settings, given, origin)
-            settings = self._settings_from(overlay({}, given))
+            settings = self._settings_from(given)
             flag_sources.require_agreement(hardware.hosts, flag_sources.shared_by_hosts(settings))
             return self._call(settings, hardware, Run(settings, folder, hardware, origin))
 
     def _call(self, settings: S, hardware: Hardware, run: Run) -> object:
         keras.utils.set_random_seed(settings.seed)
         in_host_memory = isinstance(hardware, Hardware) and not (hardware.on_gpu or hardware.remote)
-        checks = settings.mode == "train" and in_host_memory
+        checks_memory = settings.mode == "train" and in_host_memory
+        memory_check = weight_memory.checked() if checks_memory else contextlib.nullcontext()
         try:
-            with run.guarding(), weight_memory.checked() if checks else contextlib.nullcontext():
+            with run.guarding(), memory_check:
                 result = self.modes[settings.mode](settings, hardware, run)
             if settings.mode != "train":
                 return result
@@ -163,10 +164,12 @@ class Recipe(Generic[S]):
             raise
         return results.read(run.folder) if (run.folder.path / results.FILE).exists() else result
 
-    def _settings_from(self, values: Values) -> S:
-        return self.settings(**values)  # type: ignore[arg-type]
+    def _settings_from(self, given: Values) -> S:
+        """The overlay makes a given step or epoch limit replace both of the default limits."""
+        return self.settings(**overlay({}, given))  # type: ignore[arg-type]
 
     def _completed(self, given: Values) -> dict[str, Value]:
+        """Applies the preset and the default --model_dir, and drops --clean in a restarted job."""
         given = dict(given)
         if preset := given.get("preset"):
             _check_choice("preset", str(preset), self.presets)
@@ -178,7 +181,7 @@ class Recipe(Generic[S]):
         return given | {"model_dir": os.path.expanduser(folder)}
 
     def _check(self, settings: S) -> None:
-        """Refuses what can be refused before any work."""
+        """Makes the checks that need neither the devices nor the contents of the data."""
         mode = settings.mode
         _check_choice("mode", mode, self.modes)
         if settings.clean and mode != "train":
@@ -248,12 +251,12 @@ def _out_of_room(settings: RunSettings, hardware: Hardware, error: Exception) ->
     own = [n for n in specs if n not in flags.specs(RunSettings) and specs[n].fixed]
     sizes = ["batch_size", *(name for name in own if type(getattr(settings, name)) is int)]
     now = " ".join(f"--{name}={getattr(settings, name)}" for name in sizes)
-    advice = f"Train a smaller model or batch in another --model_dir. This run has {now}."
-    if not any(step.whole_batches for step in getattr(hardware, "steps", ())):
-        advice = (
-            "--accumulate computes each batch in parts, with the same result: "
-            f"{command.to_resume(accumulate=2 * settings.accumulate)}\n"
-            "On a GPU, --mixed_precision or more --gpus help too. "
-            f"Or train a smaller model or batch in another --model_dir. This run has {now}."
-        )
+    smaller = f"a smaller model or batch in another --model_dir. This run has {now}."
+    if any(step.whole_batches for step in getattr(hardware, "steps", ())):
+        return memory.explain(error, f"Train {smaller}")
+    advice = (
+        "--accumulate computes each batch in parts, with the same result: "
+        f"{command.to_resume(accumulate=2 * settings.accumulate)}\n"
+        f"On a GPU, --mixed_precision or more --gpus help too. Or train {smaller}"
+    )
     return memory.explain(error, advice)

@@ -15,6 +15,12 @@ from common.training.probes import EXACT, ROUNDED
 FILE = "results.json"
 TRAINED = "training_examples"  # The key for scores on a split that was trained on.
 Scores = Mapping[str, object]  # The table shows the numbers. Other values go only in the file.
+_TITLES = {
+    TRAINED: "training data",
+    "validation": "validation",
+    "test": "test",
+    "baseline": "trivial guess",
+}
 
 
 def to_json(value: object, indent: int | None = None) -> str:
@@ -62,14 +68,7 @@ def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
     results = read(folder)
     data = console.printable(results["data"])
     print(f"\nStep {results['best_step']} of {results['step']}, on {data}")
-    titles = {TRAINED: "training data", "validation": "validation", "test": "test"}
-    titles["baseline"] = "trivial guess"
-    splits = {title: _numbers(results[key]) for key, title in titles.items() if results.get(key)}
-    if names := [*dict.fromkeys(n for t, s in splits.items() if t != "trivial guess" for n in s)]:
-        print(f"  {'':24}{''.join(title.rjust(15) for title in splits)}")
-    for name in names:
-        cells = (f"{scores[name]:12.4f}" if name in scores else "" for scores in splits.values())
-        print(f"  {console.printable(name):24}{''.join(cell.rjust(15) for cell in cells)}")
+    _show_table({key: _numbers(results[key]) for key in _TITLES if results.get(key)})
     if "note" in results:
         print(console.printable(results["note"]))
     print(f"\n{console.printable(sample)}\n" if sample else "", flush=True)
@@ -82,6 +81,16 @@ def show(folder: RunFolder, sample: str = "", then: str = "") -> None:
         is_default = str(folder.path) == f"runs/{folder.recipe}"
         where = [] if is_default else [f"--model_dir={folder.path}"]
         console.say(f"Try next: {command.with_flags(*then.split(), *where)}")
+
+
+def _show_table(columns: Mapping[str, Mapping[str, float]]) -> None:
+    """Prints a row for each score that the model has. The baseline adds no rows of its own."""
+    names = [name for key, scores in columns.items() if key != "baseline" for name in scores]
+    if names:
+        print(f"  {'':24}{''.join(_TITLES[key].rjust(15) for key in columns)}")
+    for name in dict.fromkeys(names):
+        cells = (f"{scores[name]:12.4f}" if name in scores else "" for scores in columns.values())
+        print(f"  {console.printable(name):24}{''.join(cell.rjust(15) for cell in cells)}")
 
 
 def _numbers(scores: Scores) -> dict[str, float]:

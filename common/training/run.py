@@ -20,7 +20,7 @@ from common.hardware.hardware import Hardware
 from common.hardware.shards import Placed
 from common.hardware.step import TrainStep
 from common.training import held_out, results, source
-from common.training.checkpoints import Metrics
+from common.training.checkpoints import Checkpoint, Metrics
 from common.training.folder import RunFolder
 from common.training.loop import Loop
 from common.training.manifest import Manifest, data_flag, read_asset, require_same_data
@@ -48,9 +48,11 @@ class Run:
         self._loops: list[Loop] = []
         self._total_steps = self._best_step = 0
         self._batches: Callable[[], Generator[Placed, None, None] | None] = lambda: None
-        self._failure: Exception | None = None  # Of the save on a `break`, which cannot raise.
+        # The save after a `break` cannot raise its error, so `_end_loop` raises it later.
+        self._failure: Exception | None = None
         self._assets_grew = self._is_finished = False
         self._note, self._held_out = "", Splits.held_out
+        # The examples that were used by the runs that this one started from.
         if source:
             self._inherited = held_out.used_by(source)
         else:
@@ -133,10 +135,13 @@ class Run:
 
     def restore(self, model: keras.Model, *others: keras.Model) -> int:
         """Loads the weights that did best in validation, or the --checkpoint. Returns the step."""
-        checkpoint = self.folder.checkpoints.chosen(best=self.settings.checkpoint == "best")
+        checkpoint = self._chosen_checkpoint()
         for each in (model, *others):
             restore_model(each, checkpoint)
         return checkpoint.progress["step"]
+
+    def _chosen_checkpoint(self) -> Checkpoint:
+        return self.folder.checkpoints.chosen(best=self.settings.checkpoint == "best")
 
     def batches(
         self,
@@ -170,32 +175,33 @@ class Run:
         if not callable(feed):
             raise TypeError("`run.batches` takes a tf.data.Dataset, or a function of the step.")
         every = evaluate_every or max(math.ceil(total / 10), 20)
-        batches = self._train(
-            step, feed, lambda loop: loop.batches(feed, total, every, unit, until)
-        )
+        batches = self._train(step, feed, total, every, unit, until)
         self._batches = weakref.ref(batches)  # Weak, so that a `break` closes it at once.
         return batches
 
     def _steps_for(self, batches: Callable[[int], Nest] | tf.data.Dataset) -> int:
         per_epoch = int(batches.cardinality()) if isinstance(batches, tf.data.Dataset) else -1
-        if per_epoch < 0 and not self.settings.train_steps:
+        if per_epoch >= 0:
+            return self.settings.total_steps(max(per_epoch, 1))
+        if not self.settings.train_steps:
             raise UserError("The length of an epoch is unknown here. Set --train_steps.")
-        if per_epoch < 0:
-            return self.settings.train_steps
-        return self.settings.total_steps(max(per_epoch, 1))
+        return self.settings.train_steps
 
     def _train(
         self,
         step: TrainStep,
         feed: Callable[[int], Nest],
-        batches_of: Callable[[Loop], Iterator[Placed]],
+        total_steps: int,
+        evaluate_every: int,
+        unit: str,
+        until: Callable[[Metrics], bool] | None,
     ) -> Generator[Placed, None, None]:
         if self._loops and not self._loop.finished:  # It stopped at --max_minutes.
             return
         loop = self._open_loop(step, feed)
         self._hardware.listeners.append(self._variables.add)
         try:
-            yield from batches_of(loop)
+            yield from loop.batches(feed, total_steps, evaluate_every, unit, until)
         except GeneratorExit:
             if loop.finished:
                 self._restore_best()
@@ -242,7 +248,7 @@ class Run:
 
     def _restore_best(self) -> None:
         if self.folder.checkpoints.paths():
-            checkpoint = self.folder.checkpoints.chosen(best=self.settings.checkpoint == "best")
+            checkpoint = self._chosen_checkpoint()
             self._variables.load_weights(checkpoint.values)
             self._best_step = checkpoint.progress["step"]
 
@@ -305,16 +311,15 @@ class Run:
     ) -> None:
         """Writes results.json, and shows the scores, a sample and the flags to try next.
 
+        `validation` defaults to the scores that were reported for the weights that are used.
         `baseline` is what a trivial guess scores on the test split. `more` adds keys to the file.
         """
         self._end_loop()
         loop, state = self._loop, self._loop.state
         total, count = state.train_totals
         self._summaries.flush()
-        if validation is None:  # As it was reported for the weights that are used.
-            best = self.settings.checkpoint == "best"
-            saved = self.folder.checkpoints.paths() and self.folder.checkpoints.chosen(best)
-            validation = saved.progress["validation"] if saved else None
+        if validation is None and self.folder.checkpoints.paths():
+            validation = self._chosen_checkpoint().progress["validation"]
         outcome = {
             "step": state.step,
             "best_step": self._best_step,
@@ -339,7 +344,7 @@ class Run:
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        """Around a mode: finishes a run that it leaves open, and closes the files."""
+        """Wraps the call of a mode. It calls `finish` if the mode did not, and closes the files."""
         try:
             with splits.excluding(self._inherited):
                 yield
@@ -349,8 +354,8 @@ class Run:
         except BaseException:
             with contextlib.suppress(Exception):
                 self._end_loop()
-            if self._loops and self._loop.unsure and not self._is_finished:
-                self._loop.unsure.unlink(missing_ok=True)  # It may hold a partial step.
+            if self._loops and self._loop.provisional and not self._is_finished:
+                self._loop.provisional.unlink(missing_ok=True)  # It may hold a partial step.
             raise
         finally:
             with contextlib.suppress(tf.errors.OpError):  # A full disk has been reported.

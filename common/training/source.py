@@ -48,12 +48,7 @@ def load_weights(
         if group != "model" and not any(name.startswith(f"{group}/") for name in values):
             console.warn(f"--init_from has no weights for {model.name}, so it starts untrained.")
             continue
-        fresh = saver.snapshot() if may_grow else {}
-
-        def misfit_of(old: Weights, saver: Saver = saver, fresh: Weights = fresh) -> str:
-            return saver.misfit(_all_grown(old, fresh))
-
-        values = _all_grown(migrations.weights(values, misfit_of), fresh)
+        values = _adapted(values, saver, may_grow)
         if misfit := saver.misfit(values):
             raise UserError(
                 f"--init_from={source.path}, a run of {record.recipe}, does not fit this model: "
@@ -61,6 +56,13 @@ def load_weights(
             )
         saver.restore(values)
     console.say(f"Starting from step {checkpoint.progress['step']} of {source.path}.")
+
+
+def _adapted(values: Weights, saver: Saver, may_grow: bool) -> dict[str, np.ndarray]:
+    """The saved weights with the model's names and, with `may_grow`, with its sizes."""
+    fresh = saver.snapshot() if may_grow else {}
+    renamed = migrations.weights(values, lambda old: saver.misfit(_all_grown(old, fresh)))
+    return _all_grown(renamed, fresh)
 
 
 def _all_grown(old: Weights, fresh: Weights) -> dict[str, np.ndarray]:

@@ -18,6 +18,11 @@ class Request:
     def is_explicit(self) -> bool:
         return self.gpus != "auto" or bool(self.ids)
 
+    @property
+    def may_be_several(self) -> bool:
+        """Whether it asks for all the GPUs, or for more than one by number or by name."""
+        return self.gpus not in ("auto", "0", "1") or len(self.ids) > 1
+
 
 @dataclass(frozen=True)
 class GpuSettings(Flags):

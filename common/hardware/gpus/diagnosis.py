@@ -91,11 +91,12 @@ def explain(outcome: Outcome) -> Obstacle:
     name = outcome.step.partition(":")[0]
     subject = f"the {CHECKS[name]}" if name in CHECKS else "starting CUDA"
     if outcome.timed_out:
+        doctor = f"{shlex.quote(sys.executable)} -m common.devices"
         return Obstacle(
             "timed_out",
             f"{subject} hung: {outcome.error}",
             "See whether nvidia-smi answers, and reboot if it does not. On a slow machine or a "
-            f"very new GPU, run `{_doctor_command()} --time_limit=3600`.",
+            f"very new GPU, run `{doctor} --time_limit=3600`.",
         )
     for text in (outcome.error, outcome.log):  # The log may also hold warnings about other faults.
         if fault := _known_fault(text, outcome.cudnn_path):
@@ -149,10 +150,6 @@ def how_to_install() -> str:
             f"environment (.venv-estimator), or `{pip} 'tensorflow[and-cuda]=={version}'`."
         )
     return f"Run `make install CUDA=1`, or `{pip} 'tensorflow[and-cuda]' 'nvidia-cudnn-cu12<9.11'`."
-
-
-def _doctor_command() -> str:
-    return f"{shlex.quote(sys.executable)} -m common.devices"
 
 
 def _estimator_version() -> str:

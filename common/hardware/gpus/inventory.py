@@ -46,7 +46,7 @@ class Inventory:
     gpus: tuple[Gpu, ...] = ()
     driver: str = ""  # Its version. Empty if there is none, or if NVML failed.
     error: str = ""  # Why NVML failed, if there seems to be a driver.
-    lost: tuple[Gpu, ...] = ()  # These are not among `GPUs`, but still take up their indices.
+    lost: tuple[Gpu, ...] = ()  # These are not among `gpus`, but still take up their indices.
 
     @property
     def is_mixed(self) -> bool:
@@ -75,11 +75,9 @@ def read_inventory() -> Inventory:
             done = subprocess.run(command, capture_output=True, timeout=TIME_LIMIT, check=True)
             break
         except subprocess.TimeoutExpired as error:
-            printed, failure, hangs = (
-                error.stdout,
-                f"it gave no answer in {TIME_LIMIT} s",
-                hangs + 1,
-            )
+            printed = error.stdout
+            failure = f"it gave no answer in {TIME_LIMIT} s"
+            hangs += 1
         except subprocess.CalledProcessError as error:
             last_line = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             printed = error.stdout

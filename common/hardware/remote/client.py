@@ -173,7 +173,7 @@ def _belongs_to_another_user(address: str, connection: socket.socket) -> bool:
 def connect(address: str, settings: DeviceSettings, callbacks: bool = False) -> Connection:
     """With `callbacks`, the worker may ask this process for tensors, and to run ops."""
     Link.require_free()
-    if settings.gpus not in ("auto", "0", "1") or len(settings.request.ids) > 1:
+    if settings.request.may_be_several:
         raise UserError("A remote worker has one device. To use more, use --run_on.")
     private.require(settings.trust_network, "Computing on a remote worker")
     remote = Connection(address, Tunnel(settings) if settings.remote.startswith("ssh://") else None)

@@ -44,9 +44,8 @@ class RemoteTrainStep(TrainStep):
                     for j, spec in enumerate(tf.nest.flatten(self._spec))
                 ]
             outcome = self._step(tf.nest.pack_sequence_as(self._spec, arrays))
-            return i + 1, tf.concat(
-                [outcome[:1], sums[1:] + outcome[1:]], 0
-            )  # Keeps the last rate.
+            # The first entry is the learning rate, so it is replaced and not summed.
+            return i + 1, tf.concat([outcome[:1], sums[1:] + outcome[1:]], 0)
 
         steps = tf.shape(serialized)[0]
         start = (0, tf.zeros(tally.SHAPE, tf.float64))
@@ -64,9 +63,8 @@ class RemoteTrainStep(TrainStep):
             self._spec = spec
         arrays = [tf.make_tensor_proto(a).SerializeToString() for a in tf.nest.flatten(shards)]
         self._waiting.append(arrays)
-        if len(self._waiting) >= min(
-            self._steps_per_call, MAX_BYTES_PER_CALL / sum(map(len, arrays))
-        ):
+        most_steps = min(self._steps_per_call, MAX_BYTES_PER_CALL / sum(map(len, arrays)))
+        if len(self._waiting) >= most_steps:
             self._send()
 
     def _send(self) -> None:
@@ -84,13 +82,12 @@ class RemoteTrainStep(TrainStep):
             serialized = tf.identity(serialized)
         sums = self._run(serialized, str(self._spec))
         self._note(sums.numpy(), sums)
-        self._steps_per_call = max(
-            1, int(len(batches) * CALL_SECONDS / (time.monotonic() - started))
-        )
+        seconds = time.monotonic() - started
+        self._steps_per_call = max(1, int(len(batches) * CALL_SECONDS / seconds))
 
     def wait(self) -> None:
-        self._send()
-        self._send()
+        self._send()  # Sends the batches that are waiting.
+        self._send()  # Has nothing to send, so it only waits for that call.
 
 
 def _covering(old: tf.TensorSpec, new: tf.TensorSpec) -> tf.TensorSpec:
