@@ -54,13 +54,14 @@ def replacing(target: Path, customizable: Collection[str] = ()) -> Iterator[Path
 
 @contextlib.contextmanager
 def _scratch_in(target: Path) -> Iterator[Path]:
-    """It is inside the target, because a mount point cannot be renamed or replaced."""
+    """A temporary folder inside `target`, which may be a mount point that cannot be replaced."""
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target, prefix=".exporting-") as name:
         yield Path(name)
 
 
 def _recorded(target: Path) -> dict[str, list[str]]:
+    """The checksums of our last export. A folder with other files and no manifest is refused."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         entries = json.loads((target / MANIFEST).read_bytes()).items()
         inside = target.resolve()

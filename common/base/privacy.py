@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common.base import locations
 
-_OWNER_ONLY = stat.S_IRWXG | stat.S_IRWXO
+_OWNER_ONLY = stat.S_IRWXG | stat.S_IRWXO  # The umask that leaves access to the owner alone.
 
 
 @contextlib.contextmanager

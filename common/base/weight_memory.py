@@ -17,7 +17,7 @@ _is_checking = contextvars.ContextVar("is_checking", default=False)
 @contextlib.contextmanager
 def checked() -> Iterator[None]:
     """Checks the memory after each weight that the block creates for training on the CPU."""
-    weights = owed = 0
+    weights = owed = 0  # `owed` is the bytes that training needs, but has not allocated yet.
 
     def create(next_creator: Callable[..., tf.Variable], **options: object) -> tf.Variable:
         nonlocal weights, owed

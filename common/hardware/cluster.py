@@ -30,7 +30,7 @@ RING = tf.distribute.experimental.CommunicationImplementation.RING
 
 
 class Cluster(Hosts):
-    """Joins the cluster. TensorFlow would wait silently for a missing peer, and this names it."""
+    """Joins the cluster. It names a missing peer, for which TensorFlow would wait silently."""
 
     strategy: tf.distribute.MultiWorkerMirroredStrategy
 

@@ -40,7 +40,7 @@ def _cell(text: str) -> str:
 
 
 def _shown(reply: str | Iterable[str], typed: bool) -> str:
-    """A refused line, such as one that is too long, does not end the conversation."""
+    """Prints a reply, and returns it. A `UserError` from its pieces is shown as a warning."""
     print("bot> " if typed else "", end="", flush=True)
     whole = ""
     try:

@@ -1,7 +1,7 @@
 """Checkpoint files: the last few, and the best.
 
-Each is one NumPy archive, so it appears at once by a rename, carries checksums, and holds nothing
-that could run. One that beat all earlier validation losses has `.best` in its name.
+Each is one NumPy archive, so it is written atomically, carries checksums, and holds no code. A
+checkpoint whose validation loss is the lowest so far has `.best` in its name.
 """
 
 import dataclasses
@@ -39,7 +39,7 @@ class State:
     sound_step: int = 0  # The last step whose loss was no worse than `first_loss`.
     models: dict[str, str] = dataclasses.field(default_factory=dict)  # Each group's model's name.
     first_batch: list[list[float]] | None = None  # A digest of that loop's first batch.
-    sources: str = ""  # Or the fingerprint of its tf.data pipeline's files and arrays.
+    sources: str = ""  # The fingerprint of the files and arrays of that loop's tf.data pipeline.
 
 
 class Checkpoint(NamedTuple):
@@ -78,7 +78,7 @@ class Checkpoints:
         return 0
 
     def latest(self) -> Checkpoint:
-        """The newest readable one, to resume from. Damaged ones after it are renamed."""
+        """The newest readable checkpoint, to resume from. Newer, damaged ones are renamed."""
         paths = self.paths()
         path, checkpoint = self._first_readable(paths)
         for damaged in paths[: paths.index(path)]:
@@ -86,7 +86,10 @@ class Checkpoints:
         return checkpoint
 
     def chosen(self, best: bool = True) -> Checkpoint:
-        """The best readable one, if wanted and there is one, else the newest. Changes nothing."""
+        """The best readable checkpoint if `best` is set and one exists, or else the newest.
+
+        Unlike `latest`, this renames no file, so it is safe while another process trains.
+        """
         while True:
             paths = self.paths()
             try:

@@ -47,7 +47,7 @@ class Record:
 
     recipe: str
     settings: dict[str, Value]
-    data: str  # Its name, for people.
+    data: str  # The name of the data, as messages show it.
     fingerprint: str
     assets: list[str] = dataclasses.field(default_factory=list)
     format: int = FORMAT
@@ -176,6 +176,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def as_the_chief_has_it(self, hosts: Hosts, empty: bool = False) -> Iterator["RunFolder"]:
+        """Yields this folder on the chief, and a temporary copy of the chief's on other hosts."""
         if hosts.is_chief:
             hosts.from_chief(self._pack() if hosts.count > 1 and not empty else b"")
             yield self
@@ -202,8 +203,8 @@ class RunFolder:
             self.read_record()
         else:
             ours = (".lock", self._record.name + atomic.PARTIAL)
-            strangers = [path for path in self.path.glob("*") if path.name not in ours]
-            if (clean and strangers) or self._outputs() or (self.path / "assets").exists():
+            other_files = [path for path in self.path.glob("*") if path.name not in ours]
+            if (clean and other_files) or self._outputs() or (self.path / "assets").exists():
                 raise UserError(
                     f"{self.path} is not a run folder (it has no run.json), so its files are "
                     "left alone. Choose another --model_dir."

@@ -10,7 +10,7 @@ from common.training.folder import RunFolder
 
 
 def write(folder: RunFolder, results: Mapping[str, object]) -> None:
-    """Uses a separate TensorBoard run, because a curve's last point may not be its best."""
+    """Writes them as a separate TensorBoard run, because a curve may not end at its best point."""
     from tensorboard.compat.proto import event_pb2, summary_pb2
     from tensorboard.plugins.hparams import summary_v2
     from tensorboard.plugins.scalar import metadata

@@ -24,7 +24,7 @@ class SavedIterator:
         ]
         self._can_restore = not any(map(_hangs_when_restored, parts))
         self.iterator = iter(dataset.with_options(options))
-        self.has_outside_state = False  # As of the last `save`.
+        self.has_outside_state = False  # `save` sets this if it finds stateful ops.
 
     def __next__(self) -> Nest:
         return next(self.iterator)

@@ -154,7 +154,7 @@ class Loop:
                     request = signals.SAVE_DUE
                 requests = set(self._hosts.gather(request)) - {0}  # A request applies to all hosts.
                 if requests or self.evaluation_due or meter.is_due(state.step):
-                    self._count(meter.read(state.step))
+                    self._record_losses(meter.read(state.step))
                 if requests or self.evaluation_due:
                     with meter.timing("saving"):
                         self._save()
@@ -199,7 +199,7 @@ class Loop:
             state.step -= 1
         self.evaluation_due = False
         if state.step > self._saved_step:
-            self._count(meter.read(state.step))
+            self._record_losses(meter.read(state.step))
             path = self._save()
             self.provisional = path if unreported or len(steps) > 1 else None
         self.finished, self.timings = True, meter.timings()
@@ -211,7 +211,8 @@ class Loop:
         elif self.state.step == first + 10:
             profiling.close()
 
-    def _count(self, totals: np.ndarray) -> None:
+    def _record_losses(self, totals: np.ndarray) -> None:
+        """`totals` is the sum and the count of the training losses since the last call."""
         state = self.state
         if totals[1] and self._watch.has_diverged(float(totals[0] / totals[1]), state.step):
             raise self._diverged()

@@ -88,7 +88,7 @@ class Manifest:
         return self._new_assets.get(name)
 
     def write(self, flags_too: bool = True) -> None:
-        """A command that trains nothing leaves the flags as they were in training."""
+        """Without `flags_too`, run.json keeps the flags that the run was trained with."""
         if self.is_new:
             self._folder.clear()
             self._record.assets = list(self._new_assets)

@@ -48,7 +48,7 @@ class Pipeline:
             self._endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY
             self._stream = dataset.enumerate().repeat()
             self._iterator = SavedIterator(self._stream)
-        self._recent: dict[int, Nest] = {}  # Step -> its batch's place in a pass, and the batch.
+        self._recent: dict[int, Nest] = {}  # By step: the batch's index in its pass, and the batch.
         self._lock = threading.Lock()  # Fetching and saving run in different threads.
         self._exact = True
 

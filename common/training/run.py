@@ -41,7 +41,8 @@ class Run:
         hardware: Hardware,
         source: RunFolder | None = None,  # The --init_from folder, until the first resume.
     ):
-        self.settings, self.folder, self.source, self._hardware = settings, folder, source, hardware
+        self.settings, self.folder, self.source = settings, folder, source
+        self._hardware = hardware
         self._summaries = Summaries(folder.events)
         self._variables = Variables()
         self._manifest: Manifest | None = None
@@ -153,7 +154,7 @@ class Run:
         evaluate_every: int = 0,
         until: Callable[[Metrics], bool] | None = None,
     ) -> Iterator[Placed]:
-        """Yields what is left of the batches. Call `step`, and any other steps, on each.
+        """Yields the batches that remain to be trained. Call `step`, and any other steps, on each.
 
         Between steps this resumes, reports, saves, and stops on a signal. A batch is arrays of
         [rows, ...], from a `tf.data.Dataset`, or from a function of the step and the seed alone.

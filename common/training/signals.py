@@ -16,6 +16,8 @@ OUT_OF_TIME, SAVE_DUE = -1, -2  # Requests that are not signals.
 
 
 class Requests:
+    """The signal or the time limit that the loop has yet to handle."""
+
     def __init__(self, max_minutes: float):
         self._signal = 0
         self._deadline = time.monotonic() + (60 * max_minutes or math.inf)
@@ -26,6 +28,7 @@ class Requests:
         return OUT_OF_TIME if late else self._signal
 
     def take(self) -> int:
+        """Like `pending`, but it clears a suspension warning, which needs only one save."""
         request = self.pending()
         if request == SUSPENSION == self._signal:
             self._signal = 0

@@ -33,7 +33,8 @@ class Variables:
         self._savers: dict[str, Saver] = {}  # By the suffix of each step's groups.
         self._probes: dict[str, Probe] = {}  # By group.
         self._unclaimed: dict[str, np.ndarray] = {}  # Saved by steps that are not made yet.
-        self._not_finite: dict[str, int] = {}  # Before training, such as the -inf of a mask.
+        # How many values of each variable were not finite before training, as in a mask of -inf.
+        self._not_finite: dict[str, int] = {}
 
     def add(self, step: TrainStep) -> None:
         """Registers the step, and restores it if the checkpoint that was loaded has its values."""
@@ -142,6 +143,6 @@ def _verified(model: keras.Model, group: str, values: Values) -> Probe:
 
 
 def _given_name(model: keras.Model) -> str:
-    """It is empty for a name that Keras made up, whose number varies from process to process."""
+    """The name that the user gave, or "". Keras numbers its own names anew in each process."""
     stem = re.sub(r"_\d+$", "", model.name).replace("_", "")
     return "" if stem == type(model).__name__.lower() else model.name

@@ -21,7 +21,7 @@ def usable_cores(environ: Mapping[str, str] = os.environ, root: Path = Path("/")
 
 
 def _cgroup_quotas(root: Path) -> Iterator[int]:
-    """The quota of each control group above this process, in either version of the layout."""
+    """The quota of each control group above this process, for cgroup v1 and v2."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)

@@ -19,6 +19,7 @@ from common.hardware.remote.streams import Stream
 class Server:
     """A TensorFlow process. Each client gets a new one, so it starts with an empty device."""
 
+    # `start` sets these from the line of JSON that server.py prints.
     address: str
     tensorflow: str
     gpus: int

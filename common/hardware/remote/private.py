@@ -31,7 +31,7 @@ _GRPC = {
 
 
 def require(trust_network: bool, feature: str) -> None:
-    """Refuses to go on if `listen` would leave a port open that the user has not allowed."""
+    """Raises a UserError if `listen` would leave a port open that the user has not allowed."""
     if not (reason := _obstacle()):
         return
     if not trust_network:
