@@ -28,7 +28,7 @@ class Settings(RunSettings):
 
 
 def real_points(settings: Settings, step: int) -> np.ndarray:
-    """A batch from a ring of radius 1, [batch_size, 2]."""
+    """Returns a batch of points on a ring of radius 1, [batch_size, 2]."""
     random = np.random.default_rng([settings.seed, step])
     angle = random.uniform(0, 2 * np.pi, settings.batch_size)
     radius = random.normal(1, 0.02, settings.batch_size)

@@ -22,7 +22,7 @@ class Settings(RunSettings):
     """The image classifier."""
 
     filters: int = flag(16, "Channels of the first layer.", low=1, high=1024, fixed=True)
-    image_size: int = flag(32, "Side to resize a folder's images to.", low=4, high=1024, fixed=True)
+    image_size: int = flag(32, "Resize a folder's images to N by N.", low=4, high=1024, fixed=True)
     shift: int = flag(2, "Maximum random shift of an image, in pixels.", low=0, high=64)
 
     learning_rate: float = 0.01
@@ -69,7 +69,7 @@ def read_folder(folder: Path, size: int) -> Images:
 
 
 def shuffled(images: Images) -> Images:
-    """Files are often sorted by class. The seed is fixed, so that all runs share one split."""
+    """Shuffles images, which are often sorted by class. A fixed seed gives all runs one split."""
     order = np.random.default_rng(0).permutation(len(images[1]))
     return images[0][order], images[1][order]
 

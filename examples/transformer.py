@@ -66,7 +66,7 @@ class Transformer(keras.Model):
 
 
 def next_byte_loss(model: Transformer, tokens: tf.Tensor, training: bool = False) -> Loss:
-    """TensorBoard shows the `scalars` beside the training loss."""
+    """Returns each byte's loss. TensorBoard shows the `scalars` beside the training loss."""
     targets, logits = tokens[:, 1:], model(tokens[:, :-1], training=training)
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits)
     is_right = tf.argmax(logits, 2, tf.int32) == targets
@@ -88,7 +88,7 @@ def write_sums(folder: Path) -> str:
 
 
 def batches(records: tf.data.Dataset, settings: Settings) -> tf.data.Dataset:
-    """Tokens of shape [rows, length + 1]."""
+    """Parses the records into padded batches of tokens, [rows, length + 1]."""
 
     def tokens(record: tf.Tensor) -> tf.Tensor:
         text = tf.io.parse_single_example(record, {"text": tf.io.FixedLenFeature([], tf.string)})

@@ -1,1 +1,1 @@
-"""Self-contained training scripts. Run one with `python -m recipes.NAME`."""
+"""Training scripts, one in each file. Run one with `python -m recipes.NAME`."""

@@ -43,7 +43,7 @@ class Settings(PredictionSettings):
     dropout: float = flag(automatic(0.0), "Dropout rate.", low=0, high=0.99)
 
     # The flags of the improvements.
-    members: int = flag(automatic(5), "Models in the ensemble.", low=1, high=100, fixed=True)
+    members: int = flag(automatic(5), "Size of the ensemble.", low=1, high=100, fixed=True)
     folds: int = flag(5, "Cross-validation folds. 0 disables this.", low=0, high=100, fixed=True)
     calibration: bool = flag(True, "Calibrate probabilities by temperature scaling.", fixed=True)
     numeric_embeddings: bool = flag(True, "Embed numbers instead of using quantiles.", fixed=True)
@@ -82,7 +82,8 @@ PLAIN |= {"numeric_embeddings": False, "column_rate_scale": 1.0, "cross_rate_sca
 PLAIN |= {"embedding_dim": 8, "dropout": 0.0, "learning_rate": 0.003, "train_steps": 2000}
 
 
-# The model. Every layer returns [batch, members, units], where a single model has one member.
+# The model. An ensemble trains several copies of it, its members, side by side. So each layer here
+# returns [batch, members, outputs]. Without an ensemble, there is one member.
 
 
 class Wide(keras.layers.Layer):
@@ -155,7 +156,7 @@ class WideDeep(keras.layers.Layer):
 
 
 def build_model(schema: Schema, settings: Settings) -> tuple[nn.Ensemble, Head]:
-    """The head holds what depends on the task: the loss, the predictions and the metrics."""
+    """Also returns the head, which holds the task's loss, predictions and metrics."""
     head = head_for(schema.label)
     calibrate = settings.calibration and head.is_classifier
     model = nn.Ensemble(
@@ -207,6 +208,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1)
 
     def loss_fn(batch: TableRows) -> tf.Tensor:
+        # `held_out` says which members validate on each row. They do not learn from that row.
         logits = model.member_logits(batch.features, batch.held_out)
         return head.loss(batch.labels[:, None], logits)
 
@@ -227,7 +229,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
 
     # The model now has the weights that did best in validation.
     validation = scorecard.validate(schema, rows, predict, settings, run.folder.path)
-    run.report({}, images=validation.charts)  # For TensorBoard.
+    run.report({}, images=validation.charts)  # This only sends the charts to TensorBoard.
     test = scorecard.test(schema, tables.test, predict, settings, run.folder.path)
     run.finish(
         validation.scores,

@@ -75,7 +75,7 @@ def build_estimator(
     optimizers = keras.optimizers.legacy  # Estimators do not support the newer optimizers.
     model_dir = run.folder.path / "estimator"
 
-    def rate() -> float:  # A plain number would be saved, and override the flag on a resume.
+    def rate() -> float:  # A checkpoint would store a plain number, and a resume would keep it.
         return settings.learning_rate
 
     return tf.estimator.DNNLinearCombinedClassifier(

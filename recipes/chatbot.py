@@ -37,14 +37,14 @@ class Settings(serving.ServeSettings):
         low=0, high=MAX_SUBWORDS, fixed=True, inherited=False,
     )  # fmt: skip
 
-    # The improvements. --preset=plain turns them all off.
+    # The flags of the lines that are marked "Improvement". --preset=plain turns them all off.
     embedding_shortcut: bool = flag(True, "Add the embeddings to the attention memory.", fixed=True)
     layer_norm: bool = flag(True, "After attention, use layer normalization, not tanh.", fixed=True)
     tie_embeddings: bool = flag(True, "Reuse the embedding table as the output layer.", fixed=True)
     prompt_dropout: float = flag(0.05, "Fraction of training prompts to hide.", low=0, high=1)
     relevance: float = flag(
         -1.0, "Weight of reranking by maximum mutual information. 0 disables this. -1 chooses "
-        "0.85, or 0 for under 1,000 pairs or with no --prompt_dropout.", low=-1, inherited=False,
+        "0.85, or 0 for under 1,000 pairs or with --prompt_dropout=0.", low=-1, inherited=False,
     )  # fmt: skip
     no_repeat_ngram: int = flag(
         -1, "Never repeat an n-gram of this length in a reply. 0 disables this. -1 chooses 3, "
@@ -108,7 +108,7 @@ class Encoder(keras.layers.Layer):
         x, mask = self.dropout(self.embedding(prompts)), prompts != PAD
         outputs, *state = self.rnn(x, mask=mask)
         memory = self.memory(outputs)
-        memory = self.shortcut(memory, x)  # Improvement.
+        memory = self.shortcut(memory, x)  # Improvement: helps to repeat a word of the prompt.
         return memory, mask, state
 
 
@@ -132,9 +132,9 @@ class Decoder(keras.layers.Layer):
         self.combine = nn.Dense(settings.embedding_dim)
         self.activation = keras.layers.Activation("tanh")
         self.logits = nn.OutputLayer(embedding.input_dim)
-        if settings.layer_norm:  # Improvement.
+        if settings.layer_norm:  # Improvement: layer normalization replaces the tanh.
             self.activation = keras.layers.LayerNormalization(epsilon=1e-5)
-        if settings.tie_embeddings:  # Improvement.
+        if settings.tie_embeddings:  # Improvement: weight tying (Press and Wolf, 2017).
             self.logits.tie_weights(embedding)
 
     def call(
@@ -185,8 +185,8 @@ def make_search(model: Seq2Seq, subwords: Subwords, settings: Settings) -> Reply
         max_length=settings.max_length,
         beam_width=settings.beam_width,
         length_penalty=settings.length_penalty,
-        no_repeat_ngram=settings.no_repeat_ngram,  # Improvement.
-        rerank=MutualInformation(settings.relevance),  # Improvement (Li et al., 2016).
+        no_repeat_ngram=settings.no_repeat_ngram,  # Improvement: n-gram blocking.
+        rerank=MutualInformation(settings.relevance),  # Improvement: reranking (Li et al., 2016).
     )
 
 
@@ -280,7 +280,7 @@ def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         pieces = serving.text_pieces(reply, bot.subwords.decode)
         return serving.Reply(len(prompt), pieces, settings.max_length)
 
-    serving.serve(answer, settings, recent=lambda messages: messages[-1:])  # It has no memory.
+    serving.serve(answer, settings, recent=lambda messages: messages[-1:])  # It reads one turn.
 
 
 def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Path:

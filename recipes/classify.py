@@ -73,7 +73,7 @@ class Standardize(keras.Layer):
 class Head(keras.Layer):
     """Logistic regression on sentence vectors."""
 
-    SCALE = 200.0  # The head learns this much faster than the encoder, which is already trained.
+    SCALE = 200.0  # Scaling the logits makes the head learn faster than the pretrained encoder.
 
     def __init__(self, width: int, classes: int, l2: float):
         super().__init__(dtype="float32")
@@ -130,7 +130,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     vectors = TextVectors(model.encoder, base, hardware, run.folder.path)
 
     if settings.tuning == "head":
-        # A frozen encoder needs to run only once. A batch then names rows of its output.
+        # A frozen encoder needs to run only once. A batch then holds indices into its output.
         frozen = vectors.of_known(known.texts)
         model.head.standardize.adapt(frozen[:size])
         with hardware.scope():

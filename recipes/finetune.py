@@ -60,7 +60,7 @@ PRESETS: dict[str, dict[str, float | str]] = {
     "gpu": {
         "pretrained": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "batch_size": 8,
-        "accumulate": 4,  # Two rows at a time fit a 16 GB GPU, even at 4,096 tokens each.
+        "accumulate": 4,  # Two rows at a time should fit a 16 GB GPU, even at 4,096 tokens each.
         "replay": 0.05,
         "learning_rate": 0.0001,
         "train_steps": 2000,
@@ -69,7 +69,8 @@ PRESETS: dict[str, dict[str, float | str]] = {
     },
 }
 
-Weights = dict[str, keras.Variable]  # By role. A weight of the blocks is [blocks, ...].
+# The weights by role, such as "mlp_in". Those of all the blocks are stacked, as [blocks, ...].
+Weights = dict[str, keras.Variable]
 
 
 class LoRA(PretrainedLayer):
@@ -126,6 +127,7 @@ class Attention(PretrainedLayer):
         self.out = Linear("attention_out", weights, lora)
 
     def call(self, x: tf.Tensor, inputs: AttentionInputs, cached: Cache) -> tuple[tf.Tensor, Cache]:
+        # `keep` stores a value for the backward pass, which recomputes all the other values.
         heads = tf.reshape(keep(self.qkv(x)), [-1, sum(self.heads), self.width])
         queries, keys, values = tf.split(heads, self.heads, axis=1)
         if self.query_norm and self.key_norm:
@@ -135,7 +137,7 @@ class Attention(PretrainedLayer):
 
 
 class MLP(PretrainedLayer):
-    """The feed-forward network, with SwiGLU (Shazeer, 2020). One matrix gives gate and up."""
+    """The feed-forward network, with SwiGLU (Shazeer, 2020). Its first two matrices are fused."""
 
     def __init__(self, weights: Weights, lora: dict[str, LoRA]):
         super().__init__()

@@ -34,7 +34,7 @@ class Settings(RunSettings):
     seq_length: int = flag(64, "Characters in each training sequence.", low=1, high=16_384)
     dropout: float = flag(0.15, "Dropout rate after each recurrent layer.", low=0, high=0.99)
 
-    # The improvements. --preset=plain turns them all off.
+    # The flags of the lines that are marked "Improvement". --preset=plain turns them all off.
     ngram: int = flag(
         3, "Also embed character n-grams up to this length. 1 disables this.",
         low=1, high=32, fixed=True,
@@ -126,13 +126,13 @@ class CharRNN(keras.Model):
     def call(self, ids: tf.Tensor, state: State, training: bool = False) -> tuple[tf.Tensor, State]:
         """Maps ids [batch, time] to logits [batch, time, vocabulary] and the next state."""
         x = self.embedding(ids)
-        x = self.ngrams(x, ids, state.history)  # Improvement.
-        x = self.repeats(x, ids, state.history)  # Improvement.
+        x = self.ngrams(x, ids, state.history)  # Improvement: embeds the last few characters.
+        x = self.repeats(x, ids, state.history)  # Improvement: finds text that occurred earlier.
         x, *recurrent = self.rnn(x, state.recurrent, training=training)
-        x = self.output_scale(x)  # Improvement.
+        x = self.output_scale(x)  # Improvement: the dense layer starts to learn sooner.
         x = self.dropout(x, training=training)
         logits = self.dense(x)
-        logits = self.copy_gate(logits, x, ids, state.history)  # Improvement.
+        logits = self.copy_gate(logits, x, ids, state.history)  # Improvement: copies repeated text.
         return logits, State(recurrent, nn.updated_history(state.history, ids))
 
 

@@ -4,7 +4,7 @@
     python -m recipes.template --data=FILE       a table with the columns text and label
 
 Start by changing `encode`, `build_model` and `scores`. The `hardware` and `run` objects handle
-devices, --remote, resuming and TensorBoard. docs/writing-a-recipe.md explains both.
+devices, --remote, resuming and TensorBoard. docs/writing-a-recipe.md shows how to use them.
 """
 
 import json
