@@ -133,7 +133,7 @@ class Attention(PretrainedLayer):
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         x, cached = self.attend(queries, keys, values, inputs, cached)
-        return keep(self.out(x)), cached
+        return keep(self.out(keep(x))), cached
 
 
 class MLP(PretrainedLayer):
@@ -144,7 +144,7 @@ class MLP(PretrainedLayer):
         self.gate_up, self.down = Linear("mlp_in", weights, lora), Linear("mlp_out", weights, lora)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        gate, up = tf.split(keep(self.gate_up(x)), 2, axis=1)
+        gate, up = map(keep, tf.split(self.gate_up(x), 2, axis=1))
         silu = gate * tf.sigmoid(gate)
         return self.down(silu * up)
 
@@ -200,8 +200,8 @@ def reply_loss(model: Llama, rows: Rows, training: bool = False) -> Loss:
 
     def cross_entropy(hidden: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         logits = model.logits(hidden)
-        is_target = tf.one_hot(targets, logits.shape[1])  # A gather would take more memory.
-        return tf.reduce_logsumexp(logits, axis=1) - tf.reduce_sum(logits * is_target, axis=1)
+        of_target = tf.gather(logits, tf.maximum(targets, 0), batch_dims=1)
+        return tf.reduce_logsumexp(logits, axis=1) - of_target
 
     hidden, _ = model(rows.ids, rows.positions, rows.owners)
     scored = rows.targets != UNSCORED

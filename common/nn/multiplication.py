@@ -27,6 +27,8 @@ def _transposed_dot(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """The transpose of `a`, times `b`."""
     if not internals.in_xla_context():
         return dot(factor(tf.transpose(a)), b)
+    if a.shape[1] > 8 * b.shape[1]:  # As in LoRA. The narrow one is much faster to transpose.
+        return tf.transpose(_transposed_dot(b, factor(a)))
     # XLA would fold the transpose into the multiplication, and then not use its fast kernels.
     return dot(tf.pad(tf.transpose(factor(a)), [[0, 1], [0, 0]]), b)[:-1]
 
