@@ -119,6 +119,29 @@ RECORDS = {
     "a reply after the messages": ({"messages": [ASK], "response": "Yes."}, ""),
     "a weight of 0": ({"messages": AFTER_NO}, ""),
     "a record's weight": ([{"messages": [ASK, NO], "weight": 0}, {"messages": [ASK, YES]}], ""),
+    "the weight of marked text": (
+        [
+            {"text": f"### Human: Tea?\n### Assistant: {said}", "weight": int(said == "Yes.")}
+            for said in ("No.", "Yes.")
+        ],
+        "",
+    ),
+    "an intent's weight": (
+        [
+            {"tag": said, "patterns": ["Tea?"], "responses": [said], "weight": int(said == "Yes.")}
+            for said in ("No.", "Yes.")
+        ],
+        "",
+    ),
+    "a thread with capitalized roles": (
+        [
+            {"id": i, "parent_id": i - 1 or None, "role": role, "text": text}
+            for i, (role, text) in enumerate(
+                [("System", "Be brief."), ("User", "Tea?"), ("Assistant", "Yes.")], 1
+            )
+        ],
+        "",
+    ),
     "other spellings of a weight": (
         [
             {"messages": [ASK, reply]}

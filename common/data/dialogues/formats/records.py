@@ -1,7 +1,7 @@
 """Recognises the records of JSON, YAML and Parquet by their keys, and refuses all others."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -171,8 +171,8 @@ class Records:
         system = next((name for name in _SYSTEMS if record.get(name)), "")
         instructions = messages.text(record.get(system))
         if isinstance(items, str):
-            self._whole.append(from_roles(marked(items), instructions))
-            messages.note_unused(record, (key, system))
+            whole = from_roles(marked(items), instructions)
+            self._whole += self._weighted([whole], record, (key, system))
             return "text with roles marked in it"
         items = cast(list[Json], items)
         last = next((name for name in _LAST_REPLIES if record.get(name) and name != key), "")
@@ -181,9 +181,15 @@ class Records:
         else:
             last = ""
         start, kind = len(self._whole), self._add_turns(items, instructions)
-        if isinstance(messages.weighted("", record, (key, system, last)), ContextOnly):
-            self._whole[start:] = map(_unlearned, self._whole[start:])
+        self._whole[start:] = self._weighted(self._whole[start:], record, (key, system, last))
         return kind
+
+    def _weighted(
+        self, conversations: Iterable[Conversation], record: Record, used: Collection[str]
+    ) -> Iterable[Conversation]:
+        """A record with a weight of 0 has no reply to learn."""
+        is_off = isinstance(self._messages.weighted("", record, used), ContextOnly)
+        return map(_unlearned, conversations) if is_off else conversations
 
     def _add_turns(self, items: list[Json], system: str) -> str:
         """Adds the turns of one conversation, and returns their kind."""
@@ -268,8 +274,8 @@ class Records:
         size = len(said) * sum(map(len, asked)) + len(asked) * sum(map(len, said))
         size += len(asked) * len(said) * _PAIR_BYTES
         self._expansion.add(size, "when each pattern is paired with each response")
-        self._messages.note_unused(rest, ["tag"])
-        self._pairs += map(from_turns, itertools.product(asked, said))
+        pairs = map(from_turns, itertools.product(asked, said))
+        self._pairs += self._weighted(pairs, rest, ["tag"])
         return "intents"
 
     def _add_post(self, record: Record) -> bool:
@@ -303,13 +309,13 @@ class Records:
                 id_ = (posts[id_].parent if id_ in posts else None) or id_
             roots.update(dict.fromkeys(path, roots.get(id_, id_)))
             asker, prompt = posts[parent].turn if parent in posts else ("", None)
-            if asker in SYSTEM_ROLES:
+            if asker.lower() in SYSTEM_ROLES:
                 systems[thread or roots[id_]] = prompt or ""
             else:
                 threads.setdefault(thread or roots[id_], []).append((role, prompt, said))
         for name, found in threads.items():
             roles, prompts, replies = zip(*found, strict=True)
-            if prompts[1:] != replies[:-1] and BOT_ROLES.intersection(roles):
+            if prompts[1:] != replies[:-1] and BOT_ROLES.intersection(map(str.lower, roles)):
                 self._messages.ignored[_BRANCHES] = None
             pairs = list(zip(prompts, replies, strict=True))
             yield Conversation(pairs, system=systems.get(name, ""), repliers=roles)
