@@ -79,8 +79,9 @@ class Interval:
     ) -> "Interval":
         errors = np.sort(np.abs(labels - predictions) / Interval(label, 1.0)._widths(predictions))
         if (rank := math.ceil(round((len(errors) + 1) * share, 9))) > len(errors):
+            needed = math.ceil(round(share / (1 - share), 6))
             raise UserError(
-                f"--interval={share} needs {math.ceil(share / (1 - share)):,} held-out rows, and "
+                f"--interval={share} needs {needed:,} held-out rows, and "
                 f"this run has {len(errors):,}. Lower it, or train on more rows."
             )
         return Interval(label, float(errors[rank - 1]))

@@ -36,6 +36,7 @@ class TableRows(NamedTuple):
 
 def labelled(table: Table, schema: Schema) -> tuple[Table, AnyFeatures, np.ndarray]:
     """Returns the rows that have a label, their features, and the labels."""
+    table = table.named_as([*schema.columns, schema.label.name])
     labels = schema.label.encode(table)
     rows = np.flatnonzero(~np.isnan(labels))
     if not len(rows):

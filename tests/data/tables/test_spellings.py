@@ -19,6 +19,7 @@ from common.base.flags import InMemory
 from common.data import PredictionSettings, RawColumns, Schema, infer_schema, read_file
 from common.data.files.archives import File
 from common.data.tables import blocks, reading
+from common.data.tables.folds import labelled
 from common.data.tables.reading import from_columns
 
 CASES = Path(__file__).parent / "cases"
@@ -101,6 +102,19 @@ def test_a_column_keeps_its_name_in_a_file_that_lacks_its_twin(tmp_path):
     (tmp_path / "f.csv").write_text("Shots,Goals %,Won\n8,25,no\n")
     table = read_file(tmp_path / "f.csv", PredictionSettings()).named_as(schema.columns)
     assert schema.encode(table).numbers.tolist() == [[25, 8]]
+
+
+def test_a_column_keeps_its_name_in_a_scored_file_too(tmp_path):
+    _, schema = inferred(CASES / "percent_twin.csv", "won", exclude_columns="goals")
+    (tmp_path / "f.csv").write_text(f"Shots,Goals %,Won\n8,25,{schema.label.positive}\n")
+    _, features, labels = labelled(read_file(tmp_path / "f.csv", PredictionSettings()), schema)
+    assert (features.numbers.tolist(), labels.tolist()) == ([[25, 8]], [1])
+
+
+def test_a_label_of_n_a_with_dots_is_missing():
+    table, schema = inferred({"x": [1, 5, 7] * 30, "y": ["yes", "no"] * 42 + ["n.a.", "N.A."] * 3})
+    assert schema.label.task == "binary"
+    assert np.isnan(schema.label.encode(table)).sum() == 6
 
 
 def test_a_second_header_is_not_data(capsys):
