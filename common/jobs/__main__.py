@@ -7,7 +7,7 @@
     python -m common.jobs fetch NAME      Fetches the files that it has written so far.
     python -m common.jobs remove NAME     Deletes the log and the remote files of a fetched job.
 
-See docs/run-on.md.
+See docs/jobs.md.
 """
 
 import datetime

@@ -181,8 +181,6 @@ def _submit_options(settings: DeviceSettings) -> list[str] | None:
         options = shlex.split(settings.submit_options)
     except ValueError as error:
         raise UserError(f"--submit_options cannot be split into words: {error}.") from None
-    if any(re.match(r"--array|-a\d*$", option) for option in options):
-        raise UserError("--submit_options cannot make an array job. Submit a sweep instead.")
     return options if settings.submit else None
 
 

@@ -138,6 +138,8 @@ class Runner:
         for running in list(self._running):
             status = running.process.poll()
             written = running.unfinished_line + running.log.read()
+            if status is not None:
+                written += b"\n"  # The last line may have no line break.
             *lines, running.unfinished_line = written.split(b"\n")
             for line in filter(bytes.strip, lines):
                 console.say(f"{running.label} {line.decode(errors='replace')}")

@@ -28,6 +28,7 @@ class Slurm:
         return "gpu" if "gpu" in _run("sinfo", "--noheader", "--format=%G") else ""
 
     def submit(self, name: str, gpus: int, options: Sequence[str]) -> str:
+        _refuse_array(options, r"--arr|-a")
         ours = [f"--job-name={name}", f"--output={LOG}", "--open-mode=append", "--requeue"]
         ours += ["--signal=B:USR2@120", "--parsable"]
         if gpus and not re.search(r"--gres[= ]\S*gpu|--gpus|(^| )-G", " ".join(options)):
@@ -84,6 +85,7 @@ class GridEngine:
         return found[1] if found else ""
 
     def submit(self, name: str, gpus: int, options: Sequence[str]) -> str:
+        _refuse_array(options, r"-t$")
         ours = ["-N", f"job-{name}" if name[0].isdigit() else name, "-cwd", "-S", "/bin/sh", "-V"]
         ours += ["-j", "y", "-r", "y", "-notify", "-terse"]
         if "-o" not in options:
@@ -140,6 +142,12 @@ def find() -> Scheduler:
         or "Neither Slurm's sbatch nor Grid Engine's qsub is in the PATH. Run this on a cluster's "
         "login node, or name that node with --run_on."
     )
+
+
+def _refuse_array(options: Sequence[str], array_option: str) -> None:
+    """All the tasks of an array job would train in one run folder."""
+    if any(re.match(array_option, option) for option in options):
+        raise Refused("--submit_options cannot make an array job. Submit a sweep instead.")
 
 
 def _load_profile() -> None:
