@@ -70,8 +70,6 @@ worker: $(ENV) ## Start a worker, so that --remote can use this machine's GPU
 fetch-data: $(ENV) ## Download and prepare the standard data, for nodes with no network
 	@$(PY) -m common.data.catalogue.fetch $(ARGS)
 
-# The names go through the environment, so that neither make nor the shell runs anything in them.
-unexport NAME FROM
 # The names reach the tool as text, which neither make nor the shell expands.
 unexport NAME FROM
 new-recipe: export NEW_NAME := $(value NAME)

@@ -67,18 +67,17 @@ class Scorer:
         self._keyed = graphs.with_control_flow(keyed)
         self._graph, self._replicas = graphs.graph_of(keyed), replicas
         self._may_split = None if replicas.splits_batches else False
-        self.may_compile = False
         self._compiled = tf.function(self._keyed, jit_compile=True, autograph=False)
         self._rows_by_shape: collections.Counter[tuple] = collections.Counter()
 
-    def __call__(self, *arguments: Nest) -> Nest:
+    def __call__(self, *arguments: Nest, may_compile: bool = False) -> Nest:
         """Takes the rows' random keys, and then the function's own arguments."""
         size, replicas = rows_in(arguments), self._replicas
         if self._may_split is None and size > 1:
             few = take(arguments, np.arange(min(size, split_check.ROWS) // 2 * 2))
             self._may_split = self._splits_exactly(few)
         parts = len(replicas.devices) * replicas.accumulate if self._may_split else 1
-        if self.may_compile:
+        if may_compile:
             shapes = tuple(map(np.shape, tf.nest.flatten(arguments)))
             self._rows_by_shape[shapes] += size
             if self._rows_by_shape[shapes] > ROWS_BEFORE_COMPILING:

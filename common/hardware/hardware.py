@@ -74,8 +74,9 @@ class Hardware(Replicas):
         """
         self.wait()
         scorer, batches = self._scorers.of(fn, self), evaluation.batches_of(data, rows)
-        scorer.may_compile = compiled and self.xla and not (self.on_gpu or self.remote)
-        return evaluation.joined([scorer(*each) for each in evaluation.with_keys(batches)])
+        may_compile = compiled and self.xla and not (self.on_gpu or self.remote)
+        keyed = evaluation.with_keys(batches)
+        return evaluation.joined([scorer(*each, may_compile=may_compile) for each in keyed])
 
     def function(
         self, fn: Callable[..., Nest], *, keeps_state: bool = False, compiled: bool = False

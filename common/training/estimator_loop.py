@@ -15,7 +15,7 @@ from common.base.settings.run import RunSettings
 from common.training import results, signals
 from common.training.divergence import MAX_LOSS_RATIO, lower_rate
 from common.training.estimator_probe import require_same_model as require_same_model
-from common.training.folder import RunFolder
+from common.training.folder import RunFolder, unused_name
 from common.training.ordered_sums import OrderedSums
 from common.training.progress import Progress
 from common.training.run import Run
@@ -189,7 +189,7 @@ class EstimatorLoop:
         """The Estimator keeps only its last few checkpoints, and all of them may have diverged."""
         settings = self._settings
         rate = lower_rate(settings.learning_rate, type(settings).learning_rate)
-        again = command.to_resume(learning_rate=rate, model_dir=f"{Path(settings.model_dir)}-again")
+        again = command.to_resume(learning_rate=rate, model_dir=unused_name(settings.model_dir))
         raise UserError(
             f"Training diverged by step {self.step}: the loss was huge or not finite.\n"
             f"To start over in another folder, at a lower rate: {again}"

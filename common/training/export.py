@@ -22,12 +22,6 @@ def folder(settings: RunSettings) -> Path:
     return Path(settings.export_dir or Path(settings.model_dir, "export")).expanduser()
 
 
-def vocabulary(words: Sequence[str]) -> tf.lookup.StaticHashTable:
-    """A lookup table that counts the words from 1, and gives 0 for any other."""
-    entries = tf.lookup.KeyValueTensorInitializer(["", *words], tf.range(len(words) + 1))
-    return tf.lookup.StaticHashTable(entries, 0)
-
-
 def save(
     settings: RunSettings,
     functions: Mapping[str, Callable[..., Nest]],

@@ -165,7 +165,7 @@ def test_the_advice_after_divergence_gives_a_sound_run(tmp_path):
     process = start(tmp_path / "run", "--learning_rate=1000", "--train_steps=300")
     log = process.communicate(timeout=180)[1]
     subprocess.run(shlex.split(log.partition("at a lower rate: ")[2]), check=True, timeout=180)
-    assert results(tmp_path / "run-again")["test"]["auc"] > 0.8
+    assert results(tmp_path / "run-2")["test"]["auc"] > 0.8
 
 
 def test_a_run_that_reached_the_threshold_trains_no_further(tmp_path):

@@ -33,12 +33,12 @@ class Connection:
         self._address = tunnel.address if tunnel else remote
         if "/" in self._address and "://" not in self._address:
             self._address = os.path.abspath(os.path.expanduser(self._address))
-        self._socket = _connect(self._address)
-        try:
+        with contextlib.ExitStack() as on_failure:
+            if tunnel:
+                on_failure.callback(tunnel.close)
+            self._socket = on_failure.enter_context(_connect(self._address))
             self.offer = self._read_offer()
-        except BaseException:
-            self.close()
-            raise
+            on_failure.pop_all()
         self.device = WORKER + self.offer.device
         self.name = f"{remote} {self.offer.device}"
         threading.Thread(target=self._watch, daemon=True).start()

@@ -61,5 +61,5 @@ def _validation_examples(arguments: dict[str, Nest]) -> dict[str, str]:
     digest = hashlib.sha256()
     for array in map(np.asarray, parts):
         rows = array[int(len(array) * (1.0 - share)) :]
-        digest.update(np.ascontiguousarray(rows.astype(str) if rows.dtype == object else rows).data)
+        digest.update((rows.astype(str) if rows.dtype == object else rows).tobytes())
     return {"validation_examples": digest.hexdigest()}
