@@ -34,7 +34,8 @@ def compare(path: str, label: str, text: str) -> dict[str, float]:
     if "auc" in ours:
         theirs = roc_auc_score(test[label], peer.predict_proba(test[text])[:, 1])
         return {"auc": ours["auc"], "tf_idf_auc": float(theirs)}
-    return {"accuracy": ours["accuracy"], "tf_idf_accuracy": peer.score(test[text], test[label])}
+    theirs = (peer.predict(test[text]) == test[label]).mean()
+    return {"accuracy": ours["accuracy"], "tf_idf_accuracy": float(theirs)}
 
 
 if __name__ == "__main__":
