@@ -74,7 +74,7 @@ class Settings(PredictionSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        parse_widths(self.hidden_units)
+        parse_widths(self.hidden_units)  # This refuses a malformed list before any data is read.
 
 
 PLAIN: dict[str, float] = {"members": 1, "folds": 0, "calibration": False}
@@ -151,7 +151,8 @@ class WideDeep(keras.layers.Layer):
         training: bool = False,
     ) -> tf.Tensor:
         logits = [part(numbers, categories, training=training) for part in self.components]
-        logits += [] if self.text is None else [self.text(words)]
+        if self.text is not None:
+            logits.append(self.text(words))
         return tf.add_n(logits)
 
 
@@ -174,7 +175,7 @@ def predictor(model: nn.Ensemble, head: Head, hardware: devices.Hardware) -> Cal
     def on_batch(inputs: tuple) -> tf.Tensor:
         return head.predictions(model(*inputs))
 
-    rows = max(2048 // head.logits_dimension, 256)
+    rows = max(2048 // head.logits_dimension, 256)  # With many classes, a row takes more memory.
     return lambda *inputs: hardware.predict(on_batch, inputs, rows=rows, compiled=True)
 
 

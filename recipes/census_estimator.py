@@ -60,7 +60,10 @@ AGE_BOUNDARIES = [18, 25, 30, 35, 40, 45, 50, 55, 60, 65]
 def feature_columns() -> tuple[list[object], list[object]]:
     """Returns the wide columns and the deep columns."""
     fc = tf.feature_column
-    numbers = [fc.numeric_column(n, normalizer_fn=lambda x, s=s: x / s) for n, s in SCALES.items()]
+    numbers = [
+        fc.numeric_column(name, normalizer_fn=lambda x, scale=scale: x / scale)
+        for name, scale in SCALES.items()
+    ]
     categories = [fc.categorical_column_with_hash_bucket(name, 1000) for name in CATEGORIES]
     ages = fc.bucketized_column(fc.numeric_column("age"), AGE_BOUNDARIES)
     crosses = [["education", "occupation"], [ages, "education", "occupation"]]
@@ -166,8 +169,9 @@ def train(settings: Settings, hardware: devices.EstimatorHardware, run: Run) -> 
         console.say(f"step {loop.step}  validation  accuracy {scores['accuracy']:.4f}")
         return bool(0 < settings.stop_threshold <= scores["accuracy"])
 
-    was_due = settings.stop_threshold and loop.step and loop.step % every == 0
-    if not (was_due and is_good_enough()):  # A run that met the threshold does not resume.
+    # A run that stopped at a validation because it met --stop_threshold does not resume.
+    is_at_validation = loop.step > 0 and loop.step % every == 0
+    if not (settings.stop_threshold and is_at_validation and is_good_enough()):
         for _ in loop.stretches(input_from, total_steps, every):
             if is_good_enough():
                 break

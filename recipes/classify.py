@@ -8,9 +8,11 @@
 In an FAQ, each answer is a class. docs/classify.md explains the method and what to expect.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -78,7 +80,7 @@ class Head(keras.Layer):
     def __init__(self, width: int, classes: int, l2: float):
         super().__init__(dtype="float32")
         self.standardize = Standardize(width)
-        penalty = keras.regularizers.L2(l2 / 2 * self.SCALE**2)
+        penalty = keras.regularizers.L2(l2 / 2 * self.SCALE**2)  # It applies to SCALE * kernel.
         self.dense = keras.layers.Dense(
             classes, kernel_initializer="zeros", kernel_regularizer=penalty, dtype="float32"
         )
@@ -113,6 +115,44 @@ def head_scores(head: Head, batch: Batch) -> dict[str, tf.Tensor]:
     return {"loss": cross_entropy(logits, labels), "head_accuracy": is_right}
 
 
+class Task(NamedTuple):
+    """What differs between training the head alone and training the whole model."""
+
+    batch_at: Callable[[int], Batch]
+    steps_per_epoch: int
+    loss: Callable[[Batch], tf.Tensor]
+
+
+def head_task(
+    model: Classifier, frozen: np.ndarray, labels: np.ndarray, settings: Settings
+) -> Task:
+    """A frozen encoder needs to run only once. A batch holds indices into its vectors."""
+    model.head.standardize.adapt(frozen)
+    table = tf.Variable(frozen, trainable=False)
+    rows_at, per_epoch = shuffled_rows(len(frozen), settings.batch_size, settings.seed)
+
+    def loss(batch: Batch) -> tf.Tensor:
+        return cross_entropy(model.head(tf.gather(table, batch[0])), batch[1])
+
+    return Task(lambda step: (rows_at(step), labels[rows_at(step)]), per_epoch, loss)
+
+
+def full_task(
+    model: Classifier, vectors: TextVectors, known: KnownTexts, settings: Settings
+) -> Task:
+    """A batch holds token IDs, and the gradient flows through the encoder."""
+    texts, base = known.texts[: known.train_size], vectors.base
+    batch_at, per_epoch = shuffled_texts(
+        base.tokenize(texts), known.labels, settings.batch_size, settings.seed, base.config.window
+    )
+    model.head.standardize.adapt(vectors.of(texts[:256]))
+
+    def loss(batch: Batch) -> tf.Tensor:
+        return cross_entropy(model(batch[0], training=True), batch[1])
+
+    return Task(batch_at, per_epoch, loss)
+
+
 def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     settings = find_columns(settings)
     data = load_texts(settings)
@@ -130,28 +170,11 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     vectors = TextVectors(model.encoder, base, hardware, run.folder.path)
 
     if settings.tuning == "head":
-        # A frozen encoder needs to run only once. A batch then holds indices into its output.
-        frozen = vectors.of_known(known.texts)
-        model.head.standardize.adapt(frozen[:size])
+        frozen = vectors.of_known(known.texts)  # The training texts come first.
         with hardware.scope():
-            table = tf.Variable(frozen, trainable=False)
-        rows_at, per_epoch = shuffled_rows(size, settings.batch_size, settings.seed)
-
-        def batch_at(step: int) -> Batch:
-            return rows_at(step), labels[rows_at(step)]
-
-        def loss(batch: Batch) -> tf.Tensor:
-            return cross_entropy(model.head(tf.gather(table, batch[0])), batch[1])
-
+            task = head_task(model, frozen[:size], labels, settings)
     else:
-        ids = base.tokenize(known.texts[:size])
-        batch_at, per_epoch = shuffled_texts(  # type: ignore[assignment]
-            ids, labels, settings.batch_size, settings.seed, base.config.window
-        )
-        model.head.standardize.adapt(vectors.of(known.texts[:size][:256]))
-
-        def loss(batch: Batch) -> tf.Tensor:
-            return cross_entropy(model(batch[0], training=True), batch[1])
+        task = full_task(model, vectors, known, settings)
 
     def validate() -> dict[str, float]:
         """Scores the head alone. A small data set has no validation split."""
@@ -160,11 +183,11 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         inputs = frozen[size:] if settings.tuning == "head" else vectors.of(known.texts[size:])
         return hardware.evaluate(partial(head_scores, model.head), (inputs, labels[size:]))
 
-    total_steps = settings.total_steps(per_epoch)
+    total_steps = settings.total_steps(task.steps_per_epoch)
     with hardware.scope():
         optimizer = keras.optimizers.Adam(Trapezoid(settings.learning_rate, total_steps))
-    step = hardware.train_step(loss, model, optimizer)
-    for batch in run.batches(batch_at, step, total_steps):
+    step = hardware.train_step(task.loss, model, optimizer)
+    for batch in run.batches(task.batch_at, step, total_steps):
         step(batch)
         if run.evaluation_due:
             run.report(validate())
@@ -214,7 +237,7 @@ def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     predictor = load_predictor(settings, hardware, run)
 
     def answer(question: serving.Question) -> serving.Reply:
-        """Reads only the last message. The reply is one piece, so no token limit cuts it short."""
+        """Reads only the last message. The whole reply counts as one token, so it is never cut."""
         reply = predictor.reply(question.messages[-1].content)
         return serving.Reply(prompt_tokens=0, pieces=[reply], max_tokens=2)
 

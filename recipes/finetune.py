@@ -217,9 +217,9 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     data = load_chats(settings)
     run.start(data)
     base = Pretrained.of_run(settings, hardware, run)
-    usual = usual_system(data.train).encode()
-    usual = run.asset("system.txt", lambda: usual, extend=lambda _: usual)
-    chats, system = with_system(data.train, settings.system), settings.system or usual.decode()
+    commonest = usual_system(data.train).encode()  # Chats will use this system prompt by default.
+    stored = run.asset("system.txt", lambda: commonest, extend=lambda _: commonest)
+    chats, system = with_system(data.train, settings.system), settings.system or stored.decode()
     batch_at, per_epoch = training_rows(
         chats, base.chat_format, settings.max_length, settings.batch_size, settings.seed,
         reword=Rewording(chats, base, settings.reword) if settings.reword else None,
