@@ -40,7 +40,7 @@ def online(monkeypatch):
 def assert_agrees(name, texts, pooling="mean"):
     base = SentenceEncoder(name, SentenceEncoder.identify(name))
     python = ROOT / ".venv-benchmark/bin/python"
-    command = [python, "-c", THEIRS, base.folder, json.dumps(texts), pooling]
+    command = [python, "-c", THEIRS, name, json.dumps(texts), pooling]
     ids, vectors = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     ours, config = base.tokenize(texts), base.config
     assert [[config.cls_id, *each, config.sep_id] for each in ours] == ids

@@ -1,4 +1,4 @@
-"""GGUF exports in the real llama.cpp and Ollama, from the folder LLAMA_CPP or the PATH."""
+"""GGUF exports in the real llama.cpp and Ollama, from the folders in LLAMA_CPP or the PATH."""
 
 import contextlib
 import json
@@ -43,7 +43,7 @@ for chat in chats:
 
 def program(name):
     found = shutil.which(name, path=os.environ.get("LLAMA_CPP")) or shutil.which(name)
-    return found or pytest.skip(f"{name} is neither in the folder LLAMA_CPP nor on the PATH")
+    return found or pytest.skip(f"{name} is neither in the folders of LLAMA_CPP nor on the PATH")
 
 
 @contextlib.contextmanager
