@@ -48,8 +48,8 @@ def sweep(words: Sequence[str]) -> int:
     default_name = f"{swept.file.stem}-sweep"
     settings: type[flags.Flags]
     if swept.is_recipe:
+        entry.for_recipe(default_name, swept.file, program.job_settings(swept))
         settings, presets = program.settings_and_presets(swept)
-        entry.for_recipe(default_name, swept.file, settings)
         given, script_arguments = grid.read(settings, [*before, *after]), []
     else:
         settings, presets = LaunchSettings, {}

@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from common.base import flags
 from common.base.errors import UserError
 from common.base.flags import Values
+from common.base.settings.devices import JobSettings
 from common.base.settings.run import RunSettings
 
 _SIGNS_OF_A_RECIPE = {"common.Recipe", "common.RunSettings", "recipe.main"}
@@ -50,6 +52,18 @@ def _is_recipe(file: Path) -> bool:
     imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
     names |= {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
     return not names.isdisjoint(_SIGNS_OF_A_RECIPE)
+
+
+def job_settings(recipe: Program) -> type[JobSettings]:
+    """Imports the recipe only if it replaces a job's flag, such as --env, by its own.
+
+    The machine that sends a job need not have TensorFlow.
+    """
+    nodes = ast.walk(ast.parse(recipe.file.read_bytes()))
+    fields = {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
+    return (
+        settings_and_presets(recipe)[0] if fields & flags.specs(JobSettings).keys() else JobSettings
+    )
 
 
 def settings_and_presets(recipe: Program) -> tuple[type[RunSettings], Mapping[str, Values]]:

@@ -31,7 +31,7 @@ model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 model.fit(x, 2 * x, epochs=2, verbose=0, callbacks=[keras.callbacks.CSVLogger("log.csv")])
 model.save("model.keras")
-print(sys.argv[2], model.distribute_strategy.num_replicas_in_sync)
+print(sys.argv[2])
 """
 
 
@@ -85,8 +85,8 @@ def test_a_base_model_in_a_folder_goes_along_and_the_run_opens_here(desk, recipe
 def test_a_keras_script_runs_there_unedited_or_with_one_line(desk, no_tensorflow_on_the_laptop):
     desk.write({"train.py": KERAS_SCRIPT, "../x.txt": "1\n2\n3\n4\n"})
     launch = ("-m", "common.launch", *desk.flags, "--cpu_replicas=2", "train.py")
-    out, _ = desk.finish(desk.python(*launch, "../x.txt", "--run_on=its own"))
-    assert out == "--run_on=its own 2\n"
+    out, err = desk.finish(desk.python(*launch, "../x.txt", "--run_on=its own"))
+    assert out == "--run_on=its own\n" and "on CPU:0 + CPU:1" in err
     assert zipfile.is_zipfile(desk.project / "model.keras")
     assert len(desk.read("log.csv").splitlines()) == 3
 
@@ -94,7 +94,7 @@ def test_a_keras_script_runs_there_unedited_or_with_one_line(desk, no_tensorflow
     line = f"from common import devices; devices.setup(**{keywords})\n"
     desk.write({"train.py": line + KERAS_SCRIPT})
     out, err = desk.finish(desk.python("train.py", desk.local / "x.txt", "it's"))
-    assert out == "it's 1\n" and "Fetched 2 files" in err
+    assert out == "it's\n" and "Fetched 2 files" in err
     assert 'remote="ssh://root@desktop"' in desk.finish(desk.python("-c", line), 1)[1]
 
 

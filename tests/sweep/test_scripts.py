@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from common.base.errors import UserError
+from common.base.settings.devices import JobSettings
 from common.sweep import grid, program, report
 from common.sweep.__main__ import sweep
 from common.sweep.ranking import Outcome
@@ -132,3 +133,22 @@ def test_a_script_is_ranked_by_its_last_fit_and_its_runs_are_kept(capsys):
         ("finished", "0.001"),
         ("finished", "0.3"),
     ]
+
+
+OWN_ENV = """
+from dataclasses import dataclass
+from common import RunSettings, flag
+
+@dataclass(frozen=True)
+class Settings(RunSettings):
+    env: str = flag("CartPole", "The environment.")
+
+if __name__ == "__main__":
+    pass
+"""
+
+
+def test_a_recipe_is_imported_before_a_job_only_if_it_replaces_a_flag_of_the_job(tmp_path):
+    (tmp_path / "agent.py").write_text(OWN_ENV)
+    assert program.job_settings(program.find(str(tmp_path / "agent.py"))).env == "CartPole"
+    assert program.job_settings(program.find("census")) is JobSettings
