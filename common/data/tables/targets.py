@@ -137,9 +137,7 @@ def _class_indices(table: Table, name: str, known: list[str]) -> tuple[pa.Chunke
 
 
 def spelled_alike(labels: pa.ChunkedArray) -> pa.ChunkedArray:
-    """`>50K.` is `>50k`, and `1.0` is `1`. The missing value `n.a.` keeps its spelling."""
+    """`>50K.` is `>50k`, and `1.0` is `1`."""
     distinct = pc.unique(labels)
-    lower = pc.utf8_lower(distinct)
-    alike = pc.replace_substring_regex(lower, r"(.)(\.|[.,]0{1,2})$", r"\1")
-    alike = pc.if_else(pc.is_in(lower, pa.array(numbers.MISSING)), lower, alike)
+    alike = pc.replace_substring_regex(pc.utf8_lower(distinct), r"(.)(\.|[.,]0{1,2})$", r"\1")
     return pa.chunked_array([alike]).take(pc.index_in(labels, distinct))

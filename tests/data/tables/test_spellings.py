@@ -21,6 +21,7 @@ from common.data.files.archives import File
 from common.data.tables import blocks, reading
 from common.data.tables.folds import labelled
 from common.data.tables.reading import from_columns
+from common.data.tables.targets import Classes
 
 CASES = Path(__file__).parent / "cases"
 
@@ -115,6 +116,8 @@ def test_a_label_of_n_a_with_dots_is_missing():
     table, schema = inferred({"x": [1, 5, 7] * 30, "y": ["yes", "no"] * 42 + ["n.a.", "N.A."] * 3})
     assert schema.label.task == "binary"
     assert np.isnan(schema.label.encode(table)).sum() == 6
+    stored = Classes("y", ["yes", "no", "n.a."], [0.4, 0.4, 0.2])  # A run that has it as a class.
+    assert stored.encode(table)[-1] == 2
 
 
 def test_a_second_header_is_not_data(capsys):
