@@ -200,7 +200,7 @@ def reply_loss(model: Llama, rows: Rows, training: bool = False) -> Loss:
 
     def cross_entropy(hidden: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         logits = model.logits(hidden)
-        of_target = tf.gather(logits, tf.maximum(targets, 0), batch_dims=1)
+        of_target = tf.gather(logits, tf.maximum(targets, 0), batch_dims=1)  # UNSCORED is -1.
         return tf.reduce_logsumexp(logits, axis=1) - of_target
 
     hidden, _ = model(rows.ids, rows.positions, rows.owners)

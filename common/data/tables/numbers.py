@@ -19,6 +19,7 @@ DASHES = [
     for currency in "$€£¥₹"
 ]
 # Spellings of a missing value, in lower case. The first ones can also be the name of a class.
+# A label loses its final dot before it is looked up here, so n.a. is also listed without it.
 MISSING_OR_CLASS = ["na", "n/a", "n.a", "null", "none", "nil", "missing"]
 MISSING = [*MISSING_OR_CLASS, *DASHES, "", "?", ".", "n.a.", "nan", "<na>", "#n/a", "#na"]
 MISSING += ["#value!", "#div/0!", "\\n", "(blank)"]
