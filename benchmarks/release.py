@@ -18,6 +18,7 @@ from common.base import errors, flags
 HERE = Path.cwd()
 RECIPES = ("shakespeare", "census", "chatbot")
 TRIALS = 3  # Of each start-up.
+ROUNDS = 7  # Of each comparison of throughput.
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Settings(flags.Flags):
 def seconds_to_first_step(name: str, scratch: Path) -> float:
     """Of a new run with the defaults, in the current folder's code."""
     command = [sys.executable, "-m", f"recipes.{name}", f"--model_dir={scratch / name}", "--clean"]
+    whole_runs.write_bytecode()
     started = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr or ():
@@ -59,11 +61,11 @@ def start_up(earlier: Path, scratch: Path) -> dict[str, float]:
     return report
 
 
-def throughput_ratio(earlier: Path, *task: str, rounds: int = 7) -> float:
+def throughput_ratio(earlier: Path, *task: str) -> float:
     """This checkout's throughput, divided by the earlier commit's. The two take turns."""
     command = [sys.executable, "-m", "benchmarks.ours", *task]
     commands = {"now": command, "before": ["env", f"--chdir={earlier}", *command]}
-    now, before = (each["rates"] for each in contest.hold(commands, rounds).values())
+    now, before = (each["rates"] for each in contest.hold(commands, ROUNDS).values())
     return statistics.median(map(operator.truediv, now, before))
 
 
@@ -76,7 +78,7 @@ def steps(earlier: Path, scratch: Path) -> dict[str, float]:
 
 def finetune(earlier: Path) -> dict[str, float]:
     tasks = ("finetuning", "replying")
-    return {f"{task}, ratio": throughput_ratio(earlier, task, rounds=3) for task in tasks}
+    return {f"{task}, ratio": throughput_ratio(earlier, task) for task in tasks}
 
 
 def default_runs(name: str, earlier: Path, scratch: Path, *more: str) -> dict[str, float]:
@@ -100,7 +102,6 @@ def main() -> None:
         earlier.mkdir()
         archive = subprocess.check_output(["git", "archive", settings.commit])
         subprocess.run(["tar", "-x"], input=archive, cwd=earlier, check=True)
-        whole_runs.timed(sys.executable, "-m", "compileall", "-q", earlier)
         parts: dict[str, Callable[[], dict[str, float]]] = {
             "start": lambda: start_up(earlier, scratch),
             "steps": lambda: steps(earlier, scratch),

@@ -1,5 +1,6 @@
 """Running a whole command as a user would, and noting its wall time and peak memory."""
 
+import compileall
 import json
 import os
 import platform
@@ -20,10 +21,17 @@ from common.hardware.gpus.inventory import read_inventory
 OUTPUT = Path("build/benchmarks")
 
 
+def write_bytecode() -> None:
+    """Python normally does this on the first import, but PYTHONDONTWRITEBYTECODE may forbid it."""
+    for package in ("common", "recipes"):
+        compileall.compile_dir(package, quiet=1)
+
+
 def timed(*command: object) -> dict[str, Any]:
     """`first_step` is when a recipe's first step ended, counted from the start of the process."""
     words = list(map(str, command))
     console.say(f"Running {' '.join(words[1:])}")
+    write_bytecode()
     started, first_step, log = time.perf_counter(), None, ""
     with tempfile.TemporaryFile("w+") as out:
         process = subprocess.Popen(words, stdout=out, stderr=subprocess.PIPE, text=True)

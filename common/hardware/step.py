@@ -6,6 +6,7 @@ in one graph, compiles it, and keeps count of the losses and the time.
 
 import contextlib
 import functools
+import math
 import re
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from common.hardware.strategy import Replicas
 from common.hardware.update import Update
 
 MAX_SHAPES = 16  # On a GPU, each batch shape gets a graph of its own, up to this many.
+SMALL_MODEL = 1_000_000  # Weights. Up to this size, the cost of calling XLA is noticeable.
 _COMPILER_ERRORS = (
     tf.errors.InvalidArgumentError,
     tf.errors.UnimplementedError,
@@ -82,6 +84,11 @@ class TrainStep:
     @property
     def _is_split(self) -> bool:
         return self.hardware.splits_batches and not self.whole_batches
+
+    @property
+    def _is_alone_here(self) -> bool:
+        """Whether the step runs on one device of this machine."""
+        return self.hardware.alone
 
     def place(self, batch: Nest, seed: int, step: int) -> Placed:
         """Splits a batch of NumPy arrays by rows, and copies each part to its device."""
@@ -170,7 +177,7 @@ class TrainStep:
                 tf.device(self.hardware.devices[0] if self.hardware.alone else None),
                 internals.auto_clustering() if clustered else contextlib.nullcontext(),
             ):
-                return self._graph(*arguments)
+                return self._graph_for(arguments)(*arguments)
         except tf.errors.OpError as error:
             if self._xla and _is_from_xla(error):
                 reason = diagnose(error) or _xla_reason(error)
@@ -180,25 +187,43 @@ class TrainStep:
                 raise
         return self._run(*arguments)
 
+    def _graph_for(self, arguments: Nest) -> Callable[..., tf.Tensor]:
+        """`tf.function` would take half a millisecond to match nested arguments to their graph."""
+        if not self._is_alone_here:
+            return self._graph
+        key = repr(tf.nest.map_structure(lambda tensor: (tensor.shape, tensor.dtype), arguments))
+        if key not in self._graphs:
+            self._graphs[key] = self._graph.get_concrete_function(*arguments)
+        return self._graphs[key]
+
     def _compile(self, xla: bool) -> None:
         """XLA cannot compile the all-reduce, so it compiles the parts before and after it.
 
-        It cannot compile cuDNN's ops either, so on a GPU auto-clustering works around them.
+        It cannot compile cuDNN's ops either, so on a GPU auto-clustering works around them. A small
+        model on one CPU has neither, and its step is compiled in one piece.
         """
         graph = functools.partial(
             tf.function, reduce_retracing=not self._static_shapes, autograph=False
         )
-        self._xla, alone = xla, self.hardware.alone
-        whole = None if self.hardware.on_gpu else xla
+        self._xla, hardware = xla, self.hardware
         self._sums = functools.partial(self.gradients.of, is_split=self._is_split)
-        if not self.gradients.has_all_reduces:
-            self._sums = graph(self._sums, jit_compile=whole)
-        self._factor_and_norm = graph(self._update.factor_and_norm, jit_compile=whole)
-        self._apply = graph(self._update.apply, jit_compile=xla) if alone else self._update.apply
+        self._factor_and_norm, self._apply = self._update.factor_and_norm, self._update.apply
+        self._whole_step = self._step
+        is_small = sum(math.prod(weight.shape) for weight in self.model.variables) <= SMALL_MODEL
+        if is_small and self._is_alone_here and not (hardware.on_gpu or hardware.splits_batches):
+            self._whole_step = graph(self._step, jit_compile=xla)
+        else:
+            jit = None if hardware.on_gpu else xla
+            self._factor_and_norm = graph(self._factor_and_norm, jit_compile=jit)
+            if not self.gradients.has_all_reduces:
+                self._sums = graph(self._sums, jit_compile=jit)
+            if hardware.alone:
+                self._apply = graph(self._apply, jit_compile=xla)
         self._graph = graph(self._tallied_step)
+        self._graphs: dict[str, Callable[..., tf.Tensor]] = {}
 
     def _tallied_step(self, batch: Nest) -> tf.Tensor:
-        outcome = self._step(batch)
+        outcome = self._whole_step(batch)
         with tf.xla.experimental.jit_scope(False):  # XLA would not add in place.
             self._tally.assign_add(outcome)
         return outcome

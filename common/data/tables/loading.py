@@ -3,25 +3,20 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
 
 from common.base.errors import UserError
 from common.base.flags import InMemory
-from common.data.catalogue import adult, standard
+from common.data.catalogue import adult
 from common.data.files import progress
 from common.data.files.archives import File, files_in, report_skipped
 from common.data.splits import NAMES, Examples, Splits, fingerprint, loads
 from common.data.tables import groups, overlap, reading, splitting, synthetic
 from common.data.tables.reading import Table
 from common.data.tables.settings import TableSettings
-
-if TYPE_CHECKING:
-    from tensorflow_datasets.core import DatasetBuilder
 
 BUILTIN = "built-in data (a synthetic table with Adult's columns)"
 FEWEST_ROWS = 20
@@ -43,18 +38,9 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
     test: Table | None = None
     if isinstance(data, InMemory):
         name, table = str(data), read_file(data, settings)
-    elif not data and settings.data_dir and Path(settings.data_dir, "adult.data").exists():
-        # tensorflow/models kept Adult's raw files in --data_dir.
-        names = (Path(settings.data_dir, name) for name in standard.ADULT.files)
-        name, (table, test) = standard.ADULT.title, (read_file(path, settings) for path in names)
-    elif not data and (tfds := standard.prepared_or_none(standard.ADULT, settings, BUILTIN)):
-        name, (table, test) = standard.ADULT.title, _from_tfds(tfds)
-    elif data in ("", "builtin"):
-        name, data = BUILTIN, "builtin"
-        table = reading.from_columns(synthetic.synthetic_census(20_000), synthetic.NAME)
-    elif data.startswith("tfds:"):
-        name = data
-        table, test = _from_tfds(standard.by_name(data.removeprefix("tfds:"), settings))
+    elif data in ("", "builtin") or data.startswith("tfds:"):
+        name, table, test = _standard_tables(settings)
+        data = "builtin" if name == BUILTIN else data
     else:
         _refuse_absent_frame(data)
         name = data = os.path.abspath(os.path.expanduser(data))
@@ -85,6 +71,24 @@ def load_tables(settings: TableSettings) -> Splits[Table]:
         test = rest[0]
     by_split = dict(zip(NAMES, keys, strict=True))
     return Splits(train, validation, test, name, str(data), contents, basis=basis, keys=by_split)
+
+
+def _standard_tables(settings: TableSettings) -> tuple[str, Table, Table | None]:
+    """The data set's name, its training rows, and its test rows if it has any."""
+    # TFDS is slow to import, and a user's own file does not need it.
+    from common.data.catalogue.standard import ADULT
+    from common.data.tables import standard_sets
+
+    data = settings.data
+    if data.startswith("tfds:"):
+        return data, *standard_sets.by_name(data.removeprefix("tfds:"), settings)
+    if not data and settings.data_dir and Path(settings.data_dir, "adult.data").exists():
+        # tensorflow/models kept Adult's raw files in --data_dir.
+        train, test = (read_file(Path(settings.data_dir, name), settings) for name in ADULT.files)
+        return ADULT.title, train, test
+    if not data and (tables := standard_sets.adult_or_none(settings, BUILTIN)):
+        return ADULT.title, *tables
+    return BUILTIN, reading.from_columns(synthetic.synthetic_census(20_000), synthetic.NAME), None
 
 
 def _refuse_absent_frame(source: str | Path) -> None:
@@ -147,31 +151,3 @@ def _contents(table: Table) -> Iterator[str]:
     for name in sorted(table.names):
         yield name
         yield "\n".join(table.cells[name].to_numpy()).lower()
-
-
-def _from_tfds(builder: "DatasetBuilder") -> tuple[Table, Table | None]:
-    skipped: set[str] = set()
-
-    def read(split: str) -> Table:
-        batches = [dict(_flattened(batch, skipped)) for batch in standard.batches(builder, split)]
-        columns = pa.concat_tables(map(pa.table, batches))
-        return reading.from_columns(columns, f"tfds:{builder.name} ({split})")
-
-    splits = list(builder.info.splits)
-    train = read("train" if "train" in splits else splits[0])
-    for name in sorted(skipped):
-        report_skipped(f"the feature {name}", "has more than one value per row")
-    return train, read("test") if {"train", "test"} <= set(splits) else None
-
-
-def _flattened(
-    batch: Mapping[str, np.ndarray | dict], skipped: set[str]
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The features that hold one value per row, however they are nested."""
-    for name, value in batch.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, skipped)
-        elif value.ndim == 1:
-            yield name, value
-        else:
-            skipped.add(name)

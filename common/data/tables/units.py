@@ -20,6 +20,10 @@ _MULTIPLIER = re.compile(r"[kmb]|mm|mn|bn|mio\.?|thousand|[mb]illion|lakhs?|lacs
 
 def units_in(cells: pa.ChunkedArray) -> list[tuple[str, int]]:
     """The units of these cells, in lower case and with their counts, the commonest first."""
+    for needed in (r"\d", r"[^\d.,+-]"):
+        cells = cells.filter(pc.match_substring_regex(cells, needed))
+    if not len(cells):  # The full pattern is slow to compile, and most columns end here.
+        return []
     cells = pc.utf8_lower(cells)
     cells = cells.filter(pc.match_substring_regex(cells, _WITH_UNIT))
     return by_frequency(pc.replace_substring_regex(cells, _WITH_UNIT, r"\1\2"))

@@ -26,6 +26,10 @@ class RemoteTrainStep(TrainStep):
         self._sender = ThreadPoolExecutor(1, thread_name_prefix="sender")
         self._sent: Future[None] | None = None
 
+    @property
+    def _is_alone_here(self) -> bool:
+        return False
+
     def place(self, batch: Nest, seed: int, step: int) -> Placed:
         source = Batch(batch, seed, step)
         return Placed(divided(source, self.hardware, self._is_split)[0], source, self._is_split)
