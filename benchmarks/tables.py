@@ -23,6 +23,7 @@ class Settings(flags.Flags):
         "A folder of CSV files, with an INDEX.tsv whose columns are file, task, label and exclude.",
     )
     only: str = flags.flag("", "Some of those files, as in letter.csv,diamonds.csv.")
+    rounds: int = flags.flag(3, "Runs of each command, in turns. Each time is their median.", low=1)
 
 
 def split(source: Path, folder: Path) -> tuple[Path, Path]:
@@ -36,15 +37,18 @@ def split(source: Path, folder: Path) -> tuple[Path, Path]:
     return train, test
 
 
-def compare(source: Path, task: str, label: str, excluded: str) -> dict[str, float]:
+def compare(source: Path, task: str, label: str, excluded: str, rounds: int) -> dict[str, float]:
+    our_seconds, their_seconds = [], []
     with tempfile.TemporaryDirectory() as scratch:
         train, test = split(source, Path(scratch))
         given = [f"--data={train}", f"--eval_data={test}", f"--task={task}", f"--label={label}"]
-        ours = whole_runs.train(
-            "census", Path(scratch, "run"), *given, f"--exclude_columns={excluded}"
-        )
+        given.append(f"--exclude_columns={excluded}")
         peer = TORCH_PYTHON, "-m", "benchmarks.catboost_defaults"
-        theirs = whole_runs.timed(*peer, train, test, task, label, excluded)
+        for _ in range(rounds):
+            ours = whole_runs.train("census", Path(scratch, "run"), *given)
+            theirs = whole_runs.timed(*peer, train, test, task, label, excluded)
+            our_seconds.append(ours["seconds"])
+            their_seconds.append(theirs["seconds"])
     error, their_error = (
         ours["test"]["rmse" if task == "regression" else "loss"],
         float(theirs["out"]),
@@ -53,8 +57,8 @@ def compare(source: Path, task: str, label: str, excluded: str) -> dict[str, flo
         "ours": error,
         "catboost": their_error,
         "ratio": error / their_error,
-        "seconds": ours["seconds"],
-        "catboost_seconds": theirs["seconds"],
+        "seconds": statistics.median(our_seconds),
+        "catboost_seconds": statistics.median(their_seconds),
         "peak_mb": ours["peak_mb"],
     }
 
@@ -72,8 +76,8 @@ def main() -> None:
     titles = "our error", "CatBoost's", "ratio", "our seconds", "CatBoost's", "our MB"
     print(" " * 26 + "".join(title.rjust(13) for title in titles))
     for name in names:
-        entry = listed[name]
-        report[name] = compare(index.parent / name, entry["task"], entry["label"], entry["exclude"])
+        task, label, excluded = (listed[name][key] for key in ("task", "label", "exclude"))
+        report[name] = compare(index.parent / name, task, label, excluded, settings.rounds)
         print(
             f"{name:26}" + "".join(f"{value:13.5g}" for value in report[name].values()), flush=True
         )

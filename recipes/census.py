@@ -71,6 +71,7 @@ class Settings(PredictionSettings):
     batch_size: int = 256
     learning_rate: float = automatic(0.003)
     train_steps: int = automatic(2000)
+    patience: int = automatic(0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,6 +10,7 @@ import numpy as np
 
 from common.base.backend import keras, tf
 from common.nn.members import members_for
+from common.nn.multiplication import matmul_by_group
 
 EMBEDDING_STDDEV = 0.3  # Embeddings start as normal noise of this size.
 
@@ -141,7 +142,7 @@ class Curves(keras.layers.Layer):
         self.kernel = self.add_weight((*rises.shape, width), initializer, name="kernel")
 
     def call(self, numbers: tf.Tensor) -> tf.Tensor:
-        return tf.einsum("bck,ckw->bcw", self.ramps(numbers) * self.scale, self.kernel)
+        return matmul_by_group(self.ramps(numbers) * self.scale, self.kernel)
 
 
 # The layers below return [batch, members, units], with separate weights for each member of an

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from common.base.backend import Nest, keras, tf
 from common.base.errors import UserError
 from common.nn.dropout import Dropout
+from common.nn.multiplication import matmul_by_group
 
 
 @dataclasses.dataclass
@@ -58,7 +59,7 @@ class MemberDense(keras.layers.Layer):
         _, members, inputs = x.shape
         kernel = tf.reshape(self.kernel, [members, inputs, self.units])
         bias = tf.reshape(self.bias, [members, self.units])
-        return self.activation(tf.einsum("bmi,miu->bmu", x, kernel) + bias)
+        return self.activation(matmul_by_group(x, kernel) + bias)
 
 
 class _MemberCopies(keras.layers.Layer):

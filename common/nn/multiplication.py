@@ -59,6 +59,26 @@ def matmul(x: tf.Tensor, kernel: tf.Tensor, transpose_b: bool = False) -> tf.Ten
     return tf.reshape(product, [*tf.unstack(tf.shape(x))[:-1], product.shape[-1]])
 
 
+def matmul_by_group(x: tf.Tensor, kernels: tf.Tensor) -> tf.Tensor:
+    """[batch, groups, inputs] times [groups, inputs, outputs]. It never rounds to bfloat16."""
+
+    def product(x: tf.Tensor, kernels: tf.Tensor) -> tf.Tensor:
+        return tf.einsum("bgi,gio->bgo", x, kernels)
+
+    @tf.custom_gradient
+    def with_fast_gradient(x: tf.Tensor, kernels: tf.Tensor) -> Nest:
+        def gradient(d_product: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            # As in `_transposed_dot`, the padding keeps XLA from folding the transpose.
+            transposed = tf.pad(tf.transpose(x, [1, 2, 0]), [[0, 0], [0, 1], [0, 0]])
+            d_kernels = tf.matmul(transposed, tf.transpose(d_product, [1, 0, 2]))[:, :-1]
+            return tf.einsum("bgo,gio->bgi", d_product, kernels), d_kernels
+
+        return product(x, kernels), gradient
+
+    multiply = with_fast_gradient if internals.in_xla_context() else product
+    return multiply(x, tf.convert_to_tensor(kernels))
+
+
 class Dense(keras.layers.Dense):
     """Keras's dense layer, except that it multiplies with `matmul`."""
 

@@ -14,21 +14,21 @@ from common.training.folder import RunFolder
 
 # Hosts must agree on these, although they are not saved. Each host has its own paths.
 _UNSAVED_BUT_SHARED = ("accumulate", "precision", "mixed_precision", "clean")
+_LENGTHS = {"train_steps": 0, "train_epochs": 0.0}  # The flags that limit a run, each when unset.
 
 
 def overlay(below: Values, above: Values) -> dict[str, Value]:
     """`above` wins. If it sets only one of the step and epoch limits, the other is removed."""
-    limits = {"train_steps": 0, "train_epochs": 0.0}
-    return {**below, **(limits if limits.keys() & above.keys() else {}), **above}
+    return {**below, **(_LENGTHS if _LENGTHS.keys() & above.keys() else {}), **above}
 
 
 def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict[str, Value]:
     """Fills in from the run folder whatever the command leaves out."""
-    specs = flags.specs(cls)
+    specs, record = flags.specs(cls), folder.read_record()
     # A default that is marked as automatic is an ordinary value when a command gives it.
     automatic = {
         name: value
-        for name, value in folder.read_record().automatic.items()
+        for name, value in record.automatic.items()
         if name in specs and specs[name].fixed and not flags.is_automatic(getattr(cls, name))
     }
     saved = _recorded(cls, folder.saved_settings())
@@ -45,6 +45,9 @@ def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict
         )
     if training or _names_own_data(saved, given):
         _require_same_reading(cls, saved, given, folder)
+    has_new_length = any(given[name] != saved.get(name) for name in _LENGTHS if name in given)
+    if has_new_length and "patience" in record.automatic:  # It came with the automatic length.
+        saved["patience"] = record.automatic["patience"]
     if training:
         del saved["data"]  # Unset means the standard set. `Run.start` compares the contents.
     elif "data" in given:

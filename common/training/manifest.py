@@ -59,6 +59,8 @@ class Manifest:
             record.assets, record.checksums = before.assets, before.checksums
             record.precision, record.emulated = before.precision, before.emulated
             record.automatic, record.id = before.automatic, before.id or record.id
+            if settings.patience != before.settings.get("patience"):
+                record.automatic.pop("patience", None)
         if len(set(hosts.from_all(data.fingerprint.encode()))) > 1:
             raise UserError("The hosts differ in their data. Give them all the same --data.")
 

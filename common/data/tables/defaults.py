@@ -19,6 +19,7 @@ from common.data.tables.settings import Automatic
 S = TypeVar("S", bound=RunSettings)
 
 MAX_DEEP_INPUTS = 2048
+SMALL_TABLE = 5000  # Rows.
 
 
 def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
@@ -42,8 +43,10 @@ def with_automatic_defaults(settings: S, schema: Schema, table: Table) -> S:
     if not settings.train_epochs:
         choose("train_steps", max(_steps(task, rows), 5 * per_epoch))
     total_steps = int(chosen.get("train_steps") or settings.total_steps(per_epoch))
-    steps_between_evals = min(max(total_steps // (20 if rows < 5000 else 10), 10), 200)
+    steps_between_evals = min(max(total_steps // (20 if rows < SMALL_TABLE else 10), 10), 200)
     choose("epochs_between_evals", max(steps_between_evals // per_epoch, 1))
+    if "train_steps" in chosen and rows < SMALL_TABLE:  # Most of these overfit long before the end.
+        choose("patience", 6)
     choose("dropout", _dropout(task, rows))
     factor = _rate_factor(task, rows, max(total_steps, 1))
     choose("learning_rate", round(factor * settings.learning_rate, 12))
