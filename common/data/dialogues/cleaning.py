@@ -58,15 +58,13 @@ def clean(reading: Reading, name: str, as_written: bool) -> list[Conversation]:
     """
     conversations = reading.conversations
     limit_length = not as_written and _is_large_corpus(conversations)
-    if as_written:
-        blanks = frozenset() if reading.has_null else _MISSING
-    else:
-        blanks = _MISSING | _frequent_blanks(conversations)
+    missing = _MISSING if as_written else _MISSING | _frequent_blanks(conversations)
     counts: collections.Counter[str] = collections.Counter()  # By reason. "" is for those kept.
     examples: dict[str, list[Exchange]] = collections.defaultdict(list)
     kept = []
     for conversation in progress.counted(conversations, "Checking the pairs"):
         exchanges, usable = conversation.exchanges, []
+        blanks = frozenset() if as_written and conversation.has_null else missing
         are_counted = bots_turns(conversation) if as_written else ()
         if as_written and (greeting := _greeting(conversation)):
             counts[_UNPROMPTED] += 1

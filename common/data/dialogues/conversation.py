@@ -28,13 +28,13 @@ class Conversation:
     split: str = ""  # Set only if the corpus defines its own splits.
     system: str = ""  # The system prompt. It does not count as a turn.
     repliers: tuple[str, ...] = ()  # Who gives each reply, if the file says.
+    has_null: bool = False  # Its format has a value for "missing", so the text NULL is only text.
 
 
 class Reading(NamedTuple):
     format: str  # A description for the user.
     conversations: list[Conversation]
     ignored: Sequence[str] = ()  # The fields with text or a weight that were not used.
-    has_null: bool = False  # The format has a value for "missing", so the text NULL is only text.
 
 
 class Unrecognised(UserError):

@@ -62,7 +62,7 @@ def read(source: str | Path, format: str = "auto", encoding: str = "") -> Readin
             "docs/dialogues.md shows the formats, and --dialogue_format selects one."
         )
     ignored = dict.fromkeys(name for reading in readings for name in reading.ignored)
-    return Reading(formats, conversations, list(ignored), all(r.has_null for r in readings))
+    return Reading(formats, conversations, list(ignored))
 
 
 def _without_metadata(files: list[File]) -> list[File]:

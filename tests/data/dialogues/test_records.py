@@ -334,3 +334,9 @@ def test_a_small_file_cannot_expand_without_limit(saved, name, content, cause):
 def test_an_alias_may_share_an_answer(saved):
     path = saved("- {q: 'Tea?', a: &yes Yes.}\n- {q: 'Milk?', a: *yes}\n", "f.yaml")
     assert read_pairs(path) == [*TEA, ("Milk?", "Yes.")]
+
+
+def test_null_is_text_in_json_even_beside_a_csv_file(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "No value in JSON?", "response": "null"}\n')
+    (tmp_path / "b.csv").write_text("prompt,response\nTea?,Yes.\nCake?,NULL\n")
+    assert read_as_written(tmp_path) == [("No value in JSON?", "null"), ("Tea?", "Yes.")]

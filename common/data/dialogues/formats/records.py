@@ -81,7 +81,8 @@ class Records:
         script = fields.scenes(self._lines, ScriptFields(0, 1, (2,)))
         found = [*self._whole, *self._pairs, *self._threads(), *script]
         format = f"{container}, {' and '.join(list(self.kinds)[:3])}"
-        return Reading(format, found, list(self._messages.ignored), has_null=True)
+        found = [replace(each, has_null=True) for each in found]
+        return Reading(format, found, list(self._messages.ignored))
 
     def add(self, value: Json) -> None:
         if isinstance(value, list):
