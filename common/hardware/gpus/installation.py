@@ -55,8 +55,9 @@ def as_tensorflow_sees_it(
     place of busy GPUs, because waiting would not help.
     """
     pairs = zip(choice.gpus, capabilities, strict=False)
-    cautions = tuple(text for gpu, level in pairs if level for text in _cautions(gpu, level))
-    choice = dataclasses.replace(choice, cautions=cautions)
+    cautions = list(choice.cautions) if found else []  # With no GPU, the obstacle says it all.
+    cautions += [text for gpu, level in pairs if level for text in _cautions(gpu, level)]
+    choice = dataclasses.replace(choice, cautions=tuple(dict.fromkeys(cautions)))
     if found < len(choice.gpus):
         obstacle = (None if found else installation_problem()) or cause or _why_not_listed(choice)
         return dataclasses.replace(choice, gpus=choice.gpus[:found], obstacle=obstacle)

@@ -101,6 +101,11 @@ def test_a_gpu_too_new_or_too_old_for_the_libraries(monkeypatch, capability, cud
     assert [expected in caution for caution in choice.cautions] == [True] * bool(expected)
 
 
+def test_an_earlier_caution_is_kept_while_tensorflow_lists_the_gpu():
+    choice = Choice((Gpu(3, "GPU-a"),), cautions=("Reboot.",))
+    assert installation.as_tensorflow_sees_it(choice, 1, [(8, 0)]).cautions == ("Reboot.",)
+
+
 def test_the_locked_cudnn_has_code_for_pascal_and_volta():
     assert "nvidia-cudnn-cu12==9.10." in (ROOT / "requirements/cuda.txt").read_text()
     plan = subprocess.check_output(["make", "-nB", "install", "CUDA=1"], cwd=ROOT, text=True)
