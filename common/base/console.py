@@ -6,7 +6,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tqdm import tqdm
 
@@ -56,6 +56,12 @@ def notice(*lines: str) -> None:
     """Prints something that must not be missed."""
     rule = "=" * 78
     say("\n".join([rule, *lines, rule]))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose columns are never wrapped, so that `sort` and `awk` can read it."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def count(number: int, noun: str) -> str:

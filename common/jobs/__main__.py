@@ -115,9 +115,7 @@ def _print_table(rows: Sequence[dict[str, object]]) -> None:
         fetched = "yes" if row["fetched"] else "no"
         cells = (row["name"], state, fetched, row["host"], row["started"], row["command"])
         table.append([console.printable(" ".join(str(cell).split())) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print(console.aligned(table))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,12 @@
 """Keeps each run whole during a fetch: the files of one run never enter another's folder."""
 
-import contextlib
-import fcntl
 import os
 import re
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from common.base import console
+from common.base import console, disk
 from common.jobs.paths import is_inside, shown, unused_path
 from common.jobs.records import Entry, SyncState
 from common.jobs.remote import files
@@ -49,7 +47,7 @@ class RunFolder:
             n for n, what in files.listing(local) if _STATE.fullmatch(n) and what != files.FOLDER
         ]
         is_as_we_left_it = all(n in known and known[n].is_current(local + n) for n in found)
-        if is_as_we_left_it and not _is_being_trained(local):
+        if is_as_we_left_it and not disk.is_locked(f"{local}/.lock"):
             if "/run.json" in found or "/run.json" not in known:
                 return True
             for name in known:  # The run was deleted on this machine.
@@ -113,12 +111,3 @@ class RunFolder:
             os.rename(self._local + name, kept)
             del self.sync_state.entries[self.folder + name]
         return aside
-
-
-def _is_being_trained(folder: str) -> bool:
-    with contextlib.suppress(OSError), open(f"{folder}/.lock") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False

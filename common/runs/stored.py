@@ -1,7 +1,6 @@
 """Reads what a run folder records. This works for any recipe or script, and changes nothing."""
 
 import contextlib
-import fcntl
 import json
 import math
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common.base import disk
 from common.base.errors import UserError
 from common.training.checkpoints import Checkpoints
 from common.training.folder import RunFolder
@@ -69,7 +69,7 @@ class StoredRun:
                 scores = finite(_progress(best).get("validation"))
         if state == "unfinished" and any(self.path.glob("checkpoints/*.diverged")):
             state = "diverged"
-        return "running" if _is_locked(self.path / ".lock") else state, step, scores
+        return "running" if disk.is_locked(self.path / ".lock") else state, step, scores
 
 
 def comparable_flags(runs: Sequence[StoredRun]) -> list[dict]:
@@ -119,12 +119,3 @@ def _as_flags(arguments: Sequence[str]) -> dict[str, str]:
 
 def _progress(checkpoint: Path) -> dict:
     return json.loads(str(read_arrays(checkpoint, "progress").get("progress", "{}")))
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

@@ -1,4 +1,4 @@
-"""Tables of runs. Columns are plain and never wrapped, so that `sort` and `awk` can read them."""
+"""Tables of runs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,9 +6,7 @@ from common.base import console
 
 
 def formatted(lines: Iterable[Sequence[object]]) -> str:
-    cells = [list(map(_cell, line)) for line in lines]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    return console.aligned([list(map(_cell, line)) for line in lines])
 
 
 def _cell(value: object) -> str:

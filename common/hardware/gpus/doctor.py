@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypedDict
 
+from common.base import console
 from common.hardware.gpus import checks, claims, diagnosis
 from common.hardware.gpus.checks import CHECKS, Outcome
 from common.hardware.gpus.choice import Choice, Obstacle, Request, choose
@@ -132,8 +133,7 @@ def render(findings: Findings) -> str:
     if findings["cards"]:
         rows = [("GPU", "Name", "UUID", "Memory, MiB", "Load", "Claimed by")]
         rows += [_row(gpu) for gpu in findings["cards"]]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
+        lines += ["", console.aligned(rows), ""]
     lines += [f"Fault   GPU {gpu['index']} {gpu['fault']}" for gpu in findings["lost"]]
     chosen = ", ".join(findings["chosen"])
     lines.append(f"Choice  {chosen}: {findings['reason']}" if chosen else "Choice  the CPU")
