@@ -4,6 +4,7 @@ import pytest
 from common import keras, tf
 from common.base import matmul_precision
 from common.nn import GRU, LSTM, Dense, matmul
+from common.nn.multiplication import matmul_by_group
 
 RANDOM = np.random.default_rng(0)
 
@@ -42,6 +43,17 @@ def test_so_are_those_of_a_recurrent_layer(kind, xla):
     mask = tf.sequence_mask([5, 2, 4])
     layer(inputs)
     assert_only_rounded(lambda x: layer(x, mask=mask)[0], inputs, layer.weights, xla)
+
+
+def test_a_product_by_group_has_the_same_gradients_when_compiled():
+    kernels = tf.Variable(RANDOM.normal(0, 0.3, (3, 7, 5)), dtype=tf.float32)
+    inputs = RANDOM.normal(size=(4, 3, 7))
+    compiled, plain = (
+        with_gradients(lambda x: matmul_by_group(x, kernels), inputs, [kernels], False, xla)
+        for xla in (True, False)
+    )
+    for ours, theirs in zip(compiled, plain, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 def test_the_sum_is_float32():

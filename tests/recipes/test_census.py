@@ -58,6 +58,25 @@ def test_the_run_stores_the_automatic_defaults_and_keeps_them(
     assert predictions(recipe, folder, SAMPLES / "orders.csv") == before
 
 
+def test_a_small_table_stops_once_it_overfits_unless_a_length_is_given(recipe, tmp_path):
+    random = np.random.default_rng(0)
+    a, b, noise = random.normal(size=(3, 200))
+    pyarrow.csv.write_csv(pyarrow.table({"a": a, "b": b, "y": a + noise}), tmp_path / "noise.csv")
+    folder = tmp_path / "run"
+
+    def last_step(*flags):
+        recipe("census", f"--data={tmp_path}/noise.csv", "--label=y", *flags, "-md", folder)
+        return results(folder)["step"]
+
+    stopped = last_step("--hidden_units=32")
+    assert stopped < 400
+    assert last_step() == stopped
+    assert last_step("--train_steps=400") == 400
+    last_step("--patience=99", "--train_steps=410")
+    last_step("--train_steps=420")
+    assert json.loads((folder / "run.json").read_text())["settings"]["patience"] == 99
+
+
 def test_a_value_given_on_a_resume_is_used(recipe, reference, tmp_path):
     folder = shutil.copytree(reference("census"), tmp_path / "run")
     recipe("census", *TINY["census"], "--dropout=0", "--train_steps=21", "-md", folder)

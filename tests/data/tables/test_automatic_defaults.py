@@ -46,6 +46,14 @@ def test_a_given_value_is_kept_even_if_it_equals_the_plain_default():
     assert resolved("binary", 100, train_steps=0, train_epochs=2.0).total_steps(5) == 10
 
 
+def test_only_a_small_table_of_automatic_length_stops_early():
+    assert resolved("binary", 100).patience == 6
+    assert resolved("binary", 100, patience=0).patience == 0
+    assert resolved("binary", 100, train_steps=300).patience == 0
+    assert resolved("binary", 100, train_epochs=50.0).patience == 0
+    assert resolved("binary", 20_000).patience == 0
+
+
 def test_a_long_run_gets_a_lower_learning_rate():
     rates = [resolved("binary", 20_000, train_steps=n).learning_rate for n in (1000, 1500, 10**5)]
     assert rates == [0.009, 0.006, 0.003]
