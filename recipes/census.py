@@ -7,7 +7,7 @@
 
 The label can be binary, multiclass or a regression target. docs/census.md explains the method.
 """
-# A line marked "Improvement" goes beyond the paper. You can delete any of them from a copy.
+# A line marked "Improvement" goes beyond the paper. You can delete it (an `if` with its body).
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,6 +39,7 @@ class Settings(PredictionSettings):
     crosses: str = flag(ADULT_CROSSES, "Columns to cross, as in a:b,a:c:d.", fixed=True)
     cross_buckets: int = flag(1009, "Hash buckets per cross.", low=2, high=10**5, fixed=True)
     hidden_units: str = flag("128,128", "Widths of the hidden layers.", fixed=True)
+    # An automatic default is adapted to the table by `with_automatic_defaults`.
     embedding_dim: int = flag(automatic(8), "Embedding size.", low=1, high=1024, fixed=True)
     dropout: float = flag(automatic(0.0), "Dropout rate.", low=0, high=0.99)
 
@@ -47,9 +48,7 @@ class Settings(PredictionSettings):
     folds: int = flag(5, "Cross-validation folds. 0 disables this.", low=0, high=100, fixed=True)
     calibration: bool = flag(True, "Calibrate probabilities by temperature scaling.", fixed=True)
     numeric_embeddings: bool = flag(True, "Embed numbers instead of using quantiles.", fixed=True)
-    curves: bool = flag(
-        True, "Learn the numeric embeddings, instead of using a fixed encoding.", fixed=True
-    )
+    curves: bool = flag(True, "Learn the numeric embeddings instead of fixing them.", fixed=True)
     column_rate_scale: float = flag(
         automatic(10.0), "Learning rate multiplier for wide weights of columns.", low=0, fixed=True
     )
@@ -83,8 +82,8 @@ PLAIN |= {"numeric_embeddings": False, "column_rate_scale": 1.0, "cross_rate_sca
 PLAIN |= {"embedding_dim": 8, "dropout": 0.0, "learning_rate": 0.003, "train_steps": 2000}
 
 
-# The model. An ensemble trains several copies of it, its members, side by side. So each layer here
-# returns [batch, members, outputs]. Without an ensemble, there is one member.
+# The model. An ensemble trains several copies of the model at once. Each copy is called a member.
+# So each layer here returns [batch, members, outputs]. With --members=1, there is no ensemble.
 
 
 class Wide(keras.layers.Layer):
@@ -92,6 +91,7 @@ class Wide(keras.layers.Layer):
 
     def __init__(self, schema: Schema, settings: Settings, outputs: int):
         super().__init__(autocast=False)  # Raw numbers could overflow float16.
+        # A number alone gets fine buckets. In a cross it gets ten, so that each pair has rows.
         self.buckets = nn.Buckets([column.knots for column in schema.numeric.values()])
         self.deciles = nn.Buckets([column.deciles for column in schema.numeric.values()])
         crosses = parse_crosses(settings.crosses, schema)
@@ -187,7 +187,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     tables = load_tables(settings)
     run.start(tables)
     data = TrainingData(tables)
-    data = data.with_folds(settings.folds, settings)  # Improvement: cross-validation.
+    data = data.with_folds(settings.folds, settings)  # Improvement: folds. Calibration needs them.
 
     # Infer the type of each column, and choose the values of the flags that were not given.
     table = data.table
@@ -196,7 +196,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     if run.source:
         schema.warn_about_unknown(table)
     settings.check_task(schema.label.task)
-    settings = with_automatic_defaults(settings, schema, table)  # Improvement: tuned rules.
+    settings = with_automatic_defaults(settings, schema, table)  # Improvement: fit to the table.
     run.resolve(settings)
 
     with hardware.scope():

@@ -43,12 +43,12 @@ class Settings(serving.ServeSettings):
     tie_embeddings: bool = flag(True, "Reuse the embedding table as the output layer.", fixed=True)
     prompt_dropout: float = flag(0.05, "Fraction of training prompts to hide.", low=0, high=1)
     relevance: float = flag(
-        -1.0, "Weight of reranking by maximum mutual information. 0 disables this. -1 chooses "
-        "0.85, or 0 for under 1,000 pairs or with --prompt_dropout=0.", low=-1, inherited=False,
+        -1.0, "Weight of reranking by maximum mutual information. 0 disables this. -1 means 0.85, "
+        "but 0 with fewer than 1,000 pairs or with --prompt_dropout=0.", low=-1, inherited=False,
     )  # fmt: skip
     no_repeat_ngram: int = flag(
-        -1, "Never repeat an n-gram of this length in a reply. 0 disables this. -1 chooses 3, "
-        "or 0 for under 1,000 pairs.", low=-1, high=1024, inherited=False,
+        -1, "Never repeat an n-gram of this length in a reply. 0 disables this. -1 means 3, "
+        "but 0 with fewer than 1,000 pairs.", low=-1, high=1024, inherited=False,
     )  # fmt: skip
 
     beam_width: int = flag(8, "Beam search width. 1 is greedy.", low=1, high=512, saved=False)
@@ -144,7 +144,7 @@ class Decoder(keras.layers.Layer):
         outputs, *state = self.rnn(self.dropout(self.embedding(ids)), state)
         # The context is not fed back into the RNN, so attention runs for all time steps at once.
         context, weights = nn.attend(self.attention, self.query(outputs), memory, memory_mask)
-        x = self.activation(self.combine(outputs) + context)
+        x = self.activation(self.combine(outputs) + context)  # Luong's attentional hidden state.
         return self.logits(self.dropout(x)), weights, state
 
 
@@ -161,6 +161,7 @@ class Seq2Seq(keras.Model):
 
     def call(self, prompts: tf.Tensor, replies: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Teacher forcing: predicts each subword of the replies from the true ones before it."""
+        # Keras passes `training` down to the dropout layers, so `call` does not need to.
         shifted = tf.pad(replies[:, :-1], [[0, 0], [1, 0]], constant_values=START)
         logits, attention_weights, _ = self.decoder(shifted, *self.encoder(prompts))
         return logits, attention_weights
@@ -201,7 +202,7 @@ def make_bot(
 
 
 def with_automatic_values(settings: Settings, encoded: EncodedPairs) -> Settings:
-    """A small set, such as an FAQ, gets no reranking or n-gram blocking, which alter replies."""
+    """Fills in the automatic flags. An FAQ needs exact replies, so a small set is not reranked."""
     relevance = 0.85 if settings.prompt_dropout and not encoded.is_short else 0.0
     ngram = 0 if encoded.is_short else 3
     return replace(
@@ -225,6 +226,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     encoded = EncodedPairs(pairs.train, subwords)
     settings = run.resolve(with_automatic_values(settings, encoded))
     batch_at, per_epoch = encoded.batches(settings.max_length, settings.batch_size, settings.seed)
+    # Reranking needs the next line. If you delete that line, also pass --relevance=0.
     batch_at = with_prompt_dropout(batch_at, settings.prompt_dropout, settings.seed)  # Improvement.
     total_steps = settings.total_steps(per_epoch)
 
@@ -291,10 +293,7 @@ def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Pa
     return export.save(settings, {"reply": reply}, model.variables, {TOKENIZER: subwords.stored})
 
 
-recipe = Recipe(
-    Settings,
-    {"train": train, "eval": evaluate, "chat": chat, "serve": serve, "export": export_model},
-    PRESETS,
-)
+modes = {"train": train, "eval": evaluate, "chat": chat, "serve": serve, "export": export_model}
+recipe = Recipe(Settings, modes, PRESETS)
 if __name__ == "__main__":
     recipe.main()

@@ -7,6 +7,7 @@
 
 In an FAQ, each answer is a class. docs/classify.md explains the method and what to expect.
 """
+# A line marked "Improvement" goes beyond logistic regression. You can delete it from a copy.
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from common import to_json
 from common.data import KnownTexts, Pair, SentenceEncoder, TextPredictor, TextSettings, TextVectors
 from common.data import describe_scores, find_columns, load_texts, print_predictions
 from common.data import shuffled_rows, shuffled_texts
-from common.nn import Bert, Trapezoid
+from common.nn import Bert, NearestExamples, Trapezoid
 
 BASE, EXAMPLES = "base.json", "examples.json"  # The run folder stores these with the weights.
 
@@ -75,7 +76,8 @@ class Standardize(keras.Layer):
 class Head(keras.Layer):
     """Logistic regression on sentence vectors."""
 
-    SCALE = 200.0  # Scaling the logits makes the head learn faster than the pretrained encoder.
+    # The head and the encoder share one small learning rate. SCALE makes the head learn faster.
+    SCALE = 200.0
 
     def __init__(self, width: int, classes: int, l2: float):
         super().__init__(dtype="float32")
@@ -88,7 +90,8 @@ class Head(keras.Layer):
         self.built = True
 
     def call(self, vectors: tf.Tensor) -> tf.Tensor:
-        return self.dense(self.standardize(vectors)) * self.SCALE
+        vectors = self.standardize(vectors)  # Improvement: spreads the vectors out.
+        return self.dense(vectors) * self.SCALE
 
 
 class Classifier(keras.Model):
@@ -153,14 +156,25 @@ def full_task(
     return Task(batch_at, per_epoch, loss)
 
 
+def make_predictor(
+    model: Classifier, vectors: TextVectors, known: KnownTexts, settings: Settings
+) -> TextPredictor:
+    """The predictor declines a text whose best class is less probable than --min_confidence."""
+    return TextPredictor(
+        model.head, vectors, known, settings,
+        output=NearestExamples,  # Improvement: favors classes that have a training text nearby.
+    )  # fmt: skip
+
+
 def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     settings = find_columns(settings)
     data = load_texts(settings)
     run.start(data)
     run.resolve(settings)
+    # Store which encoder this run uses, so that later commands load the same files.
     identify = partial(SentenceEncoder.identify, settings.pretrained)
     base = run.asset(BASE, identify, parse=partial(SentenceEncoder, settings.pretrained))
-    # With --init_from, `extend` adds the new examples and classes to the old ones.
+    # Store the classes and examples. With --init_from, `extend` adds the new ones to the old ones.
     listing = partial(KnownTexts.dump, data)
     known = run.asset(EXAMPLES, listing, extend=listing, parse=KnownTexts.load)
     size, labels = known.train_size, known.labels
@@ -192,8 +206,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
         if run.evaluation_due:
             run.report(validate())
 
-    # The predictor adds the nearest examples to the head, and chooses when to decline.
-    predictor = TextPredictor(model.head, vectors, known, settings)
+    predictor = make_predictor(model, vectors, known, settings)
     vectors.save()
     validation, test = validate() | predictor.score_validation(), predictor.score(data.test)
     then = "--mode=predict --data=FILE" if settings.label else "--mode=chat"
@@ -214,7 +227,7 @@ def load_predictor(settings: Settings, hardware: devices.Hardware, run: Run) -> 
     with hardware.scope():
         model, base, known = load(settings, run)
     vectors = TextVectors(model.encoder, base, hardware, run.folder.path)
-    return TextPredictor(model.head, vectors, known, settings)
+    return make_predictor(model, vectors, known, settings)
 
 
 def evaluate(settings: Settings, hardware: devices.Hardware, run: Run) -> dict:
@@ -237,7 +250,7 @@ def serve(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     predictor = load_predictor(settings, hardware, run)
 
     def answer(question: serving.Question) -> serving.Reply:
-        """Reads only the last message. The whole reply counts as one token, so it is never cut."""
+        """Reads only the last message. The reply is one piece, so a limit of 2 never cuts it."""
         reply = predictor.reply(question.messages[-1].content)
         return serving.Reply(prompt_tokens=0, pieces=[reply], max_tokens=2)
 
@@ -250,7 +263,7 @@ def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Pa
     with export.scope():
         model, base, _ = load(settings, run)
     signatures = {"classify": predictor.signature(model.encoder, model.head)}
-    variables = [*model.variables, *model.encoder.frozen, predictor.nearest.vectors]
+    variables = [*model.variables, *model.encoder.frozen, *predictor.output.variables]
     return export.save(settings, signatures, variables, {"tokenizer.json": base.tokenizer_json})
 
 

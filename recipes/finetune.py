@@ -30,7 +30,7 @@ class Settings(GenerationSettings, serving.ServeSettings):
         "Hugging Face name or folder of a Llama, Mistral, Qwen2 or Qwen3 model.", path=True,
     )  # fmt: skip
     tuning: str = flag(
-        "lora", "Train only LoRA's matrices, or all weights. The value adapters means lora.",
+        "lora", "Train only LoRA's matrices, or all weights. adapters is another name for lora.",
         choices=("lora", "full", "adapters"), fixed=True,
     )  # fmt: skip
     rank: int = flag(16, "Rank of LoRA's matrices.", low=1, high=1024, fixed=True)
@@ -57,6 +57,7 @@ class Settings(GenerationSettings, serving.ServeSettings):
 
 
 PRESETS: dict[str, dict[str, float | str]] = {
+    "plain": {"reword": 0.0, "replay": 0.0},  # This turns off the lines marked "Improvement".
     "gpu": {
         "pretrained": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "batch_size": 8,
@@ -69,7 +70,7 @@ PRESETS: dict[str, dict[str, float | str]] = {
     },
 }
 
-# The weights by role, such as "mlp_in". Those of all the blocks are stacked, as [blocks, ...].
+# The pretrained weights by role, such as "mlp_in". A block's weights are stacked: [blocks, ...].
 Weights = dict[str, keras.Variable]
 
 
@@ -79,7 +80,7 @@ class LoRA(PretrainedLayer):
     B starts at zero, so training starts from the pretrained model.
     """
 
-    TARGETS = ("attention_in", "attention_out", "mlp_in", "mlp_out")
+    TARGETS = ("attention_in", "attention_out", "mlp_in", "mlp_out")  # qkv, o, gate_up and down.
     SCALE = 8.0  # The paper's alpha / rank. At 8, one learning rate suits LoRA and full tuning.
 
     def __init__(self, role: str, matrix: keras.Variable, rank: int):
@@ -92,7 +93,7 @@ class LoRA(PretrainedLayer):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return self.multiply(self.SCALE * self.multiply(x, self.a), self.b)
 
-    def update(self, block: int) -> tf.Tensor:
+    def update(self, block: int) -> tf.Tensor:  # The paper's delta W, which an export adds to W.
         return self.SCALE * self.b[block] @ self.a[block]
 
 
@@ -173,6 +174,7 @@ class Llama(keras.Model):
         targets = () if settings.tuning == "full" else LoRA.TARGETS
         self.lora = {role: LoRA(role, weights[role], settings.rank) for role in targets}
         self.embedding = TokenEmbedding(weights["embedding"])
+        # One Block runs config.layers times, each time with the next slice of the weights.
         self.blocks = BlockStack(Block(config, weights, self.lora), config.layers)
         self.norm = RMSNorm(weights["norm"], config.epsilon)
         self.logits = Linear("head", weights, self.lora)
@@ -206,7 +208,7 @@ def reply_loss(model: Llama, rows: Rows, training: bool = False) -> Loss:
     hidden, _ = model(rows.ids, rows.positions, rows.owners)
     scored = rows.targets != UNSCORED
     # Logits are large, so they are computed for 512 tokens at a time.
-    if training:  # Training keeps one shape, for XLA. Evaluation leaves out the unscored tokens.
+    if training:  # XLA needs a fixed shape, so training also computes the unscored tokens.
         losses = in_chunks(cross_entropy, 512, hidden, tf.reshape(rows.targets, [-1]))
         return Loss(tf.reshape(losses, tf.shape(scored)), scored)
     losses = in_chunks(cross_entropy, 512, hidden[tf.reshape(scored, [-1])], rows.targets[scored])
@@ -217,13 +219,14 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     data = load_chats(settings)
     run.start(data)
     base = Pretrained.of_run(settings, hardware, run)
-    commonest = usual_system(data.train).encode()  # Chats will use this system prompt by default.
-    stored = run.asset("system.txt", lambda: commonest, extend=lambda _: commonest)
+    usual = usual_system(data.train).encode()  # --mode=chat uses this system prompt by default.
+    stored = run.asset("system.txt", lambda: usual, extend=lambda _: usual)
     chats, system = with_system(data.train, settings.system), settings.system or stored.decode()
     batch_at, per_epoch = training_rows(
         chats, base.chat_format, settings.max_length, settings.batch_size, settings.seed,
-        reword=Rewording(chats, base, settings.reword) if settings.reword else None,
-        mix=Replay(chats, settings.replay) if settings.replay else None, settings=settings,
+        settings=settings,
+        reword=Rewording(chats, base, settings.reword) if settings.reword else None,  # Improvement.
+        mix=Replay(chats, settings.replay) if settings.replay else None,  # Improvement.
     )  # fmt: skip
     total_steps = settings.total_steps(per_epoch)
 
@@ -242,7 +245,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
             run.report(bot.score(data.validation, max_pairs=100))
 
     tuned, sample = bot.examine(data, settings.scored_pairs), bot.sample(data.validation)
-    model.undo_tuning()
+    model.undo_tuning()  # This lets us score the base model. The checkpoint does not change.
     results, summary = tuned.compare_with_base(bot.examine(data, settings.scored_pairs))
     run.finish(tuned.validation, tuned.test, f"{sample}\n\n{summary}", "--mode=chat", more=results)
 
@@ -291,10 +294,7 @@ def export_model(settings: Settings, hardware: devices.Hardware, run: Run) -> Pa
         return base.save(merged, export.folder(settings), system, settings)
 
 
-recipe = Recipe(
-    Settings,
-    {"train": train, "eval": evaluate, "chat": chat, "serve": serve, "export": export_model},
-    PRESETS,
-)
+modes = {"train": train, "eval": evaluate, "chat": chat, "serve": serve, "export": export_model}
+recipe = Recipe(Settings, modes, PRESETS)
 if __name__ == "__main__":
     recipe.main()

@@ -27,6 +27,7 @@ from common.data import load_text, scoring_windows, text_signatures
 class Settings(RunSettings):
     """Flags of the character model."""
 
+    # A resume cannot change a flag with fixed=True. The run does not store one with saved=False.
     cell: str = flag("lstm", "Type of recurrent layer.", choices=("lstm", "gru"), fixed=True)
     embedding_dim: int = flag(64, "Size of a character embedding.", low=1, high=8192, fixed=True)
     rnn_units: int = flag(256, "Units in each recurrent layer.", low=1, high=8192, fixed=True)
@@ -103,6 +104,7 @@ class CharRNN(keras.Model):
 
     def __init__(self, vocabulary_size: int, settings: Settings):
         super().__init__(name="char_rnn")
+        # `nn` is common.nn, whose layers act like Keras's. A Stack is `num_layers` LSTMs or GRUs.
         self.embedding = nn.Embedding(vocabulary_size, settings.embedding_dim)
         cell = settings.cell  # Or any Keras recurrent layer, such as keras.layers.SimpleRNN.
         self.rnn = nn.Stack(cell, settings.rnn_units, settings.num_layers, settings.dropout)
@@ -209,6 +211,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
             "\nAdd more text, or lower --batch_size and --seq_length."
         )
     run.start(text)
+    # A new run learns the vocabulary and stores it with the weights. A resume reads it back.
     characters = run.asset(
         VOCABULARY,
         lambda: Characters.learn(text.train),
@@ -229,6 +232,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     generator = TextGenerator(model, characters, hardware.function)
     write = partial(generator.stream, settings.prompt, settings.length, settings.sampling)
 
+    # `run.batches` only yields batches. It takes `step` in order to save and resume training.
     for batch in run.batches(batch_at, step, total_steps, unit="chars"):
         step(batch)
         if run.evaluation_due:  # Scoring at most 200,000 characters keeps this quick.

@@ -22,6 +22,7 @@ from common.nn import Dropout, Trapezoid
 class Settings(RunSettings):
     """The classifier."""
 
+    # A resume cannot change a flag with fixed=True.
     filters: int = flag(128, "Number of convolution filters.", low=1, high=16_384, fixed=True)
     max_bytes: int = flag(64, "Bytes of each text to read.", low=4, high=65_536, fixed=True)
     dropout: float = flag(0.3, "Dropout rate.", low=0, high=0.99)
@@ -51,7 +52,7 @@ def build_model(labels: list[str], settings: Settings) -> keras.Model:
         keras.layers.Conv1D(settings.filters, 4, activation="relu"),
         keras.layers.GlobalMaxPooling1D(),
         Dropout(settings.dropout),
-        keras.layers.Dense(len(labels) + 1),
+        keras.layers.Dense(len(labels) + 1),  # The extra class is for labels not seen in training.
     ]
     return keras.Sequential(layers)
 
@@ -100,6 +101,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     step = hardware.train_step(loss, model, optimizer)
     score = partial(hardware.evaluate, partial(scores, model))
 
+    # `run.batches` only yields batches. It takes `step` in order to save and resume training.
     for batch in run.batches(batch_at, step, total_steps):
         step(batch)
         if run.evaluation_due:

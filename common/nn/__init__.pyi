@@ -39,6 +39,7 @@ from .metrics.binary import (
 from .metrics.pictures import heat_map as heat_map
 from .metrics.replies import reply_metrics as reply_metrics
 from .multiplication import Dense as Dense, matmul as matmul
+from .neighbours import NearestExamples as NearestExamples
 from .ngrams import NGramEmbedding as NGramEmbedding, NGrams as NGrams
 from .noise import normal_noise as normal_noise
 from .recomputation import in_chunks as in_chunks, keep as keep

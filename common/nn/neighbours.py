@@ -10,7 +10,24 @@ MIN_DISTANCE = 0.03  # As a fraction of the mean distance between examples. It a
 _FAR = 1e9  # The distance to a class that has no example.
 
 
-class NearestExamples:
+class Softmax:
+    """The textbook way from logits to probabilities. It has no use for the examples."""
+
+    def __init__(self, vectors: np.ndarray, labels: np.ndarray, classes: int):
+        self._labels, self._classes = labels, classes
+        self.variables: list[tf.Variable] = []
+
+    def distances(self, vectors: tf.Tensor, own_rows: np.ndarray | None = None) -> tf.Tensor:
+        return tf.zeros([tf.shape(vectors)[0], self._classes])
+
+    def fit_radius(self, distances: np.ndarray, labels: np.ndarray) -> None:
+        pass
+
+    def probabilities(self, logits: tf.Tensor, distances: tf.Tensor) -> tf.Tensor:
+        return tf.nn.softmax(logits)
+
+
+class NearestExamples(Softmax):
     """Weights each class by the inverse distance to its nearest example (Shepard, 1968).
 
     One more class, "none of these", lies at the distance `radius` from every vector. It takes the
@@ -19,8 +36,9 @@ class NearestExamples:
     """
 
     def __init__(self, vectors: np.ndarray, labels: np.ndarray, classes: int):
+        super().__init__(vectors, labels, classes)
         self.vectors = tf.Variable(vectors, trainable=False, name="vectors")
-        self._labels, self._classes = labels, classes
+        self.variables.append(self.vectors)
         mean_distance = 1 - float(np.square(vectors.mean(axis=0)).sum())
         self._min_distance = MIN_DISTANCE * max(mean_distance, 1e-4)
         self.radius = 1.0

@@ -2,14 +2,17 @@
 
 import csv
 import io
+import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
 import tokenizers
 
+import recipes
 from common.base.backend import tf
-from tests.support import newest_values, results, tiny_bert
+from tests.support import ROOT, newest_values, results, tiny_bert
 from tests.support.serving import served
 from tests.support.tiny_bert import tickets, write_table
 
@@ -82,6 +85,23 @@ def test_the_server_replies_exactly_as_written(faq):
         for question, answer in (FAQ | {STRANGER: "Ask us."}).items():
             (choice,) = ask(question, [{"role": "system", "content": "Be brief."}]).choices
             assert (choice.message.content, choice.finish_reason) == (answer, "stop")
+
+
+def test_a_copy_without_the_improvements_gives_a_softmax(recipe, flags, tmp_path, monkeypatch):
+    source, count = re.subn(
+        r".*  # Improvement.*\n", "", (ROOT / "recipes/classify.py").read_text()
+    )
+    assert count == 2
+    (tmp_path / "softmax.py").write_text(source)
+    monkeypatch.setattr(recipes, "__path__", [str(tmp_path)])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    folder = tmp_path / "run"
+    recipe("softmax", *flags, "--learning_rate=0.001", "-md", folder, "-ed", tmp_path / "out")
+    assert results(folder)["validation"]["accuracy"] == pytest.approx(
+        results(folder)["validation"]["head_accuracy"]
+    )
+    model = tf.saved_model.load(tmp_path / "out")
+    assert model.classify(tf.constant([[5, 6, 7]]))["probability"] >= 1 / 3
 
 
 def test_an_export_predicts_as_the_recipe_does(recipe, trained, tmp_path):

@@ -13,7 +13,7 @@ from common.data.classification.settings import TextSettings
 from common.data.classification.vectors import TextVectors
 from common.data.tables.labelled import Example
 from common.data.tables.reading import Table
-from common.nn.neighbours import NearestExamples
+from common.nn.neighbours import Softmax
 
 CALIBRATION_ROWS = 1000  # The threshold is chosen on at most this many examples.
 MIN_VALIDATION_ROWS = 50  # With fewer, it is chosen on the training examples.
@@ -36,23 +36,28 @@ def choose_threshold(probabilities: np.ndarray, has_classmate: np.ndarray) -> fl
 
 
 class TextPredictor:
-    """The encoder and the head run on the run's devices, and the nearest examples on this CPU."""
+    """The encoder and the head run on the run's devices, and the output on this CPU."""
 
     def __init__(
-        self, head: keras.Layer, vectors: TextVectors, known: KnownTexts, settings: TextSettings
+        self,
+        head: keras.Layer,
+        vectors: TextVectors,
+        known: KnownTexts,
+        settings: TextSettings,
+        output: type[Softmax] = Softmax,  # It turns the head's logits into probabilities.
     ):
         self._head, self._vectors, self._known, self._settings = head, vectors, known, settings
         self._classes = np.array(known.classes, object)
         self._known_vectors = vectors.of_known(known.texts)
         with tf.device(local_cpu()):
-            self.nearest = NearestExamples(self._known_vectors, known.labels, len(known.classes))
+            self.output = output(self._known_vectors, known.labels, len(known.classes))
 
         rows = known.validation_rows
         rows = rows if len(rows) >= MIN_VALIDATION_ROWS else np.arange(len(known.texts))
         rows = rows[:: len(rows) // (CALIBRATION_ROWS + 1) + 1]
         sample, labels = self._known_vectors[rows], known.labels[rows]
         distances = np.concatenate([found for _, found in self._distances(sample, rows)])
-        self.nearest.fit_radius(distances, labels)
+        self.output.fit_radius(distances, labels)
         if settings.min_confidence != "auto":
             self.threshold = float(settings.min_confidence)
         else:
@@ -99,7 +104,7 @@ class TextPredictor:
         @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32, "ids")])
         def classify(ids: tf.Tensor) -> dict[str, tf.Tensor]:
             vectors = encoder(tf.pad(ids, [[0, 0], [0, 1]], constant_values=-1))
-            found = self.nearest.probabilities(head(vectors), self.nearest.distances(vectors))
+            found = self.output.probabilities(head(vectors), self.output.distances(vectors))
             has_text = tf.reduce_any(ids >= 0, axis=1)
             probabilities = tf.where(has_text, tf.reduce_max(found, axis=1), 0.0)
             predictions = tf.gather(self._known.classes, tf.argmax(found, axis=1))
@@ -121,7 +126,7 @@ class TextPredictor:
             part = slice(start, start + size)
             with tf.device(local_cpu()):
                 own = None if own_rows is None else own_rows[part]
-                distances = self.nearest.distances(vectors[part], own).numpy()
+                distances = self.output.distances(vectors[part], own).numpy()
             yield vectors[part], distances
 
     def _classify(
@@ -132,7 +137,7 @@ class TextPredictor:
         for part, distances in self._distances(vectors, own_rows):
             logits = self._vectors.hardware.predict(self._head, part)
             with tf.device(local_cpu()):
-                found = self.nearest.probabilities(logits, distances).numpy()
+                found = self.output.probabilities(logits, distances).numpy()
             indices.append(found.argmax(axis=1))
             probabilities.append(found.max(axis=1))
         return self._classes[np.concatenate(indices)], np.concatenate(probabilities)
