@@ -38,8 +38,10 @@ def seconds_to_first_step(name: str, scratch: Path) -> float:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr or ():
             if line.startswith("step "):
-                process.kill()
-                return time.perf_counter() - started
+                seconds = time.perf_counter() - started
+                process.terminate()  # If killed, it would not add its compiled step to the cache.
+                process.communicate()
+                return seconds
     raise SystemExit(f"{' '.join(command)} failed.")
 
 
