@@ -9,7 +9,7 @@ from common.base.backend import keras, tf
 from common.hardware import tally
 from common.hardware.strategy import Replicas
 
-_SMALL = 100_000  # Elements.
+_SMALL_ON_GPU, _SMALL_ON_CPU = 100_000, 4096  # Elements. On a CPU, joining larger ones is slow.
 
 
 class LossScale:
@@ -89,7 +89,7 @@ class Update:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The factor that turns the sums into their clipped mean, and the norm before clipping."""
         factor = 1 / tf.maximum(count, 1.0)
-        parts = _small_joined(sums) if self._replicas.on_gpu else sums
+        parts = _small_joined(sums, _SMALL_ON_GPU if self._replicas.on_gpu else _SMALL_ON_CPU)
         norm = tf.linalg.global_norm(parts) * factor
         if self._clip_norm:
             factor *= self._clip_norm / tf.maximum(norm, self._clip_norm)
@@ -115,12 +115,12 @@ class Update:
         return tally.outcome(totals, norm, rate)
 
 
-def _small_joined(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """A GPU would launch a kernel to sum each small tensor. On a CPU, joining them is slow."""
+def _small_joined(tensors: list[tf.Tensor], limit: int) -> list[tf.Tensor]:
+    """Otherwise, summing each small tensor would take a kernel to compile and to launch."""
     small, large = [], []
     for tensor in tensors:
         size = tensor.shape.num_elements()
-        is_small = size is not None and size <= _SMALL and tensor.dtype == tf.float32
+        is_small = size is not None and size <= limit and tensor.dtype == tf.float32
         if is_small:
             small.append(tf.reshape(tensor, [-1]))
         else:

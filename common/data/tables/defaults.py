@@ -69,7 +69,7 @@ def _steps(task: str, rows: int) -> int:
         return min(max(rows // 30, 300), 1000)
     if task == "multiclass":
         return min(max(rows // 5, 600), 3000)
-    return min(max(rows // 10, 600), 2000)
+    return min(max(rows // 12, 600), 1700)
 
 
 def _rate_factor(task: str, rows: int, steps: int) -> float:
@@ -80,7 +80,7 @@ def _rate_factor(task: str, rows: int, steps: int) -> float:
     if task == "binary":
         factor = min(rows / 3000, 3, 3000 / steps)
     else:
-        factor = min(rows / 2500, 3) if task == "multiclass" else min(rows / 1200, 4, 5600 / steps)
+        factor = min(rows / 2500, 3) if task == "multiclass" else min(rows / 1200, 8, 9500 / steps)
     return round(max(factor, 1), 1)
 
 

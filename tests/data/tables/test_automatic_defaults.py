@@ -29,6 +29,7 @@ def resolved(task, rows, **flags):
         ("multiclass", 100, (600, 0.3, 0.003, 0.3)),
         ("multiclass", 10_000, (2000, 0.1, 0.009, 1.0)),
         ("regression", 2000, (600, 0.0, 0.0051, 0.3)),
+        ("regression", 12_000, (1000, 0.0, 0.024, 0.3)),
     ],
 )
 def test_the_defaults_follow_the_task_and_the_number_of_rows(task, rows, expected):
