@@ -45,9 +45,8 @@ def with_saved(cls: type[RunSettings], given: Values, folder: RunFolder) -> dict
         )
     if training or _names_own_data(saved, given):
         _require_same_reading(cls, saved, given, folder)
-    has_new_length = any(given[name] != saved.get(name) for name in _LENGTHS if name in given)
-    if has_new_length and "patience" in record.automatic:  # It came with the automatic length.
-        saved["patience"] = record.automatic["patience"]
+    if any(given.get(name) for name in _LENGTHS) and "patience" in record.automatic:
+        saved["patience"] = record.automatic["patience"]  # It came with the automatic length.
     if training:
         del saved["data"]  # Unset means the standard set. `Run.start` compares the contents.
     elif "data" in given:

@@ -21,14 +21,14 @@ from common.training.checkpoints import Checkpoints
 
 FORMAT = 3
 
+# What a recipe may write about the trained model, before `Run.finish` has checked that model.
+_REPORTS = ("row_losses.npz", "validation.npz", "drift.json")
 # Everything that a run writes, except run.json and the assets that it lists.
 _OUTPUTS = (
     "results.json",
     "flags.txt",
     "examples.npz",
-    "row_losses.npz",
-    "validation.npz",
-    "drift.json",
+    *_REPORTS,
     "vectors.npz",
     "checkpoints/step-*.npz*",
     "events/**/events.out.tfevents.*",
@@ -161,6 +161,17 @@ class RunFolder:
         if not self._record.exists():
             return []
         return [*self._outputs(), *map(self.asset_path, self.any_record().assets)]
+
+    def read_reports(self) -> dict[Path, bytes | None]:
+        paths = (self.path / name for name in _REPORTS)
+        return {path: path.read_bytes() if path.is_file() else None for path in paths}
+
+    def restore_reports(self, reports: dict[Path, bytes | None]) -> None:
+        for path, content in reports.items():
+            if content is None:
+                path.unlink(missing_ok=True)
+            else:
+                atomic.write(path, content)
 
     def _outputs(self) -> list[Path]:
         found = (path for pattern in _OUTPUTS for path in sorted(self.path.glob(pattern)))

@@ -237,7 +237,7 @@ class Loop:
     def record_validation(self, metrics: Metrics) -> None:
         state, loss = self.state, metrics.get("loss")
         is_new = self._reported_step < state.step
-        if loss is None and is_new and self._settings.patience:
+        if loss is None and is_new and self.evaluation_due and self._settings.patience:
             raise UserError(
                 "--patience needs a validation loss, which this recipe does not report."
             )

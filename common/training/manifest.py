@@ -59,8 +59,9 @@ class Manifest:
             record.assets, record.checksums = before.assets, before.checksums
             record.precision, record.emulated = before.precision, before.emulated
             record.automatic, record.id = before.automatic, before.id or record.id
-            if settings.patience != before.settings.get("patience"):
-                record.automatic.pop("patience", None)
+            changed = (n for n in _LIMITS if record.settings[n] != before.settings.get(n))
+            if any(name == "patience" or record.settings[name] for name in changed):
+                record.automatic.pop("patience", None)  # The user has set the limits.
         if len(set(hosts.from_all(data.fingerprint.encode()))) > 1:
             raise UserError("The hosts differ in their data. Give them all the same --data.")
 

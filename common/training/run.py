@@ -47,7 +47,7 @@ class Run:
         self._variables = Variables()
         self._manifest: Manifest | None = None
         self._loops: list[Loop] = []
-        self._files_before: set[Path] = set()  # In the folder of a run that is only scored again.
+        self._reports: dict[Path, bytes | None] = {}  # As they were before this command.
         self._total_steps = self._best_step = 0
         self._batches: Callable[[], Generator[Placed, None, None] | None] = lambda: None
         # The save after a `break` cannot raise its error, so `_end_loop` raises it later.
@@ -228,11 +228,12 @@ class Run:
             self.manifest.note_precision(taken, not precision.is_native(self._hardware, taken))
         if self.manifest.is_new:
             self.manifest.write()
+        elif not self._loops:
+            self._reports = self.folder.read_reports()
         loop = Loop(settings, self.folder, step, self._summaries, variables, len(self._loops))
         loop.require_same_data(feed, may_change=self._changes_own_flags())
         self._loops.append(loop)
         if loop.state.step >= self._total_steps:  # `finish` still checks the scores.
-            self._files_before = set(self.folder.path.iterdir())
             return loop
         self.manifest.write()
         weights = {id(w): w for each in variables.steps for w in each.model.trainable_variables}
@@ -338,9 +339,7 @@ class Run:
         only_scored = all(each.first_step == each.state.step for each in self._loops)
         change = only_scored and results.change_in_loss(self.folder, outcome, self._hardware.names)
         if change and not self._changes_own_flags():
-            for path in set(self.folder.path.iterdir()) - self._files_before:
-                if path.is_file():  # The wrong model made it, and predictions might use it.
-                    path.unlink()
+            self.folder.restore_reports(self._reports)  # Predictions depend on them.
             raise Mismatch(f"The saved weights no longer give their recorded score: {change}.")
         self.manifest.write(flags_too=not only_scored or self._changes_own_flags())
         results.write(self.folder, outcome, self._hardware.names)

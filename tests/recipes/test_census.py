@@ -68,9 +68,10 @@ def test_a_small_table_stops_once_it_overfits_unless_a_length_is_given(recipe, t
         recipe("census", f"--data={tmp_path}/noise.csv", "--label=y", *flags, "-md", folder)
         return results(folder)["step"]
 
-    stopped = last_step("--hidden_units=32")
+    assert last_step("--hidden_units=32", "--max_minutes=1e-9") == 1
+    stopped = last_step()
     assert stopped < 400
-    assert last_step() == stopped
+    assert last_step("--train_steps=0") == stopped
     assert last_step("--train_steps=400") == 400
     last_step("--patience=99", "--train_steps=410")
     last_step("--train_steps=420")

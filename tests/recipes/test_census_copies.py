@@ -1,12 +1,13 @@
 """The first edits that a learner makes to a copy of the census recipe."""
 
 import re
+import shutil
 import sys
 
 import pytest
 
 import recipes
-from tests.support import ROOT, TINY, newest_values, results
+from tests.support import ROOT, TINY, contents, newest_values, results
 
 SOURCE = (ROOT / "recipes/census.py").read_text()
 # A marked line, with the lines indented under it.
@@ -41,6 +42,22 @@ def use_copy(recipe, tmp_path, monkeypatch):
         return {name: value.shape for name, value in newest_values(folder).items()}
 
     return use
+
+
+def test_a_refused_edit_leaves_a_stopped_run_as_it_was(recipe, tmp_path, monkeypatch):
+    folder = tmp_path / "run"
+    flags = [*TINY["census"], "--train_steps=999", "--learning_rate=0.1", "--patience=1"]
+    recipe("census", *flags, "-md", folder)
+    assert results(folder)["step"] < 999
+    (folder / "notes.txt").write_text("Mine.")
+    shutil.rmtree(folder / "events")
+    before = contents(folder)
+    edited = SOURCE.replace("predictions(model(*inputs))", "predictions(2 * model(*inputs))")
+    (tmp_path / "census.py").write_text(edited)
+    monkeypatch.setattr(recipes, "__path__", [str(tmp_path)])
+    assert "recorded score" in recipe("census", *flags, "-md", folder, status=1).err
+    shutil.rmtree(folder / "events")  # It has the charts, which nothing else reads.
+    assert contents(folder) == before
 
 
 def test_a_copy_without_any_improvement_is_one_small_model(use_copy):
