@@ -14,3 +14,9 @@ def uncollected() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def collect_for_the_last_time() -> None:
+    """Call this before exiting. Python would search TensorFlow's graphs several more times."""
+    gc.collect()
+    gc.freeze()

@@ -15,7 +15,7 @@ from common.hardware.gradients import Loss
 from common.hardware.shards import rows_in, take
 from common.hardware.strategy import Replicas
 
-ROWS_BEFORE_COMPILING = 65_536
+ROWS_BEFORE_COMPILING = 131_072  # Compiling takes about as long as it saves on this many rows.
 
 
 def start(graph: Callable[..., Nest], device: str, arguments: Sequence[Nest]) -> Nest:

@@ -94,9 +94,11 @@ def divided(batch: Batch, replicas: Replicas, is_split: bool) -> list[Shard]:
 def place(batch: Batch, replicas: Replicas, is_split: bool) -> Placed:
     """Copies each shard to its device."""
     shards = divided(batch, replicas, is_split)
+    # The arrays are on the host's first CPU already, and `tf.constant` runs no op.
+    copy = tf.constant if replicas.alone and not replicas.on_gpu else tf.identity
     for i, device in enumerate(replicas.devices):
         with tf.device(device):
-            shards[i] = tf.nest.map_structure(tf.identity, shards[i])
+            shards[i] = tf.nest.map_structure(copy, shards[i])
     if replicas.alone:
         return Placed(shards[0], batch, is_split)
     distributed = replicas.strategy.experimental_distribute_values_from_function(

@@ -1,5 +1,6 @@
 """Runs a recipe's `mode(settings, hardware, run)`, from the command line or from Python."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -13,6 +14,7 @@ from common.base import (
     console,
     errors,
     flags,
+    garbage,
     locations,
     privacy,
     scheduler,
@@ -68,6 +70,7 @@ class Recipe(Generic[S]):
             if given.get("mode", "train") == "train":
                 signals.survive_suspension_warnings()
             self._run(given)
+        atexit.register(garbage.collect_for_the_last_time)
 
     def run(self, **keywords: object) -> Any:
         """Runs a mode with these flags, and returns its result: for training, `results.json`.
