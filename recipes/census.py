@@ -91,7 +91,7 @@ class Wide(keras.layers.Layer):
 
     def __init__(self, schema: Schema, settings: Settings, outputs: int):
         super().__init__(autocast=False)  # Raw numbers could overflow float16.
-        # A number alone gets fine buckets. In a cross it gets ten, so that each pair has rows.
+        # Crosses use coarse buckets (deciles), so that each combination has enough rows.
         self.buckets = nn.Buckets([column.knots for column in schema.numeric.values()])
         self.deciles = nn.Buckets([column.deciles for column in schema.numeric.values()])
         crosses = parse_crosses(settings.crosses, schema)
@@ -196,7 +196,7 @@ def train(settings: Settings, hardware: devices.Hardware, run: Run) -> None:
     if run.source:
         schema.warn_about_unknown(table)
     settings.check_task(schema.label.task)
-    settings = with_automatic_defaults(settings, schema, table)  # Improvement: fit to the table.
+    settings = with_automatic_defaults(settings, schema, table)  # Improvement: automatic defaults.
     run.resolve(settings)
 
     with hardware.scope():

@@ -70,7 +70,7 @@ PRESETS: dict[str, dict[str, float | str]] = {
     },
 }
 
-# The pretrained weights by role, such as "mlp_in". A block's weights are stacked: [blocks, ...].
+# The pretrained weights by role, such as "mlp_in". Block weights are stacked as [blocks, ...].
 Weights = dict[str, keras.Variable]
 
 

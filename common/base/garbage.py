@@ -17,6 +17,6 @@ def uncollected() -> Iterator[None]:
 
 
 def collect_for_the_last_time() -> None:
-    """Call this before exiting. Python would search TensorFlow's graphs several more times."""
+    """Speeds up the exit, during which Python would scan all objects several more times."""
     gc.collect()
     gc.freeze()

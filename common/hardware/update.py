@@ -116,7 +116,7 @@ class Update:
 
 
 def _small_joined(tensors: list[tf.Tensor], limit: int) -> list[tf.Tensor]:
-    """Otherwise, summing each small tensor would take a kernel to compile and to launch."""
+    """Joins the small tensors into one, so that summing them takes fewer kernels."""
     small, large = [], []
     for tensor in tensors:
         size = tensor.shape.num_elements()

@@ -36,7 +36,7 @@ def choose_threshold(probabilities: np.ndarray, has_classmate: np.ndarray) -> fl
 
 
 class TextPredictor:
-    """The encoder and the head run on the run's devices, and the output on this CPU."""
+    """The encoder and the head run on the run's devices. `output` runs on the local CPU."""
 
     def __init__(
         self,

@@ -55,7 +55,7 @@ def as_tensorflow_sees_it(
     place of busy GPUs, because waiting would not help.
     """
     pairs = zip(choice.gpus, capabilities, strict=False)
-    cautions = list(choice.cautions) if found else []  # With no GPU, the obstacle says it all.
+    cautions = list(choice.cautions) if found else []  # They do not apply without a GPU.
     cautions += [text for gpu, level in pairs if level for text in _cautions(gpu, level)]
     choice = dataclasses.replace(choice, cautions=tuple(dict.fromkeys(cautions)))
     if found < len(choice.gpus):
