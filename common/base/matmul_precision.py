@@ -3,18 +3,31 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-_bfloat16 = contextvars.ContextVar("bfloat16", default=False)
+
+@dataclass
+class Rounding:
+    wanted: bool
+    used: bool = False  # Only some layers follow the setting, and a model may have none of them.
+
+
+_rounding: contextvars.ContextVar[Rounding | None] = contextvars.ContextVar("bf16", default=None)
 
 
 @contextlib.contextmanager
-def bfloat16(wanted: bool) -> Iterator[None]:
-    token = _bfloat16.set(wanted)
+def bfloat16(wanted: bool) -> Iterator[Rounding]:
+    rounding = Rounding(wanted)
+    token = _rounding.set(rounding)
     try:
-        yield
+        yield rounding
     finally:
-        _bfloat16.reset(token)
+        _rounding.reset(token)
 
 
 def is_bfloat16() -> bool:
-    return _bfloat16.get()
+    rounding = _rounding.get()
+    if not (rounding and rounding.wanted):
+        return False
+    rounding.used = True
+    return True

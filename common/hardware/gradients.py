@@ -46,6 +46,7 @@ class Gradients:
         self._recurrent_state, self._loss_scale, self._salt = recurrent_state, loss_scale, salt
         self.weights = model.trainable_variables
         self.scalar_names: list[str] = []
+        self.uses_bfloat16 = False  # It is known once the loss has been traced.
         self.draws_freely = False  # Whether the loss has stateful random ops, which we cannot save.
         # BatchNormalization has all-reduces of its own, which cannot be in a loop over parts.
         self.has_all_reduces = not replicas.alone and models.normalizes_batches(model)
@@ -61,13 +62,14 @@ class Gradients:
         return shards.summed(fn, shard, models.seeds_of(self._model))
 
     def of(self, shard: Shard, is_split: bool) -> Sums:
-        with matmul_precision.bfloat16(self._replicas.bfloat16):
+        with matmul_precision.bfloat16(self._replicas.bfloat16) as rounding:
             with tf.GradientTape() as tape:
                 loss = self._loss(shard, is_split)
                 total, count = tf.reduce_sum(loss.values * loss.mask), tf.reduce_sum(loss.mask)
                 scale = 1.0 if self._loss_scale is None else self._loss_scale / tf.maximum(count, 1)
                 scaled = total * scale
             found = tape.gradient(scaled, self.weights)
+        self.uses_bfloat16 |= rounding.used
         if all(gradient is None for gradient in found):
             raise ValueError("The loss does not depend on this step's model. Call it in `loss_fn`.")
         gradients = [

@@ -42,7 +42,7 @@ def resumed(replicas: R, before: str, was_emulated: bool) -> R:
 
 
 def announce(replicas: Replicas) -> None:
-    if replicas.bfloat16 and replicas.native_bfloat16:
+    if replicas.native_bfloat16:
         layers = "Dense layers" if replicas.on_gpu else "Dense and recurrent layers"
         device = "GPU" if replicas.on_gpu else "processor"
         console.say(

@@ -13,6 +13,7 @@ from common.base import console
 from common.base.backend import Nest, tf
 from common.base.errors import UserError
 from common.base.settings.run import RunSettings
+from common.hardware import precision
 from common.hardware.shards import Placed
 from common.hardware.step import TrainStep
 from common.training import pipeline, probes, signals
@@ -147,6 +148,9 @@ class Loop:
                     self._leave(meter)
                     raise
 
+                is_first = not self._calls_before
+                if is_first and any(s.gradients.uses_bfloat16 for s in self._variables.steps):
+                    precision.announce(self._step.hardware)
                 if self.evaluation_due and not self._calls():
                     console.warn("nothing is being trained. Call `step(batch)` in the loop.")
                 request = asked.take()

@@ -240,8 +240,6 @@ class Run:
         size = sum(math.prod(weight.shape) for weight in weights.values())
         steps = console.count(self._total_steps, "step")
         console.say(f"Training {size:,} weights for {steps} in {self.folder.path}.")
-        if len(self._loops) == 1:
-            precision.announce(self._hardware)
         flagfile = (self.folder.path / "flags.txt").read_text(errors="replace")
         self._summaries.text("train", loop.state.step, "settings", flagfile)
         return loop

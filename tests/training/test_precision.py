@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from common import UserError
+from common import UserError, keras
 from common.hardware import precision
 from common.hardware.gpus.inventory import has_bfloat16
 from common.nn import Dense
@@ -33,11 +33,22 @@ def test_auto_takes_bfloat16_where_it_is_native_and_says_so(native, tmp_path, ca
     for has, expected in ((True, "bfloat16"), (False, "float32")):
         native(has)
         assert toy(train, tmp_path / expected)(xla=True)["precision"] == expected
-        assert ("multiply in bfloat16" in capsys.readouterr().err) == has
+        assert capsys.readouterr().err.count("multiply in bfloat16") == has
     rounded, exact = newest_values(tmp_path / "bfloat16"), newest_values(tmp_path / "float32")
     weights = [name for name in exact if name.startswith("model/")]
     assert {rounded[name].dtype for name in weights} == {np.dtype("float32")}
     assert 0 < max(abs(rounded[name] - exact[name]).max() for name in weights) < 0.02
+
+
+def test_a_model_with_no_layer_that_rounds_says_nothing_of_bfloat16(native, tmp_path, capsys):
+    def train_keras_layer(settings, hardware, run):
+        step = regression(hardware, settings, lambda: keras.layers.Dense(4))
+        for batch in run.batches(rows, step):
+            step(batch)
+
+    native(True)
+    toy(train_keras_layer, tmp_path)(precision="bfloat16")
+    assert "bfloat16" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("asked", "has"), [("bfloat16", False), ("float32", True)])
