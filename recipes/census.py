@@ -77,7 +77,7 @@ class Settings(PredictionSettings):
         parse_widths(self.hidden_units)  # This refuses a malformed list before any data is read.
 
 
-PLAIN: dict[str, float] = {"members": 1, "folds": 0, "calibration": False}
+PLAIN: dict[str, float | str] = {"members": 1, "folds": 0, "calibration": False, "text_columns": ""}
 PLAIN |= {"numeric_embeddings": False, "column_rate_scale": 1.0, "cross_rate_scale": 1.0}
 PLAIN |= {"embedding_dim": 8, "dropout": 0.0, "learning_rate": 0.003, "train_steps": 2000}
 

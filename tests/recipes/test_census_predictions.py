@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from common import UserError, tf
+from common.data import Schema
 from common.data.tables import reading
 from common.hardware import evaluation
 from recipes import census
@@ -77,6 +78,13 @@ def test_a_dataframe_of_text_alone_trains_predicts_and_exports(tmp_path):
     assert census.recipe.run(mode="eval", data=frame, **run) == scores
     with pytest.raises(UserError, match="data=frame"):
         census.recipe.run(mode="eval", **run)
+
+
+def test_the_textbook_model_reads_no_text(recipe, tmp_path):
+    flags = f"--data={CASES}/reviews.csv", "--label=unhappy", "--train_steps=2"
+    recipe("census", "--preset=plain", *flags, f"--model_dir={tmp_path}")
+    schema = Schema.load((tmp_path / "assets/schema.json").read_bytes())
+    assert (list(schema.categorical), schema.text) == (["plan"], {})
 
 
 def test_the_compiled_model_of_a_long_file_gives_the_same_answers(houses, monkeypatch):
