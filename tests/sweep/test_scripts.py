@@ -106,6 +106,14 @@ def test_a_scripts_runs_are_ranked_only_if_they_compare(capsys, changes, best, s
     assert best in err and said in err and ("The best run" in err) == bool(best)
 
 
+def test_a_last_line_without_a_line_break_is_shown(capsys):
+    script = "import os, sys\nos.write(2, sys.argv[1].split('=')[1].encode())\nos._exit(1)"
+    Path("train.py").write_text(script)
+    assert sweep(["--gpus", "0", "train.py", "--word=first", "--word=second"]) == 1
+    last_words = [line.split()[-1] for line in capsys.readouterr().err.splitlines() if line]
+    assert last_words.count("first") == last_words.count("second") == 1
+
+
 @pytest.mark.slow
 def test_a_script_is_ranked_by_its_last_fit_and_its_runs_are_kept(capsys):
     rates = ["--learning-rate=0.001", "--learning-rate=0.3"]

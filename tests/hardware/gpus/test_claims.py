@@ -95,6 +95,13 @@ def test_the_launcher_passes_on_status_and_signals(gpus, launch):
     assert job.wait() == -signal.SIGUSR2
 
 
+def test_autogpu_names_a_wait_that_is_not_a_number(gpus, monkeypatch):
+    gpus("0")
+    monkeypatch.setenv("RECIPES_GPU_WAIT", "10m")
+    done = python("-c", "import common.autogpu")
+    assert done.returncode and "RECIPES_GPU_WAIT must be a number of seconds" in done.stderr
+
+
 def test_autogpu_needs_no_tensorflow_and_can_use_its_launchers_gpus(gpus):
     gpus("0 90 0")
     code = "import common.autogpu, os, sys; "
