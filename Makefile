@@ -105,7 +105,7 @@ lint: $(ENV) ## Check style, types and the direction of imports
 benchmark: $(ENV) $(ESTIMATOR_ENV) $(BENCHMARK_ENV) ## Time the recipes against Keras, PyTorch and trees
 	@$(PY) -m benchmarks.speed $(ARGS)
 
-benchmark-quality: $(ENV) $(BENCHMARK_ENV) ## Train each recipe with its defaults, and report scores, time and memory
+benchmark-quality: $(ENV) $(BENCHMARK_ENV) ## Train recipes with their defaults, and report scores, time and memory
 	@$(PY) -m benchmarks.quality $(ARGS)
 
 benchmark-scale: $(ENV) ## Measure time and memory on data of ten times the usual size

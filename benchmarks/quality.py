@@ -1,4 +1,4 @@
-"""Each recipe's default run: scores, wall time and peak memory."""
+"""The recipes' default runs: scores, wall time and peak memory."""
 
 import json
 import subprocess

@@ -36,7 +36,7 @@ class DataSettings(Flags):
     )
     hold_out: str = flag(
         "auto",
-        "Whether to hold out dialogue pairs for validation and testing. auto trains on the whole "
+        "Whether to hold out examples for validation and testing. auto trains on the whole "
         "of a small set, such as an FAQ.",
         choices=("auto", "always", "never"),
         fixed=True,
