@@ -66,7 +66,7 @@ def seq2seq(batches: str) -> Round:
 
 
 def finetuning() -> Round:
-    settings = finetune.Settings(rank=w.RANK)
+    settings = finetune.Settings(rank=w.RANK, precision=PRECISION)
     hardware, base = devices.connect(settings), _pretrained()
     with hardware.scope():
         model, optimizer = finetune.Llama(base, settings), keras.optimizers.Adam(1e-5)
@@ -79,7 +79,7 @@ def finetuning() -> Round:
 
 
 def replying() -> Round:
-    settings = finetune.Settings(max_tokens=w.REPLY_TOKENS)
+    settings = finetune.Settings(max_tokens=w.REPLY_TOKENS, precision=PRECISION)
     hardware, base = devices.connect(settings), _pretrained()
     with hardware.scope():
         model = finetune.Llama(base, settings)
