@@ -26,6 +26,7 @@ def bfloat16(wanted: bool) -> Iterator[Rounding]:
 
 
 def is_bfloat16() -> bool:
+    """A layer asks this before it multiplies, so a true answer also marks bfloat16 as used."""
     rounding = _rounding.get()
     if not (rounding and rounding.wanted):
         return False
